@@ -1,0 +1,100 @@
+"""The class that an environment extends."""
+
+from collections.abc import Generator, Mapping, Sequence
+from random import Random
+from typing import Any
+
+from drillyard.envs.tools import Tool, marked_tools
+from drillyard.episode import Split, Task
+
+# A scripted player yields `("tool", {arguments})` or a plain reply, and is sent the text that came back.
+Script = Generator[tuple[str, dict[str, Any]] | str, str, None]
+
+_SEEDS = {"train": range(10_000), "eval": range(1_000_000, 1_001_000)}
+
+
+class Env:
+    """One episode of an environment. The recipe's `env_args` are the constructor's keyword arguments.
+
+    Write `reset` and `reward`, and mark tools with `@tool`. Set `self.done` to end the episode, and `self.solved`
+    when the task is truly accomplished. `reset`, `reply`, `reward`, `close` and tools may be sync or async.
+    An exception from any of them is the environment's failure: the episode is excluded and counted, not scored.
+    """
+
+    system: str = ""
+    """The system prompt."""
+    max_turns: int = 10
+    """The turns a player gets, unless the recipe says otherwise."""
+    timeout: float = 60.0
+    """Seconds allowed for each call of a method above."""
+    done: bool = False
+    solved: bool = False
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        """The tasks of `"train"` or `"eval"`. By default 10,000 and 1,000 that differ only by seed."""
+        return [Task(id=f"seed-{seed}", seed=seed, split=split) for seed in _SEEDS[split]]
+
+    def reset(self, task: Task) -> Any:
+        """Set up `task`, drawing any randomness from `task.seed`. Return the user's first message, or messages."""
+        raise NotImplementedError
+
+    def reward(self) -> Any:
+        """Called once, however the episode ended. Return a number, named parts to add up, or None for no verdict."""
+        raise NotImplementedError
+
+    def reply(self, text: str) -> Any:
+        """Define this to take replies that call no tool. Return the user's answer, or None to end the episode."""
+        raise NotImplementedError
+
+    def malformed(self, error: str) -> None:
+        """Told of each call that could not run, and of each turn with no call where one was needed."""
+
+    def close(self) -> Any:
+        """Release what `reset` took. Always called."""
+
+    def oracle(self) -> Script:
+        """Define this to offer a player that solves the task."""
+        raise NotImplementedError
+
+    def novice(self, rng: Random) -> Script:
+        """Define this to offer a player that knows the moves but makes mistakes."""
+        raise NotImplementedError
+
+    def random(self, rng: Random) -> Script:
+        """A player with no idea. By default it calls random tools with random arguments."""
+        tools = list(self._tools().values())
+        while True:
+            if tools:
+                chosen = rng.choice(tools)
+                yield chosen.name, _random_value(chosen.parameters, rng)
+            else:
+                yield _random_value({}, rng)
+
+    def _tools(self) -> Mapping[str, Tool]:
+        """Read after `reset`. An adapter whose tools are not methods overrides this."""
+        return marked_tools(self)
+
+
+def defines(env: Env, method: str) -> bool:
+    """Whether the environment has its own version of an optional method."""
+    return getattr(type(env), method) is not getattr(Env, method)
+
+
+def _random_value(schema: Mapping[str, Any], rng: Random) -> Any:
+    if "enum" in schema:
+        return rng.choice(schema["enum"])
+    if "anyOf" in schema:
+        return _random_value(rng.choice(schema["anyOf"]), rng)
+    match schema.get("type"):
+        case "object":
+            fields = schema.get("properties", {})
+            return {name: _random_value(fields.get(name, {}), rng) for name in schema.get("required", ())}
+        case "array":
+            return [_random_value(schema.get("items", {}), rng) for _ in range(rng.randrange(3))]
+        case "integer" | "number":
+            return rng.randrange(10)
+        case "boolean":
+            return rng.random() < 0.5
+        case "null":
+            return None
+    return "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=5))
