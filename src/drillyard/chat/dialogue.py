@@ -1,0 +1,57 @@
+"""The tokens of one episode, built by appending."""
+
+from collections.abc import Sequence
+
+from drillyard.chat.messages import normalize
+from drillyard.chat.syntax import Syntax, read_reply
+from drillyard.chat.turns import Turns
+from drillyard.episode import Message, Reply, ToolSchema
+from drillyard.errors import InputError
+
+
+class Dialogue:
+    """`open`, then for each turn sample, `parse` and `follow`. Sampled tokens are never tokenized again."""
+
+    def __init__(self, turns: Turns, syntax: Syntax, tools: Sequence[ToolSchema]) -> None:
+        self._turns = turns
+        self._syntax = syntax
+        self._tools = tuple(tools)
+        functions = (tool.get("function", tool) for tool in tools)
+        self._signatures = {f["name"]: (f.get("parameters") or {}).get("properties", {}) for f in functions}
+
+    def open(self, messages: Sequence[Message]) -> list[int]:
+        """The first prompt, ending with the generation prompt."""
+        if not messages:
+            raise InputError("A conversation needs a system or user message before the assistant speaks.")
+        return list(self._turns.renderer.prompt([normalize(message) for message in messages], self._tools))
+
+    def parse(self, sampled: Sequence[int]) -> tuple[Reply, str]:
+        """The reply, and its raw text without the stop token. With no stop token at its end, `sampled` was cut."""
+        stopped = len(sampled) > 0 and sampled[-1] in self._turns.stop_ids
+        raw = self._turns.renderer.vocabulary.decode(sampled[:-1] if stopped else sampled)
+        return read_reply(self._turns.unwrap(raw), self._syntax, self._signatures), raw
+
+    def follow(self, sampled: Sequence[int], reply: Reply, results: Sequence[Message]) -> list[int]:
+        """The tokens after `sampled`: the results and the next generation prompt. A cut turn is closed first."""
+        stopped = len(sampled) > 0 and sampled[-1] in self._turns.stop_ids
+        tokens = self._turns.after([normalize(message) for message in results])
+        return tokens if stopped else [self._turns.end_id, *tokens]
+
+    def demonstration(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
+        """The tokens of an episode in which the model wrote the assistant's messages, and True on those it wrote.
+
+        Messages after the assistant's last are dropped, so a conversation without one has no tokens.
+        """
+        tokens: list[int] = []
+        own: list[bool] = []
+        heard: list[Message] = []
+        for message in map(normalize, messages):
+            if message["role"] != "assistant":
+                heard.append(message)
+                continue
+            context = self._turns.after(heard) if tokens else self.open(heard)
+            written = self._turns.own(message, self._syntax.separator)
+            tokens += context + written
+            own += [False] * len(context) + [True] * len(written)
+            heard = []
+        return tokens, own

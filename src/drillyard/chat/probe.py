@@ -1,0 +1,34 @@
+"""Whether a template and a call syntax work together, found by playing a short episode through them."""
+
+from drillyard.chat.dialogue import Dialogue
+from drillyard.chat.messages import user
+from drillyard.chat.syntax import Syntax
+from drillyard.chat.turns import Turns
+from drillyard.episode import Reply, ToolCall
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer"}},
+    "required": ["city"],
+}
+_TOOL = {"type": "function", "function": {"name": "forecast", "description": "Tool-text", "parameters": _PARAMETERS}}
+_OPENING = [{"role": "system", "content": "System-text"}, user("User-text")]
+_RESULTS = [{"role": "tool", "name": "forecast", "content": text} for text in ("Result-one", "Result-two")]
+_CALL = ToolCall(name="forecast", arguments={"city": "Oslo", "days": 2})
+
+
+def works(turns: Turns, syntax: Syntax) -> bool:
+    """True if the model sees all that it is told, and what the template writes for it reads back the same."""
+    dialogue = Dialogue(turns, syntax, [_TOOL])
+    decode = turns.renderer.vocabulary.decode
+    opening = decode(dialogue.open(_OPENING))
+    if not all(text in opening for text in ("System-text", "User-text", "Tool-text", "forecast", "days")):
+        return False
+    for reply, results in ((Reply(calls=(_CALL,)), _RESULTS), (Reply(text="Reply-text"), _OPENING[1:])):
+        sampled = turns.own(reply.message(), syntax.separator)
+        if dialogue.parse(sampled)[0] != reply:
+            return False
+        following = decode(dialogue.follow(sampled, reply, results))
+        if not all(result["content"] in following for result in results):
+            return False
+    return True
