@@ -66,9 +66,9 @@ class Env:
         while True:
             if tools:
                 chosen = rng.choice(tools)
-                yield chosen.name, _random_value(chosen.parameters, rng)
+                yield chosen.name, _random_value(chosen.parameters, rng, chosen.parameters.get("$defs", {}))
             else:
-                yield _random_value({}, rng)
+                yield _random_value({}, rng, {})
 
     def _tools(self) -> Mapping[str, Tool]:
         """Read after `reset`. An adapter whose tools are not methods overrides this."""
@@ -80,17 +80,20 @@ def defines(env: Env, method: str) -> bool:
     return getattr(type(env), method) is not getattr(Env, method)
 
 
-def _random_value(schema: Mapping[str, Any], rng: Random) -> Any:
+def _random_value(schema: Mapping[str, Any], rng: Random, named: Mapping[str, Any]) -> Any:
+    """`named` holds the schemas that a `$ref` can point to."""
+    if "$ref" in schema:
+        schema = named.get(schema["$ref"].rpartition("/")[2], {})
     if "enum" in schema:
         return rng.choice(schema["enum"])
     if "anyOf" in schema:
-        return _random_value(rng.choice(schema["anyOf"]), rng)
+        return _random_value(rng.choice(schema["anyOf"]), rng, named)
     match schema.get("type"):
         case "object":
             fields = schema.get("properties", {})
-            return {name: _random_value(fields.get(name, {}), rng) for name in schema.get("required", ())}
+            return {name: _random_value(fields.get(name, {}), rng, named) for name in schema.get("required", ())}
         case "array":
-            return [_random_value(schema.get("items", {}), rng) for _ in range(rng.randrange(3))]
+            return [_random_value(schema.get("items", {}), rng, named) for _ in range(rng.randrange(3))]
         case "integer" | "number":
             return rng.randrange(10)
         case "boolean":

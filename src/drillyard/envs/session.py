@@ -52,7 +52,7 @@ class Session:
 
     async def act(self, reply: Reply) -> Response:
         """Run the reply's calls in order. Calls after the one that ends the episode do not run."""
-        if not reply.calls:
+        if not reply.calls and not self.env.done:
             return await self._hear(reply.text)
         messages, well_formed = [], True
         for call in reply.calls:
@@ -61,7 +61,7 @@ class Session:
             try:
                 tool, arguments = self._check(call)
             except BadCall as error:
-                content, well_formed = self._refuse(str(error)), False
+                content, well_formed = await self._refuse(str(error)), False
             else:
                 seconds = tool.timeout or self.env.timeout
                 content = _as_text(await self._worker.call(f"tool {tool.name}", seconds, tool.run, **arguments))
@@ -89,7 +89,8 @@ class Session:
 
     async def _hear(self, text: str) -> Response:
         if not defines(self.env, "reply"):
-            return Response(messages=({"role": "user", "content": self._refuse("call a tool")},), well_formed=False)
+            refusal = await self._refuse("call a tool")
+            return Response(messages=({"role": "user", "content": refusal},), well_formed=False)
         answer = await self.call("reply", self.env.reply, text)
         if answer is None:
             self.env.done = True
@@ -103,9 +104,10 @@ class Session:
             raise BadCall(f"no tool named {call.name[:40]}")
         return self.tools[call.name], self.tools[call.name].check(call.arguments)
 
-    def _refuse(self, why: str) -> str:
-        self.env.malformed(why)
-        return f"Error: {why}"
+    async def _refuse(self, why: str) -> str:
+        if defines(self.env, "malformed"):
+            await self.call("malformed", self.env.malformed, why)
+        return _as_text(f"Error: {why}")
 
 
 def _is_message(item: Any) -> bool:

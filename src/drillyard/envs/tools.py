@@ -75,7 +75,8 @@ def marked_tools(env: object) -> dict[str, Tool]:
 
 def bind(owner: object, name: str, timeout: float | None = None) -> Tool:
     """The method `name` of `owner` as a tool."""
-    return replace(_unbound(type(owner), name), run=getattr(owner, name), timeout=timeout)
+    cls: type = type(owner)
+    return replace(_unbound(cls, name), run=getattr(owner, name), timeout=timeout)
 
 
 def _marks(cls: type) -> dict[str, float | None]:
@@ -94,7 +95,7 @@ class _LeanSchema(GenerateJsonSchema):
 def _unbound(cls: type, name: str) -> Tool:
     function = getattr(cls, name)
     doc = docstring_parser.parse(inspect.getdoc(function) or "")
-    notes = {parameter.arg_name: parameter.description for parameter in doc.params}
+    notes: dict[str, Any] = {note.arg_name: {"description": note.description} for note in doc.params}
     skip_self = inspect.isfunction(inspect.getattr_static(cls, name))
     parameters = [
         parameter
@@ -107,7 +108,7 @@ def _unbound(cls: type, name: str) -> Tool:
         fields: dict[str, Any] = {
             f"argument_{p.name}": (
                 hints.get(p.name, str),
-                Field(... if p.default is p.empty else p.default, alias=p.name, description=notes.get(p.name)),
+                Field(... if p.default is p.empty else p.default, alias=p.name, **notes.get(p.name, {})),
             )
             for p in parameters
         }

@@ -33,6 +33,11 @@ class Worker:
                 raise
             self.stop()  # Its thread may be stuck; `close` gets a fresh one.
             raise RunError(f"{what} took more than its time limit of {seconds:g} s") from None
+        except (SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
+                raise
+            raise RuntimeError(repr(error)) from error  # The environment's own: it must not stop other episodes.
 
     def stop(self) -> None:
         if self._jobs is not None:
@@ -53,7 +58,7 @@ def _work(jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> No
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(job())
-            except (SystemExit, StopIteration) as error:  # Neither may pass through an asyncio future.
+            except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # None may pass through a future.
                 future.set_exception(RuntimeError(repr(error)))
             except Exception as error:
                 future.set_exception(error)
