@@ -22,16 +22,19 @@ _CLOCK = (
 
 
 def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
-    """`template` with a stopped clock, and with `arguments` wherever the caller passes none."""
-    defaults = json.loads(json.dumps({"date_string": _DATE, **arguments}, default=str))
-    lines = [
-        f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n"
-        for name, value in defaults.items()
-        if name in template
-    ]
-    if "strftime_now" in template:
-        lines.append(_CLOCK)
-    return "".join(line for line in lines if line not in template) + template
+    """`template` with a stopped clock, and with `arguments` wherever the caller passes none.
+
+    An exported template already has defaults. New arguments come first, so they win; its date stays.
+    """
+    dated = _default("date_string") in template
+    defaults = json.loads(json.dumps({**({} if dated else {"date_string": _DATE}), **arguments}, default=str))
+    lines = "".join(f"{_default(name)} {value!r} %}}\n" for name, value in defaults.items() if name in template)
+    clock = _CLOCK if "strftime_now" in template and _CLOCK not in template else ""
+    return lines + clock + template
+
+
+def _default(name: str) -> str:
+    return f"{{%- set {name} = {name} if {name} is defined else"
 
 
 def with_compact_tools(template: str, *, system_role: str = "system", parts: bool = False) -> str:

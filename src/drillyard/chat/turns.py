@@ -7,7 +7,6 @@ must be trained in the context it was sampled in.
 import json
 from collections.abc import Sequence
 from itertools import takewhile
-from os.path import commonprefix
 
 from drillyard.chat.messages import assistant, user
 from drillyard.chat.renderer import Renderer, any_of, break_tokens
@@ -107,7 +106,8 @@ class Turns:
         reasoning = message.get("reasoning_content") or inline.replace(THINK, "")
         answer = {key: value for key, value in message.items() if key != "reasoning_content"}
         text = self._closed(answer | {"content": content.lstrip()})
-        body = text[len(commonprefix([text, self._head])) :]
+        shared = sum(takewhile(bool, map(str.__eq__, text, self._head)))
+        body = text[shared:]
         return f"{reasoning.strip()}\n{END_THINK}\n\n{body}" if self._thinking else body
 
     def _closed(self, message: Message) -> str:
