@@ -1,0 +1,44 @@
+from typing import Annotated, Any
+
+import typer
+
+from drillyard.cli.options import EnvArgs, EnvName, Json, stdout_to_stderr
+from drillyard.episode import Split
+from drillyard.report.terminal import Terminal
+from drillyard.report.wording import gain_text, result_text
+
+
+def command(
+    env: EnvName,
+    policies: Annotated[
+        list[str],
+        typer.Option(
+            "--policy", metavar="P", help="oracle, novice, random, a model or a run folder. Two are compared."
+        ),
+    ],
+    env_args: EnvArgs = None,
+    episodes: Annotated[str, typer.Option(metavar="N|all", help="Episodes for each policy.")] = "48",
+    split: Annotated[Split, typer.Option(help="Whose tasks to play.")] = "eval",
+    seed: Annotated[int, typer.Option(help="Fixes the choice of tasks and the sampling.")] = 0,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the run's own, or 1.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Play policies on the same tasks, and report with 95% intervals."""
+    from drillyard.compare import evaluate
+    from drillyard.recipe import parse_assignments
+    from drillyard.runs.files import to_json
+
+    count: Any = int(episodes) if episodes.isdecimal() else episodes
+    arguments = parse_assignments(env_args or [])
+    with stdout_to_stderr():
+        found = evaluate(
+            env, *policies, env_args=arguments, episodes=count, split=split, seed=seed, temperature=temperature
+        )
+    if as_json:
+        print(to_json(found, indent=2))
+        return
+    terminal = Terminal(stderr=False)
+    for result in found["results"]:
+        terminal.note(f"{result['policy']}: {result_text(result)}")
+    if "difference" in found:
+        terminal.note(f"{policies[1]} against {policies[0]}: {gain_text(found['difference'])}")

@@ -1,0 +1,30 @@
+"""Arguments that several commands share, and the rule for `--json`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated
+
+import typer
+
+EnvName = Annotated[str, typer.Argument(metavar="ENV", help="A built-in's name, file.py:Name or package.module:Name.")]
+EnvArgs = Annotated[
+    list[str] | None, typer.Option("-e", "--env-arg", metavar="KEY=VALUE", help="An argument of the environment.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result, whatever an environment or its child processes print."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from drillyard.report.terminal import Terminal
+from drillyard.report.wording import stage_line, verdicts
+
+
+def command(
+    recipe: Annotated[str, typer.Argument(help="A built-in recipe's name, or a TOML file.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/RECIPE.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as grpo.steps=20.")
+    ] = None,
+) -> None:
+    """Train a model and say whether it got better. The same command resumes."""
+    from drillyard.pipeline import run_recipe
+    from drillyard.recipe import parse_assignments
+    from drillyard.runs.folder import RunFolder
+
+    run = run_recipe(recipe, parse_assignments(assignments or []), out)
+    stages, terminal = run.summary["stages"], Terminal(stderr=False)
+    terminal.note("\nOn held-out tasks, with 95% intervals:")
+    for line in (*map(stage_line, stages), *verdicts(stages)):
+        terminal.note(f"  {line}")
+    terminal.note(f"Report: {RunFolder(run.folder).report_file}")

@@ -1,0 +1,53 @@
+"""`evaluate`: policies on the same tasks, with intervals, and the paired difference of two."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from drillyard.episode import Split
+from drillyard.errors import InputError
+from drillyard.evaluation.held_out import choose_plays, difference, result
+from drillyard.players import check_policy, rollout_for
+from drillyard.recipe import merge
+from drillyard.report.terminal import Terminal
+from drillyard.runs.records import figures, record_of
+from drillyard.sources import Source
+
+
+def evaluate(
+    env: str | type,
+    *policies: str | os.PathLike[str],
+    env_args: Mapping[str, Any] | None = None,
+    episodes: int | Literal["all"] = 48,
+    split: Split = "eval",
+    seed: int = 0,
+    temperature: float | None = None,
+) -> dict[str, Any]:
+    """Play each policy on the same tasks, and return what `drillyard eval --json` prints.
+
+    A policy is "oracle", "novice", "random", a model's name or folder, or a run folder. A run plays as it was
+    evaluated in training. Beside a run, a model gets that run's limits and chat settings, so that the two compare.
+    """
+    names = [os.fspath(policy) for policy in policies]
+    if not names:
+        raise InputError("Give a policy: oracle, novice, random, a model or a run folder.")
+    if episodes != "all" and not (isinstance(episodes, int) and episodes > 0):
+        raise InputError(f'episodes must be a number above 0, or "all" (got {episodes!r}).')
+    if split not in ("train", "eval"):
+        raise InputError(f'split must be "train" or "eval" (got {split!r}).')
+    if temperature is not None and not temperature >= 0:
+        raise InputError(f"temperature must be 0 or more (got {temperature}).")
+    source, terminal = Source(env, merge({}, env_args or {})), Terminal()
+    plays = choose_plays(source.tasks(split), episodes, seed)
+    recipes = [check_policy(name, source) for name in names]
+    like = next((recipe for recipe in recipes if recipe), None)
+    results, records = [], []
+    for name in names:
+        rollout = rollout_for(name, source, terminal, like=like, temperature=temperature)
+        with terminal.progress(Path(name).name, len(plays)) as advance:
+            played = rollout.episodes(plays, lambda _: advance(""))
+        del rollout  # One model in memory at a time.
+        records.append([record_of(episode) for episode in played])
+        results.append({"policy": name} | figures(played) | result(records[-1]))
+    return {"results": results} | ({"difference": difference(*records)} if len(names) == 2 else {})

@@ -1,0 +1,53 @@
+"""Choosing the episodes of an evaluation, and summing them up. Results are read from episode records."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
+from random import Random
+from statistics import fmean
+from typing import Any, Literal
+
+from drillyard.episode import Task
+from drillyard.errors import RunError
+from drillyard.evaluation.statistics import mean_interval, rate_difference_interval, rate_interval
+from drillyard.runs.records import Record
+from drillyard.seeds import derive
+
+
+def choose_plays(tasks: Sequence[Task], episodes: int | Literal["all"], seed: int) -> list[tuple[Task, int]]:
+    """(task, player's seed) for each episode, the same for every policy. Tasks repeat only once all are used."""
+    shuffled = Random(derive(seed, "eval")).sample(tasks, len(tasks))
+    chosen = islice(cycle(shuffled), len(tasks) if episodes == "all" else episodes)
+    return [(task, derive(seed, "eval", index)) for index, task in enumerate(chosen)]
+
+
+def result(records: Sequence[Record]) -> dict[str, Any]:
+    rewards = _by_task(records, "reward")
+    if not rewards:
+        raise RunError(f"All {len(records)} episodes failed. The first: {records[0]['error']}")
+    return {
+        "episodes": len(records),
+        "errors": sum(record["reward"] is None for record in records),
+        "reward": mean_interval(list(rewards.values())),
+        "solved": rate_interval(list(_by_task(records, "solved").values())),
+    }
+
+
+def difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any] | None:
+    """Second minus first, over the tasks that both have a score for. None if there are none."""
+
+    def paired(key: str) -> list[float]:
+        before, after = _by_task(first, key), _by_task(second, key)
+        return [after[task] - value for task, value in before.items() if task in after]
+
+    if not (rewards := paired("reward")):
+        return None
+    return {"reward": mean_interval(rewards), "solved": rate_difference_interval(paired("solved"))}
+
+
+def _by_task(records: Sequence[Record], key: str) -> Mapping[str, float]:
+    values = defaultdict(list)
+    for record in records:
+        if record["reward"] is not None:
+            values[record["task"]].append(record[key])
+    return {task: fmean(found) for task, found in values.items()}

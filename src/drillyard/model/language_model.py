@@ -1,0 +1,92 @@
+"""A loaded model, with the two ways to run it: on a token tree, or by its own padded forward pass."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from drillyard.model.attention import TREE_ATTENTION, NodeStore, TreePass
+from drillyard.model.head import Head
+from drillyard.model.memory import Budget
+from drillyard.model.tree import Span, TokenTree
+
+
+class LanguageModel:
+    """`module` is transformers' causal model, with any LoRA layers in place. `version` counts weight changes.
+
+    `plain_reason` says why the token tree is not used, or is None when it is.
+    """
+
+    def __init__(self, module: Any, *, dtype: torch.dtype, budget: Budget) -> None:
+        self.module = module
+        self.config = module.config.get_text_config()
+        self.device: torch.device = module.device
+        self.dtype = dtype
+        self.head = Head(module.get_output_embeddings(), self.config)
+        self.has_adapter = hasattr(module, "peft_config")
+        self.version = 0
+        self.plain_reason: str | None = None
+        self._own_attention = self._attention = module.config._attn_implementation
+        self.set_budget(budget)
+
+    def set_budget(self, budget: Budget) -> None:
+        self.budget = budget
+        if budget.checkpointing and self.module.supports_gradient_checkpointing:
+            self.module.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def prepare(self, *, tree: bool, training: bool) -> None:
+        """Set the attention for the passes that follow. It must hold through their backward pass too."""
+        attention = TREE_ATTENTION if tree else self._own_attention
+        if attention != self._attention:
+            self.module.set_attn_implementation(attention)
+            self._attention = attention
+        if self.module.training != training:
+            self.module.train(training)
+
+    def hidden(
+        self, tree: TokenTree, spans: Sequence[Span], store: NodeStore | None = None, decoder: nn.Module | None = None
+    ) -> Tensor:
+        """Final hidden states [new nodes, width] of the tree's newest nodes, which `spans` list in order.
+
+        Older nodes must be in `store`, and the new ones are added to it. `decoder` stands in for the model's own.
+        """
+        first = len(tree) - sum(span.count for span in spans)
+        output = (decoder or self.module.get_decoder())(
+            input_ids=torch.tensor([tree.tokens[first:]], device=self.device),
+            position_ids=torch.tensor([tree.positions[first:]], device=self.device),
+            use_cache=False,
+            tree_pass=TreePass(spans, first, store, self.device),
+        )
+        return output.last_hidden_state[0]
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy, on the CPU, of the weights that training changes: under LoRA only the adapter."""
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in self.trainable().items()}
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        self._assign(weights)
+        self.version += 1
+
+    @contextmanager
+    def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Compute with an earlier snapshot, without gradients."""
+        current = self.snapshot()
+        try:
+            self._assign(weights)
+            with torch.no_grad():
+                yield
+        finally:
+            self._assign(current)
+
+    @torch.no_grad()
+    def _assign(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.trainable().items():
+            weight.copy_(weights[name])

@@ -1,0 +1,127 @@
+"""From a name or folder to a `LanguageModel` whose fast path has been checked against its own forward pass."""
+
+import warnings
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from drillyard.errors import InputError, describe
+from drillyard.model.language_model import LanguageModel
+from drillyard.model.memory import choose_budget
+from drillyard.model.passes import Sample, plain_logprobs, tree_logprobs
+from drillyard.model.settings import ComputeSettings, LoraSettings
+
+_TREE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def load_tokenizer(name: str) -> Any:
+    """Also the quick check that `name` is a model at all."""
+    transformers.utils.logging.disable_progress_bar()
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"Model folder {name} does not exist.")
+    try:
+        AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise _unloadable(name, error) from error
+
+
+def load_model(name: str, *, lora: LoraSettings | None, compute: ComputeSettings, seed: int = 0) -> LanguageModel:
+    """With no `lora` the model is only played, not trained."""
+    device = _device(compute.device)
+    dtype = _dtype(compute.dtype, device)
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        text_config = config.get_text_config()
+        _no_dropout(text_config)
+        module = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
+            dtype=torch.float32 if lora is not None and lora.rank == 0 else dtype,
+            device_map={"": device},
+            # SDPA has no soft-cap.
+            attn_implementation="eager" if getattr(text_config, "attn_logit_softcapping", None) else None,
+            trust_remote_code=False,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise _unloadable(name, error) from error
+    module.requires_grad_(lora is not None)
+    if lora is not None and lora.rank:
+        _add_adapter(module, lora, seed)
+    model = LanguageModel(module, dtype=dtype, budget=choose_budget(text_config, device, dtype, compute))
+    model.plain_reason = 'compute.path is "plain"' if compute.path == "plain" else _why_not_tree(model)
+    return model
+
+
+def stop_ids(model: LanguageModel) -> list[int]:
+    """The tokens that the checkpoint says end a reply. Nothing else in its generation config is used."""
+    ids = model.module.generation_config.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def _unloadable(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot load model {name!r}. Give a causal language model's name on the Hugging Face Hub, or its folder; "
+        f"a gated one needs `hf auth login`. ({describe(error):.200})"
+    )
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f'compute.device {name!r} is not available here; "auto" picks one that is.') from error
+
+
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _no_dropout(config: Any) -> None:
+    """With dropout, the policy that is trained would not be the one that sampled."""
+    for key, value in config.to_dict().items():
+        if isinstance(value, float) and ("dropout" in key or key.endswith(("pdrop", "layerdrop"))):
+            setattr(config, key, 0.0)
+
+
+def _add_adapter(module: Any, lora: LoraSettings, seed: int) -> None:
+    targets = "all-linear" if lora.target_modules is None else list(lora.target_modules)
+    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=targets)
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")  # peft corrects it by itself.
+        torch.manual_seed(seed)
+        try:
+            get_peft_model(module, config)  # It changes `module` in place.
+        except ValueError as error:
+            raise InputError(f"lora.target_modules: {describe(error):.200}") from error
+
+
+@torch.no_grad()
+def _why_not_tree(model: LanguageModel) -> str | None:
+    if others := set(getattr(model.config, "layer_types", None) or ()) - _TREE_LAYERS:
+        return f"its {', '.join(sorted(others))} layers would carry state across branches"
+    if not model.module.is_backend_compatible():
+        return "its attention cannot be replaced"
+    rng = Random(0)
+    trunk, *branches = (tuple(rng.randrange(model.config.vocab_size) for _ in range(5)) for _ in range(4))
+    samples = [Sample(tokens=trunk + branch, targets=tuple(range(1, 10))) for branch in branches]
+    try:
+        fast = tree_logprobs(model, samples, 1.0)
+    except Exception as error:
+        return f"the tree pass failed ({describe(error):.120})"
+    gap = (fast - plain_logprobs(model, samples, 1.0)).abs().mean().item()
+    if not gap < (1e-4 if model.dtype == torch.float32 else 0.15):
+        return f"the tree pass differs from its own by {gap:.2g} in log-prob"
+    return None

@@ -1,0 +1,62 @@
+"""Sizes chosen from free memory and the model's shape, so that users do no batch arithmetic."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from drillyard.model.settings import ComputeSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """In tokens: of one pass, of one chunk of logits, and of the sampler's cache. None of them changes a result."""
+
+    tokens: int
+    head_chunk: int
+    cache_tokens: int
+    checkpointing: bool
+
+
+def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, settings: ComputeSettings) -> Budget:
+    free = free_bytes(device)
+    layers, width = config.num_hidden_layers, config.hidden_size
+    heads = getattr(config, "num_attention_heads", None) or 1
+    inner = getattr(config, "intermediate_size", None)
+    kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or width // heads
+    )
+    # Activations that one token leaves in one layer. Norms and adapters keep theirs in fp32.
+    layer_bytes = 4 * (14 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
+    # Larger passes than these are no faster.
+    most_tokens, most_logits = (2048, 1 << 23) if device.type == "cpu" else (16384, 1 << 28)
+    room = free // 2
+    checkpointing = settings.gradient_checkpointing
+    if checkpointing is None:
+        checkpointing = room < layers * layer_bytes * most_tokens // 2
+    token_bytes = 2 * layer_bytes + 4 * layers * width if checkpointing else layers * layer_bytes
+    return Budget(
+        tokens=settings.token_budget or _round_down(min(most_tokens, room // token_bytes), least=128),
+        head_chunk=settings.head_chunk or _round_down(min(most_logits, free // 128) // config.vocab_size, least=64),
+        cache_tokens=_round_down(
+            min(16 * most_tokens, free // 4 // (2 * layers * kv_width * dtype.itemsize)), least=512
+        ),
+        checkpointing=checkpointing,
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    try:  # In a container, the machine's figure is not ours to spend.
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    except (OSError, ValueError):
+        return free
+
+
+def _round_down(number: int, *, least: int) -> int:
+    """To a power of two, so that small changes in free memory do not change how a step is split."""
+    return 1 << (max(number, least).bit_length() - 1)

@@ -1,0 +1,56 @@
+"""From what the user calls a policy to a rollout of it. Only a model loads torch."""
+
+from pathlib import Path
+
+from drillyard.errors import InputError, suggest
+from drillyard.policies.scripted import SCRIPTED, ScriptedPolicy
+from drillyard.recipe import Recipe, load_recipe
+from drillyard.report.terminal import Terminal
+from drillyard.rollout import Rollout
+from drillyard.runs.folder import RunFolder
+from drillyard.sources import Source
+
+
+def check_policy(name: str, source: Source) -> Recipe | None:
+    """Refuse a policy that cannot play, before any other has spent time. Return its recipe if it is a run."""
+    if name in SCRIPTED:
+        ScriptedPolicy(name).check(source.probe)
+    elif (run := _run(name)).exists():
+        return load_recipe(run.recipe_file)
+    else:
+        from drillyard.model.load import load_tokenizer
+
+        try:
+            load_tokenizer(name)
+        except InputError as error:
+            hint = "" if "/" in name else f" Or a scripted player? {suggest(name, SCRIPTED)}"
+            raise InputError(f"{error}{hint}") from error
+    return None
+
+
+def rollout_for(
+    name: str, source: Source, terminal: Terminal, *, like: Recipe | None = None, temperature: float | None = None
+) -> Rollout:
+    """A model that is not a run takes its limits and chat settings from `like`, or else the defaults."""
+    if name in SCRIPTED:
+        return Rollout(make_env=source.make_env, policy=ScriptedPolicy(name))
+    from drillyard.agent import Agent
+
+    if (run := _run(name)).exists():
+        agent = Agent.from_run(run)
+    else:
+        recipe = Recipe(model=name, env=source.name)
+        if like is not None:
+            shared = ["grpo", "eval", "chat_template_kwargs", "tool_format"]
+            shared += ["chat_template"] if Path(like.model).resolve() == Path(name).resolve() else []
+            recipe = recipe.model_copy(update={key: getattr(like, key) for key in shared})
+        agent = Agent.load(recipe, trainable=False)
+    for note in agent.notes():
+        terminal.note(note)
+    settings = agent.recipe.grpo
+    policy = agent.held_out_policy() if temperature is None else agent.policy(settings, temperature)
+    return Rollout(make_env=source.make_env, policy=policy, max_turns=settings.max_turns)
+
+
+def _run(name: str) -> RunFolder:
+    return RunFolder(Path(name).expanduser())

@@ -1,0 +1,200 @@
+"""A recipe: TOML, with overrides, to typed settings and back."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+from pydantic import Field, ValidationError, model_validator
+
+from drillyard.errors import InputError, suggest
+from drillyard.evaluation.settings import EvalSettings
+from drillyard.model.settings import ComputeSettings, LoraSettings
+from drillyard.runs.checkpoints import CheckpointSettings
+from drillyard.settings import Settings, explain
+from drillyard.textfile import read_text
+from drillyard.training.settings import GrpoSettings, WarmupSettings
+
+# Keys that change how a run is computed or stored, not what it is. A resumed run may change them.
+_FREE_KEYS = (
+    "checkpoint.",
+    "compute.device",
+    "compute.gradient_checkpointing",
+    "compute.head_chunk",
+    "compute.path",
+    "compute.token_budget",
+    "concurrency",
+)
+
+
+class Phase(GrpoSettings):
+    """A GRPO stage. Keys it leaves out come from `[grpo]`."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$", description="Default: `phase-1`, `phase-2`, ...")
+    env_args: dict[str, Any] = Field({}, description="Laid over the recipe's, for this phase's training tasks.")
+
+
+class Recipe(Settings):
+    model: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a model folder.")
+    env: Any = Field(description="A built-in's name, `file.py:Name` or `package.module:Name`. In Python, also a class.")
+    seed: int = Field(0, description="Fixes the tasks, the samples and the adapter's first weights.")
+    env_args: dict[str, Any] = Field({}, description="Keyword arguments of the environment.")
+    chat_template: str | None = Field(None, description="A Jinja file that replaces the model's chat template.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Template arguments, such as `enable_thinking`.")
+    tool_format: Literal["auto", "compact"] = Field("auto", description="`compact` forces the short fallback syntax.")
+    concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
+    lora: LoraSettings = LoraSettings()
+    compute: ComputeSettings = ComputeSettings()
+    warmup: WarmupSettings = WarmupSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    phases: tuple[Phase, ...] = ()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit(cls, values: Any) -> Any:
+        grpo, phases = values.get("grpo", {}), values.get("phases")
+        if isinstance(grpo, dict) and isinstance(phases, list | tuple) and all(isinstance(p, dict) for p in phases):
+            return values | {"phases": [{"name": f"phase-{n}"} | grpo | p for n, p in enumerate(phases, 1)]}
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Recipe":
+        if not isinstance(self.env, str | type):
+            raise ValueError(f"env must be a name or a class (got {self.env!r:.60})")
+        names = ["baseline", "warmup", *(phase.name.lower() for phase in self.phases)]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"phases: the name {repeated!r} is taken by another stage")
+        return self
+
+    def grpo_phases(self) -> list[Phase]:
+        phases = self.phases or [Phase(name="grpo", **self.grpo.model_dump())]
+        return [phase for phase in phases if phase.steps]
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(_storable(self.model_dump()))
+
+    def changes_from(self, earlier: "Recipe") -> list[str]:
+        """`key: old -> new` for each difference that would make this another run."""
+        old, new = (dict(_flatten(tomllib.loads(recipe.to_toml()))) for recipe in (earlier, self))
+        changed = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS)]
+        return [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in changed]
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in Path(str(files("drillyard") / "recipes")).glob("*.toml")}
+
+
+def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] = {}) -> Recipe:
+    """`source` is a built-in's name, a TOML file or its content. An override's key may be dotted, `grpo.steps`."""
+    if isinstance(source, Mapping):
+        values, label = merge({}, source), "Recipe"
+    else:
+        values, label = _read(os.fspath(source)), f"Recipe {os.fspath(source)}"
+    values = merge(values, overrides)
+    _anchor_paths(values, Path.cwd())
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{label}: {explain(error)}") from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` strings. A value is read as TOML or JSON where it is that, and is otherwise text."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise InputError(f"Expected KEY=VALUE, got {assignment!r}.")
+        values[key.strip()] = _parse_value(text.strip())
+    return values
+
+
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `base` with tables merged key by key. A number in a dotted key indexes a list: `phases.0.steps`."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        head, dot, rest = str(key).partition(".")
+        merged[head] = _lay_over(merged.get(head), {rest: value} if dot else value, head)
+    return merged
+
+
+def _lay_over(old: Any, new: Any, name: str) -> Any:
+    if not isinstance(new, Mapping):
+        return os.fspath(new) if isinstance(new, os.PathLike) else new
+    if isinstance(old, list):
+        items = merge({str(index): item for index, item in enumerate(old)}, new)
+        if len(items) > len(old):
+            raise InputError(f"{name} is a list of {len(old)}: address an item by its number from 0, as {name}.0")
+        return list(items.values())
+    return merge(old if isinstance(old, Mapping) else {}, new)
+
+
+def _parse_value(text: str) -> Any:
+    if text in ("True", "False"):
+        return text == "True"
+    for parse in (lambda: tomllib.loads(f"value = {text}")["value"], lambda: json.loads(text)):
+        try:
+            value = parse()
+        except ValueError:
+            continue
+        if value is None or isinstance(value, str | int | float | list | dict):
+            return value
+    return text
+
+
+def _read(name: str) -> dict[str, Any]:
+    known = built_in_recipes()
+    path = known.get(name) or Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"No recipe {name!r}: it is neither a file nor a built-in. {suggest(name, known)}")
+    try:
+        values = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"Recipe {name} is not valid TOML: {error}") from None
+    _anchor_paths(values, path.parent)
+    return values
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make absolute the paths that exist under `folder`, so that the stored recipe works from anywhere."""
+
+    def anchored(name: Any) -> Any:
+        with suppress(TypeError, ValueError, OSError):  # Not a path at all, which validation will say.
+            if name and (path := folder / Path(name).expanduser()).exists():
+                return str(path.resolve())
+        return name
+
+    for table, key in ((values, "model"), (values, "chat_template"), (values.get("warmup"), "data")):
+        if isinstance(table, dict) and key in table:
+            table[key] = anchored(table[key])
+    if isinstance(env := values.get("env"), str):
+        file, _, name = env.rpartition(":")
+        if file.endswith(".py"):
+            values["env"] = f"{anchored(file)}:{name}"
+
+
+def _storable(value: Any) -> Any:
+    """TOML has no None, and no Python objects: those are stored by name."""
+    if isinstance(value, Mapping):
+        return {str(key): _storable(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if isinstance(value, str | int | float):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(item, f"{prefix}{key}.")
+    else:
+        yield prefix.removesuffix("."), value

@@ -1,0 +1,69 @@
+"""Figures as short phrases, the same in the terminal and the report."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+Interval = Mapping[str, Any]
+
+
+def reward_text(interval: Interval | None, sign: str = "") -> str:
+    return _interval(interval, f"{sign}.3f")
+
+
+def rate_text(interval: Interval | None, sign: str = "") -> str:
+    return _interval(interval, f"{sign}.0%")
+
+
+def change(interval: Interval | None) -> str:
+    """What a paired interval lets one say."""
+    if interval is not None and interval["low"] is not None:
+        if interval["low"] > 0:
+            return "better"
+        if interval["high"] < 0:
+            return "worse"
+    return "no detectable change"
+
+
+def gain_text(gain: Mapping[str, Interval] | None) -> str:
+    if gain is None:
+        return "no task was scored in both"
+    return (
+        f"{change(gain['reward'])}, reward {reward_text(gain['reward'], '+')}, solved {rate_text(gain['solved'], '+')}"
+    )
+
+
+def result_text(result: Mapping[str, Any]) -> str:
+    text = f"reward {reward_text(result['reward'])}, solved {rate_text(result['solved'])}"
+    if result["well_formed"] is not None:
+        text += f", {result['well_formed']:.0%} of turns well-formed"
+    if result["errors"]:
+        text += f"; {result['errors']} of {result['episodes']} episodes excluded ({result['commonest_error']})"
+    return text
+
+
+def stage_line(stage: Mapping[str, Any]) -> str:
+    return f"{stage['name']}: {result_text(stage) if stage['reward'] else 'done, not evaluated'}"
+
+
+def verdicts(stages: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each stage against the one before."""
+    pairs = pairwise(stages)
+    return [f"{new['name']} against {old['name']}: {gain_text(new['gain'])}" for old, new in pairs if new["reward"]]
+
+
+def step_line(metrics: Mapping[str, Any]) -> str:
+    if metrics["kind"] == "warmup":
+        return f"loss {metrics['loss']:.3f}"
+    if metrics["reward"] is None:
+        return "every episode failed"
+    line = f"reward {metrics['reward']:.3f}  solved {metrics['solved']:.0%}  flat groups {metrics['flat_groups']:.0%}"
+    return line + (f"  errors {metrics['errors']}" if metrics["errors"] else "")
+
+
+def _interval(interval: Interval | None, spec: str) -> str:
+    if interval is None:
+        return "-"
+    if interval["low"] is None:
+        return f"{interval['mean']:{spec}} [one task: no interval]"
+    return f"{interval['mean']:{spec}} [{interval['low']:{spec}}, {interval['high']:{spec}}]"

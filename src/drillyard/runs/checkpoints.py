@@ -1,0 +1,78 @@
+"""A run's checkpoints: each is a folder that appears whole, by one rename, or not at all."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pydantic import Field
+
+from drillyard.errors import InputError
+from drillyard.runs.files import sync, to_json
+from drillyard.settings import Settings
+
+_NAME = re.compile(r"(\d+)-.+-(\d+)")
+
+
+class CheckpointSettings(Settings):
+    every: int = Field(5, ge=1, description="Steps between checkpoints. The end of a stage always has one.")
+    keep: int = Field(2, ge=1, description="How many of the newest stay. So does the best by held-out reward.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """How far a run had got: steps of its `index`-th stage, seconds in that stage, and the bytes in each log."""
+
+    index: int
+    stage: str
+    step: int
+    seconds: float
+    logs: Mapping[str, int]
+
+    @property
+    def name(self) -> str:
+        return f"{self.index:02d}-{self.stage}-{self.step:06d}"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def all(self) -> list[Path]:
+        """Oldest first."""
+        found = [(match, path) for path in self.folder.glob("*") if (match := _NAME.fullmatch(path.name))]
+        return [path for _, path in sorted(found, key=lambda item: (int(item[0][1]), int(item[0][2])))]
+
+    def latest(self) -> tuple[Position, Path] | None:
+        if not (paths := self.all()):
+            return None
+        try:
+            return Position(**json.loads((paths[-1] / "position.json").read_bytes())), paths[-1]
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"Checkpoint {paths[-1]} is damaged. Move it away to use the one before.") from error
+
+    def add(self, position: Position, write: Callable[[Path], None]) -> None:
+        """`write` fills the folder it is given."""
+        if (self.folder / position.name).exists():
+            return
+        partial = self.folder / ".partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            write(partial)
+            (partial / "position.json").write_text(to_json(asdict(position)), encoding="utf-8")
+            for file in partial.iterdir():
+                sync(file)
+            partial.rename(self.folder / position.name)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def prune(self, keep: int, spare: Collection[str]) -> None:
+        trash = self.folder / ".old"
+        for path in self.all()[:-keep]:
+            if path.name not in spare:
+                shutil.rmtree(trash, ignore_errors=True)
+                path.rename(trash)  # First out of sight, so that a kill leaves no half-deleted checkpoint.
+        shutil.rmtree(trash, ignore_errors=True)

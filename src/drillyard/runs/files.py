@@ -1,0 +1,49 @@
+"""Writing files so that a kill or a full disk leaves the old version whole."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+
+def replace_file(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON in ASCII, whatever a model put in its arguments. A number that is not finite becomes null."""
+    return json.dumps(_plain(value, depth=32), indent=indent, allow_nan=False)
+
+
+def to_jsonl(rows: Iterable[Any]) -> str:
+    return "".join(to_json(row) + "\n" for row in rows)
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, int) and value.bit_length() > 4096:  # Python refuses to print these in decimal.
+        return hex(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if not depth:
+        return "..."
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    return repr(value)

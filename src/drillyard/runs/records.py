@@ -1,0 +1,67 @@
+"""An episode as it is stored, and the figures that sum up many of them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from drillyard.episode import Episode, Outcome, Turn, text_of
+
+Record = dict[str, Any]
+
+
+def record_of(episode: Episode) -> Record:
+    """`reward` and `solved` are None for an excluded episode."""
+    score = episode.score
+    return {
+        "task": episode.task.id,
+        "difficulty": episode.task.difficulty,
+        "outcome": episode.outcome.value,
+        "reward": score.reward if score else None,
+        "solved": score.solved if score else None,
+        "parts": dict(score.parts) if score else {},
+        "error": episode.error,
+        "opening": [{"role": message["role"], "content": text_of(message)} for message in episode.opening],
+        "turns": [_turn(turn) for turn in episode.turns],
+    }
+
+
+def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Means are over the episodes that have a score, and None if none has."""
+    scored = [episode for episode in episodes if episode.score]
+    scores = [episode.score for episode in episodes if episode.score]
+    turns = [turn for episode in scored for turn in episode.turns]
+    causes = Counter(episode.error for episode in episodes if episode.error)
+    names = dict.fromkeys(name for score in scores for name in score.parts)
+    return {
+        "reward": _mean([score.reward for score in scores]),
+        "solved": _mean([score.solved for score in scores]),
+        "parts": {name: fmean(score.parts.get(name, 0.0) for score in scores) for name in names},
+        "episodes": len(episodes),
+        "errors": len(episodes) - len(scored),
+        "commonest_error": causes.most_common(1)[0][0] if causes else None,
+        "turns": _mean([len(episode.turns) for episode in scored]),
+        "sampled_tokens": sum(len(turn.sampled_tokens) for turn in turns),
+        "well_formed": _mean([turn.well_formed for turn in turns]),
+        "out_of_turns": _mean([episode.outcome == Outcome.OUT_OF_TURNS for episode in scored]),
+        "out_of_tokens": _mean([episode.outcome == Outcome.OUT_OF_TOKENS for episode in scored]),
+        # The mean surprise of a sampled token estimates the policy's entropy, at no cost.
+        "entropy": _mean([-logprob for turn in turns for logprob in turn.sampler_logprobs]),
+    }
+
+
+def _turn(turn: Turn) -> dict[str, Any]:
+    return {
+        "raw": turn.raw,
+        "text": turn.reply.text,
+        "calls": [{"name": call.name, "arguments": call.arguments, "error": call.error} for call in turn.reply.calls],
+        "results": [text_of(message) for message in turn.results],
+        "well_formed": turn.well_formed,
+        "cut": turn.cut,
+        "context_tokens": len(turn.context_tokens),
+        "sampled_tokens": len(turn.sampled_tokens),
+    }
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None

@@ -1,0 +1,64 @@
+"""The local sampler: gathers the requests of concurrent episodes into batches for one engine."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from drillyard.model.language_model import LanguageModel
+from drillyard.samplers.base import Completion, Request
+from drillyard.samplers.plain_engine import PlainEngine
+from drillyard.samplers.row import Engine, Row
+from drillyard.samplers.tree_engine import TreeEngine
+
+
+class LocalSampler:
+    """A request joins the batch at the next token. The model works on its own thread while environments step."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="drillyard-sampler")
+        self._waiting: dict[Row, asyncio.Future[None]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._engine: Engine | None = None
+        self._version = model.version
+
+    async def sample(self, request: Request) -> Completion:
+        row = Row(request)
+        self._waiting[row] = asyncio.get_running_loop().create_future()
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            await self._waiting[row]
+        finally:
+            del self._waiting[row]
+        tokens = tuple(row.tokens[len(request.tokens) :])
+        return Completion(tokens=tokens, logprobs=tuple(row.logprobs), policy_version=self._version)
+
+    def release(self) -> None:
+        # On the model's thread, so that it also waits for work that a cancelled episode left running.
+        self._thread.submit(self._drop).result()
+
+    async def _drive(self) -> None:
+        while live := {row: future for row, future in self._waiting.items() if not future.done()}:
+            sampling = next(iter(live)).request.sampling
+            rows = [row for row in live if row.request.sampling == sampling]
+            try:
+                await asyncio.wrap_future(self._thread.submit(self._advance, rows))
+            except Exception as error:
+                for future in self._waiting.values():
+                    if not future.done():
+                        future.set_exception(error)
+                self._drop()
+                continue
+            for row in rows:
+                if row.finished and not live[row].done():
+                    live[row].set_result(None)
+
+    def _advance(self, rows: list[Row]) -> None:
+        if self._engine is None or self._version != self._model.version:
+            self._drop()
+            self._engine = TreeEngine(self._model) if self._model.plain_reason is None else PlainEngine(self._model)
+            self._version = self._model.version
+        self._engine.advance(rows)
+
+    def _drop(self) -> None:
+        self._engine = None

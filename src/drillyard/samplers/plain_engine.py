@@ -1,0 +1,63 @@
+"""Sampling by transformers' own `generate`: the tree engine's twin, and the fallback for models it cannot serve."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from drillyard.model.language_model import LanguageModel
+from drillyard.samplers.choose import choose
+from drillyard.samplers.row import Row
+
+
+class PlainEngine:
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+
+    @torch.inference_mode()
+    def advance(self, rows: Sequence[Row]) -> None:
+        """Finish as many of the rows as the cache has room for."""
+        model, module = self._model, self._model.module
+        rows = _batch(rows, model.budget.cache_tokens)
+        length = max(len(row.tokens) for row in rows)
+        tokens = torch.tensor([[0] * (length - len(row.tokens)) + row.tokens for row in rows], device=model.device)
+        real = torch.arange(length) >= torch.tensor([[length - len(row.tokens)] for row in rows])
+
+        def pick(_: Tensor, logits: Tensor) -> Tensor:
+            """`generate` is greedy, so it takes the one token that is left."""
+            live = [index for index, row in enumerate(rows) if not row.finished]
+            forced = torch.full_like(logits, -torch.inf)
+            if live:
+                seeds, positions = [rows[i].request.seed for i in live], [len(rows[i].tokens) for i in live]
+                chosen = choose(logits.float(), live, seeds, positions, rows[0].request.sampling)
+                for index, token, logprob in zip(live, *chosen, strict=True):
+                    rows[index].append(token, logprob)
+                    forced[index, token] = 0.0
+            return forced
+
+        def finished(*_: Tensor) -> Tensor:
+            return torch.tensor([all(row.finished for row in rows)] * len(rows), device=model.device)
+
+        model.prepare(tree=False, training=False)
+        # `generate` fills in whatever the checkpoint stores, such as a repetition penalty, so hide that from it.
+        stored, module.generation_config = module.generation_config, GenerationConfig()
+        try:
+            with model.autocast():
+                module.generate(
+                    input_ids=tokens,
+                    attention_mask=real.long().to(model.device),
+                    generation_config=GenerationConfig(
+                        max_new_tokens=max(row.request.max_tokens for row in rows), do_sample=False, pad_token_id=0
+                    ),
+                    logits_processor=[pick],
+                    stopping_criteria=[finished],
+                )
+        finally:
+            module.generation_config = stored
+
+
+def _batch(rows: Sequence[Row], room: int) -> list[Row]:
+    """Rows that fit together. A finished row runs on with the rest, and must stay within some request's length."""
+    batch = [row for row in rows if row.request.max_tokens == rows[0].request.max_tokens]
+    return batch[: max(1, room // max(len(row.tokens) + row.request.max_tokens for row in batch))]

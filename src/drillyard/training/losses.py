@@ -1,0 +1,52 @@
+"""The policy losses, an episode at a time. A step's loss is the sum over its episodes, whatever pass each falls in."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from drillyard.training.settings import GrpoSettings
+
+# Log-ratios are capped before `exp`, which would overflow.
+_MOST_LOG_RATIO = 20.0
+
+
+def episode_weights(lengths: Sequence[int], settings: GrpoSettings) -> list[float]:
+    """What each token of each episode counts for. `lengths` covers the whole step; a masked episode's is 0."""
+    match settings.loss_type:
+        case "grpo":
+            return [1 / (len(lengths) * max(length, 1)) for length in lengths]
+        case "dr_grpo":
+            return [1 / (len(lengths) * settings.max_turn_tokens) for _ in lengths]
+    return [1 / max(sum(lengths), 1)] * len(lengths)
+
+
+def token_losses(
+    logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor | None, advantage: float, settings: GrpoSettings
+) -> Tensor:
+    """One episode's loss for each of its sampled tokens. All tensors are [tokens]."""
+    logprobs = logprobs.float()
+    log_ratio = logprobs - old_logprobs.float()
+    ratio = _exp(
+        log_ratio.mean().expand_as(log_ratio) if settings.importance_sampling_level == "sequence" else log_ratio
+    )
+    if settings.loss_type == "cispo":
+        losses = -ratio.clamp(max=settings.epsilon_high or 5.0).detach() * advantage * logprobs
+    else:
+        clipped = ratio.clamp(1 - settings.epsilon, 1 + (settings.epsilon_high or settings.epsilon))
+        capped = ratio if settings.delta is None else ratio.clamp(max=settings.delta)
+        losses = -torch.minimum(capped * advantage, clipped * advantage)
+    if reference_logprobs is not None:
+        # Weighting by the ratio makes the gradient that of the KL itself, not only of its estimate.
+        losses = losses + settings.beta * kl_estimate(logprobs, reference_logprobs) * _exp(log_ratio)
+    return losses
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """Schulman's k3 for each token: never negative, and 0 where the two agree."""
+    gap = (reference_logprobs.float() - logprobs.float()).clamp(max=_MOST_LOG_RATIO)
+    return gap.exp() - gap - 1
+
+
+def _exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=_MOST_LOG_RATIO).exp()

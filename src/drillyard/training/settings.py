@@ -1,0 +1,60 @@
+"""The recipe's `[warmup]` and `[grpo]` tables. A key that means the same as one of TRL's has its name."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from drillyard.settings import Settings
+
+
+class OptimizerSettings(Settings):
+    steps: int = Field(0, ge=0, description="0 skips the stage.")
+    learning_rate: float | None = Field(
+        None, gt=0, description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO. With all weights: 2e-5 and 2e-6."
+    )
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = Field(
+        "constant", description="How the learning rate falls after `warmup_steps`."
+    )
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the learning rate rises to its full value.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are scaled down to this norm.")
+
+
+class WarmupSettings(OptimizerSettings):
+    teacher: str = Field("oracle", description="Who plays the demonstrations: `oracle` or `novice`.")
+    data: str | None = Field(None, description="A JSONL file of conversations, used in place of the teacher.")
+    episodes_per_step: int = Field(8, ge=1, description="Demonstrations in one step.")
+
+
+class GrpoSettings(OptimizerSettings):
+    steps: int = Field(10, ge=0, description="0 skips the stage.")
+    tasks_per_step: int = Field(4, ge=1, description="Groups in one step.")
+    group_size: int = Field(8, description="Episodes of each task. At least 2.")
+    max_turns: int | None = Field(None, ge=1, description="Default: the environment's own limit.")
+    max_turn_tokens: int = Field(256, ge=1, description="Tokens the model may write in one turn.")
+    max_episode_tokens: int = Field(4096, ge=2, description="Tokens in an episode, prompt and results included.")
+    temperature: float = Field(1.0, ge=0, description="0 is greedy, which makes every group flat.")
+    top_k: int = Field(0, ge=0, description="Sample from this many of the likeliest tokens. 0 means all.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample from the likeliest tokens that hold this much mass.")
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "bnpo", "cispo"] = Field("dapo", description="The loss.")
+    importance_sampling_level: Literal["token", "sequence"] = Field(
+        "token", description="`sequence` gives an episode one ratio (GSPO)."
+    )
+    scale_rewards: Literal["group", "batch", "none"] = Field(
+        "group", description="Whose standard deviation divides the advantages."
+    )
+    epsilon: float = Field(0.2, gt=0, description="The ratio is clipped below at 1 - epsilon.")
+    epsilon_high: float | None = Field(
+        None, gt=0, description="And above at 1 + this; `cispo` caps it at this. Default: `epsilon`, or 5 for `cispo`."
+    )
+    delta: float | None = Field(None, gt=1, description="A cap on the ratio that holds for negative advantages too.")
+    beta: float = Field(0.0, ge=0, description="Weight of the KL term against the model as the phase began.")
+    num_iterations: int = Field(1, ge=1, description="Updates on each batch of episodes.")
+    mask_truncated_completions: bool = Field(False, description="Episodes that ran out of tokens carry no loss.")
+
+    @field_validator("group_size")
+    @classmethod
+    def _comparable(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError(f"the minimum is 2, because episodes are compared within their group (got {size})")
+        return size

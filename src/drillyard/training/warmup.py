@@ -1,0 +1,90 @@
+"""Warm-up: supervised steps on demonstrations, with loss on the model's tokens only."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from drillyard.chat.format import ChatFormat
+from drillyard.episode import Task
+from drillyard.errors import InputError, describe
+from drillyard.model.language_model import LanguageModel
+from drillyard.model.passes import Sample
+from drillyard.rollout import Rollout
+from drillyard.seeds import derive
+from drillyard.training.demonstrations import Demonstration
+from drillyard.training.draws import draw
+from drillyard.training.optimizer import Optimizer
+from drillyard.training.settings import WarmupSettings
+from drillyard.training.stage import Batch, FailureWatch
+
+# A step's number -> what it learns from.
+Lessons = Callable[[int], Batch]
+
+
+class Warmup:
+    def __init__(self, model: LanguageModel, lessons: Lessons, settings: WarmupSettings) -> None:
+        self._lessons = lessons
+        self._optimizer = Optimizer(model, settings, default_rate=2e-4 if model.has_adapter else 2e-5)
+
+    def gather(self, step: int) -> Batch:
+        return self._lessons(step)
+
+    def learn(self, step: int, batch: Batch) -> dict[str, Any]:
+        targets = sum(len(sample.targets) for sample in batch.samples)
+        metrics = self._optimizer.update(step, batch.samples, lambda _, logprobs: -logprobs.sum() / targets)
+        return metrics | {"demonstrations": len(batch.samples), "trained_tokens": targets}
+
+    def state(self) -> dict[str, Any]:
+        return {"optimizer": self._optimizer.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._optimizer.restore(state["optimizer"])
+
+
+def played_lessons(
+    teacher: Rollout, tasks: Sequence[Task], chat: ChatFormat, settings: WarmupSettings, limit: int, seed: int
+) -> Lessons:
+    """Fresh episodes from a teacher at each step."""
+    count, watch = settings.episodes_per_step, FailureWatch(settings.steps)
+
+    def lessons(step: int) -> Batch:
+        played = Batch(groups=teacher.groups(draw(tasks, (step - 1) * count, count, seed), 1, derive(seed, step)))
+        watch.see(played.episodes)
+        shown = [Demonstration.of(episode) for episode in played.episodes if episode.score and episode.turns]
+        samples = [sample for item in shown if (sample := _tokenize(item, chat, limit)) is not None]
+        if shown and not samples and step == 1:
+            raise _nothing_to_learn(shown[0], limit)
+        return Batch(groups=played.groups, samples=samples, metrics={"too_long": len(shown) - len(samples)})
+
+    return lessons
+
+
+def written_lessons(
+    demonstrations: Sequence[Demonstration], chat: ChatFormat, settings: WarmupSettings, limit: int, seed: int
+) -> Lessons:
+    """Demonstrations from a file. All are tokenized now, so that a bad one is named before any training."""
+    samples = [_tokenize(item, chat, limit) for item in demonstrations]
+    if not any(samples):
+        raise _nothing_to_learn(demonstrations[0], limit)
+
+    def lessons(step: int) -> Batch:
+        drawn = draw(samples, (step - 1) * settings.episodes_per_step, settings.episodes_per_step, seed)
+        return Batch(samples=[sample for sample in drawn if sample], metrics={"too_long": drawn.count(None)})
+
+    return lessons
+
+
+def _tokenize(item: Demonstration, chat: ChatFormat, limit: int) -> Sample | None:
+    """Cut at `limit` tokens, as an episode would be. None if that leaves nothing of the model's."""
+    try:
+        tokens, own = chat.dialogue(item.tools, item.template_kwargs).demonstration(item.messages)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{item.origin}: the conversation cannot be rendered. {describe(error)}") from error
+    targets = tuple(position for position, mine in enumerate(own[:limit]) if mine and position)
+    return Sample(tokens=tuple(tokens[:limit]), targets=targets) if targets else None
+
+
+def _nothing_to_learn(example: Demonstration, limit: int) -> InputError:
+    return InputError(
+        f"No demonstration has a token to train on: in {example.origin} the prompt alone fills {limit} tokens. "
+        "Raise grpo.max_episode_tokens."
+    )
