@@ -34,7 +34,8 @@ class LanguageModel:
     def set_budget(self, budget: Budget) -> None:
         self.budget = budget
         if budget.checkpointing and self.module.supports_gradient_checkpointing:
-            self.module.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(self.module, "activation_checkpointing_enable", None)  # The older name is deprecated.
+            (enable or self.module.gradient_checkpointing_enable)({"use_reentrant": False})
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

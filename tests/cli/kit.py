@@ -1,0 +1,20 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "drillyard", *map(str, arguments)]
+
+
+def environment(**variables):
+    return os.environ | {"OMP_NUM_THREADS": "1"} | variables
+
+
+def drillyard(*arguments, stdin="", **variables):
+    """Run the command as a user would, from the checkout so that `tests.toys:Name` is found."""
+    options = {"capture_output": True, "encoding": "utf-8", "errors": "replace", "timeout": 300}
+    return subprocess.run(command(*arguments), input=stdin, cwd=ROOT, env=environment(**variables), **options)

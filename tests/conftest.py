@@ -1,0 +1,37 @@
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is the folder of a small random model, with a byte-level tokenizer."""
+    import torch
+
+    from tests.tiny import save_tiny
+
+    torch.set_num_threads(1)  # Faster than two at this size.
+    return cache(lambda family="llama": save_tiny(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public data sets that lie beside the checkout and are not part of it."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public test data is not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def qwen3(shared_data):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(shared_data / "qwen3-0.6b")

@@ -1,0 +1,127 @@
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from drillyard.model.passes import Sample, passes, plain_logprobs, split, tree_logprobs
+from tests.tiny import FAMILIES, load, relative, save_tiny, take_gradient
+
+
+def random_tree(seed, count=9, longest=40):
+    """Samples that branch off each other anywhere, with repeats and with one a prefix of another."""
+    rng, sequences = Random(seed), [()]
+    for _ in range(count):
+        stem = rng.choice(sequences)
+        sequences.append(stem[: rng.randint(0, len(stem))] + tuple(rng.choices(range(200), k=rng.randint(2, longest))))
+    sequences += [sequences[-1], sequences[-2][:2]]
+    return [
+        Sample(tokens=tokens, targets=tuple(sorted(rng.sample(range(1, len(tokens)), rng.randint(1, len(tokens) - 1)))))
+        for tokens in sequences[1:]
+    ]
+
+
+def loss_and_gradient(model, logprobs_of, samples, temperature):
+    logprobs = logprobs_of(model, samples, temperature)
+    loss = (logprobs * (0.5 + torch.randn(len(logprobs), generator=torch.Generator().manual_seed(0)))).mean()
+    loss.backward()
+    return logprobs.detach(), loss.item(), take_gradient(model)
+
+
+def assert_passes_agree(model, samples, temperature=1.0):
+    fast, plain = (loss_and_gradient(model, way, samples, temperature) for way in (tree_logprobs, plain_logprobs))
+    assert (fast[0] - plain[0]).abs().max() < 1e-4
+    assert fast[1] == pytest.approx(plain[1], rel=1e-4)
+    assert plain[2].norm() > 0 and relative(fast[2], plain[2]) < 1e-4
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_tree_and_plain_agree_on_loss_and_gradients(tiny, family, rank, checkpointing):
+    model = load(tiny(family), rank, gradient_checkpointing=checkpointing, head_chunk=7)
+    assert model.plain_reason is None
+    layer, runs = model.module.get_decoder().layers[0], []
+    layer.mlp.register_forward_pre_hook(lambda *_: runs.append(1))
+    for seed in range(3):
+        assert_passes_agree(model, random_tree(seed), temperature=(1.0, 0.7, 1.3)[seed])
+    assert_passes_agree(model, random_tree(3, count=4, longest=450))
+    assert len(runs) == (16 if checkpointing else 8)
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"llama", "qwen2", "qwen3", "lfm2"}))
+def test_windows_soft_caps_and_logit_scales_match_the_models_own_logits(tiny, family):
+    model = load(tiny(family))
+    assert model.plain_reason is None
+    assert_passes_agree(model, random_tree(0))
+
+
+def test_plain_log_probs_are_those_of_one_unpadded_sequence(tiny):
+    model, samples = load(tiny()), random_tree(1)
+    expected = []
+    for sample in samples:
+        logprobs = model.module(torch.tensor([sample.tokens])).logits[0].log_softmax(-1)
+        expected += [logprobs[target - 1, sample.tokens[target]].item() for target in sample.targets]
+    assert plain_logprobs(model, samples, 1.0).tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_model_with_convolutions_takes_the_plain_path(tiny):
+    model = load(tiny("lfm2"))
+    assert "conv" in model.plain_reason
+    assert sorted(index for part in passes(model, random_tree(0)) for index in part) == list(range(11))
+
+
+def test_a_model_whose_tree_pass_disagrees_takes_the_plain_path(tmp_path):
+    # Llama ignores this key, and our head obeys it.
+    assert "differs" in load(save_tiny(tmp_path, logit_scale=0.5)).plain_reason
+
+
+def test_full_logits_never_exist_forward_or_backward(tmp_path):
+    vocabulary, chunk, rows = 5003, 8, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.numel() % vocabulary == 0 and 32 not in result.shape:
+                rows.append(result.numel() // vocabulary)
+            return result
+
+    model, kept = load(save_tiny(tmp_path, vocab_size=vocabulary), head_chunk=chunk), []
+
+    def keep(tensor):
+        kept.append(tensor.shape)
+        return tensor
+
+    with Watch():
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            logprobs = tree_logprobs(model, random_tree(0, count=30), 1.0)
+        logprobs.sum().backward()
+    assert len(logprobs) > 10 * chunk and max(rows) == chunk
+    assert kept and not any(vocabulary in shape for shape in kept)
+
+
+def test_each_distinct_token_is_computed_once(tiny):
+    model, samples, fed = load(tiny()), random_tree(2), []
+    model.module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    list(passes(model, samples))
+    assert fed == [len({sample.inputs[: end + 1] for sample in samples for end in range(len(sample.inputs))})]
+
+
+@pytest.mark.parametrize("budget", [1, 30, 100])
+def test_a_pass_stays_within_its_budget_unless_one_sample_exceeds_it(budget):
+    samples = random_tree(4, count=20)
+    groups = split(samples, budget, shared=True)
+    assert sorted(index for group in groups for index in group) == list(range(len(samples)))
+    for group in groups:
+        nodes = {samples[i].inputs[: end + 1] for i in group for end in range(len(samples[i].inputs))}
+        assert len(nodes) <= budget or len(group) == 1
+
+
+def test_half_precision_stays_close_to_full(tiny):
+    samples = random_tree(0)
+    full, half = (load(tiny(), dtype=dtype) for dtype in ("float32", "bfloat16"))
+    half.set_budget(replace(half.budget, checkpointing=True))
+    assert half.plain_reason is None
+    wanted, found = (loss_and_gradient(model, tree_logprobs, samples, 1.0) for model in (full, half))
+    assert (wanted[0] - found[0]).abs().mean() < 0.05 and relative(found[2], wanted[2]) < 0.2

@@ -1,0 +1,69 @@
+import pytest
+
+from drillyard.errors import InputError
+from drillyard.recipe import built_in_recipes, load_recipe, parse_assignments
+
+BASE = {"model": "m", "env": "ops"}
+
+
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_a_resolved_recipe_reads_back_the_same(name, tmp_path):
+    recipe = load_recipe(name)
+    (tmp_path / "r.toml").write_text(recipe.to_toml(), encoding="utf-8")
+    assert load_recipe(tmp_path / "r.toml") == recipe
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"grpo.group_sise": 4}, "grpo: unknown key 'group_sise'. Did you mean 'group_size'?"),
+        ({"modle": "x"}, "Did you mean 'model'?"),
+        ({"grpo.steps": -1}, "grpo.steps: Input should be greater than or equal to 0"),
+        ({"grpo.learning_rate": float("nan")}, "grpo.learning_rate"),
+        ({"grpo": 3}, "grpo: "),
+        ({"eval.episodes": "many"}, "eval.episodes"),
+        ({"phases": [{"name": "warmup"}]}, "'warmup' is taken"),
+        ({"phases": [{"name": "../x"}]}, "phases.0.name"),
+    ],
+)
+def test_a_bad_key_or_value_is_named(overrides, message):
+    with pytest.raises(InputError) as caught:
+        load_recipe(BASE, overrides)
+    assert message in str(caught.value)
+
+
+def test_r5_a_group_of_one_is_refused_with_the_minimum():
+    with pytest.raises(InputError, match="group_size: the minimum is 2"):
+        load_recipe(BASE, {"grpo.group_size": 1})
+
+
+def test_values_on_the_command_line_are_typed_where_they_can_be():
+    texts = [
+        "a=3",
+        "b=2e-4",
+        "c=false",
+        "d=easy,hard",
+        'e=["x"]',
+        'f={"k": 1}',
+        "g={k=1}",
+        "h=x=y",
+        "i=2026-01-02",
+        "j=",
+    ]
+    values = [3, 2e-4, False, "easy,hard", ["x"], {"k": 1}, {"k": 1}, "x=y", "2026-01-02", ""]
+    assert list(parse_assignments(texts).values()) == values
+    with pytest.raises(InputError, match="KEY=VALUE"):
+        parse_assignments(["steps"])
+
+
+def test_phases_inherit_from_grpo_and_can_be_overridden_by_number():
+    values = BASE | {"grpo": {"beta": 0.1, "steps": 3}, "phases": [{"name": "easy"}, {"beta": 0}]}
+    phases = load_recipe(values, {"grpo.group_size": 4, "phases.1.steps": 7}).grpo_phases()
+    assert [(p.name, p.beta, p.steps, p.group_size) for p in phases] == [("easy", 0.1, 3, 4), ("phase-2", 0, 7, 4)]
+
+
+def test_paths_in_a_recipe_file_are_found_beside_it(tmp_path):
+    (tmp_path / "game.py").touch()
+    (tmp_path / "r.toml").write_text('model = "org/name"\r\nenv = "game.py:Game"\r\n', encoding="utf-8-sig")
+    recipe = load_recipe(tmp_path / "r.toml")
+    assert (recipe.model, recipe.env) == ("org/name", f"{tmp_path / 'game.py'}:Game")
