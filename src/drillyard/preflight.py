@@ -11,7 +11,7 @@ from drillyard.episode import Task, ToolSchema
 from drillyard.errors import InputError, describe, suggest
 from drillyard.policies.base import Policy
 from drillyard.policies.scripted import SCRIPTED, ScriptedPolicy
-from drillyard.recipe import Recipe, merge
+from drillyard.recipe import Recipe
 from drillyard.sources import Source, leaked_task
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
 
@@ -29,11 +29,8 @@ class Inputs:
 
 
 def check_inputs(recipe: Recipe) -> Inputs:
-    source = Source(recipe.env, recipe.env_args)
-    phases = {
-        phase.name: Source(recipe.env, merge(recipe.env_args, phase.env_args)) if phase.env_args else source
-        for phase in recipe.grpo_phases()
-    }
+    source = recipe.source()
+    phases = {phase.name: recipe.source(phase.env_args) if phase.env_args else source for phase in recipe.grpo_phases()}
     tools = wait_for(_try_reset(source))
     if recipe.eval.episodes:
         for trained in dict.fromkeys([source, *phases.values()]):

@@ -17,6 +17,7 @@ from drillyard.evaluation.settings import EvalSettings
 from drillyard.model.settings import ComputeSettings, LoraSettings
 from drillyard.runs.checkpoints import CheckpointSettings
 from drillyard.settings import Settings, explain
+from drillyard.sources import Source
 from drillyard.textfile import read_text
 from drillyard.training.settings import GrpoSettings, WarmupSettings
 
@@ -76,6 +77,10 @@ class Recipe(Settings):
     def grpo_phases(self) -> list[Phase]:
         phases = self.phases or [Phase(name="grpo", **self.grpo.model_dump())]
         return [phase for phase in phases if phase.steps]
+
+    def source(self, env_args: Mapping[str, Any] = {}) -> Source:
+        """The environment, with a phase's `env_args` laid over the recipe's."""
+        return Source(self.env, merge(self.env_args, env_args))
 
     def to_toml(self) -> str:
         return tomli_w.dumps(_storable(self.model_dump()))

@@ -19,6 +19,9 @@ from drillyard.seeds import derive
 
 BUILT_IN = {
     "ops": "drillyard.envs.ops.env:Ops",
+    "sql": "drillyard.envs.sql.env:Sql",
+    "wordle": "drillyard.envs.wordle.env:Wordle",
+    "code": "drillyard.envs.code.env:Code",
 }
 
 
