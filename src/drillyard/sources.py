@@ -30,7 +30,7 @@ class Source:
 
     def __init__(self, env: str | type, arguments: Mapping[str, Any]) -> None:
         self.name = env if isinstance(env, str) else env.__name__
-        self.make_env: EnvFactory = _factory(self.name, _find(env) if isinstance(env, str) else env, arguments)
+        self.make_env: EnvFactory = _factory(self.name, env, arguments)
         self.probe: Env = self._guarded("could not be built", self.make_env)
         self._tasks: dict[Split, Sequence[Task]] = {}
         for method in ("reset", "reward"):
@@ -62,6 +62,10 @@ class Source:
             raise InputError(f"Environment {self.name} {failure}. {describe(error)}") from error
 
 
+def is_url(env: str) -> bool:
+    return env.lower().startswith(("http://", "https://", "ws://", "wss://"))
+
+
 def leaked_task(train: Sequence[Task], held_out: Sequence[Task]) -> tuple[Task, Task] | None:
     """A held-out task and the training task that it repeats: by id, or by content under another id.
 
@@ -86,7 +90,12 @@ def leaked_task(train: Sequence[Task], held_out: Sequence[Task]) -> tuple[Task, 
     return None
 
 
-def _factory(name: str, cls: Any, arguments: Mapping[str, Any]) -> EnvFactory:
+def _factory(name: str, env: str | type, arguments: Mapping[str, Any]) -> EnvFactory:
+    if isinstance(env, str) and is_url(env):
+        from drillyard.remote.env import connect  # The client's libraries are loaded only when they are needed.
+
+        return connect(env, arguments)
+    cls = _find(env) if isinstance(env, str) else env
     if not (isinstance(cls, type) and issubclass(cls, Env)):
         raise InputError(f"Environment {name} must be a class that extends drillyard.Env.")
     parameters = inspect.signature(cls).parameters
