@@ -1,0 +1,1 @@
+"""Wordle: find a secret word from letter-by-letter feedback."""
