@@ -23,6 +23,7 @@ from drillyard.training.settings import GrpoSettings, WarmupSettings
 
 # Keys that change how a run is computed or stored, not what it is. A resumed run may change them.
 _FREE_KEYS = (
+    "check",
     "checkpoint.",
     "compute.device",
     "compute.gradient_checkpointing",
@@ -49,6 +50,7 @@ class Recipe(Settings):
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template arguments, such as `enable_thinking`.")
     tool_format: Literal["auto", "compact"] = Field("auto", description="`compact` forces the short fallback syntax.")
     concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
+    check: bool = Field(True, description="Play a few scripted episodes first, and refuse a broken environment.")
     lora: LoraSettings = LoraSettings()
     compute: ComputeSettings = ComputeSettings()
     warmup: WarmupSettings = WarmupSettings()
