@@ -60,11 +60,10 @@ class Session:
                 break
             try:
                 tool, arguments = self._check(call)
-            except BadCall as error:
-                content, well_formed = await self._refuse(str(error)), False
-            else:
                 seconds = tool.timeout or self.env.timeout
                 content = _as_text(await self._worker.call(f"tool {tool.name}", seconds, tool.run, **arguments))
+            except BadCall as error:
+                content, well_formed = await self._refuse(str(error)), False
             messages.append({"role": "tool", "name": call.name, "content": content})
         return Response(messages=tuple(messages), well_formed=well_formed)
 

@@ -25,7 +25,10 @@ class BadCall(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Tool:
-    """`cast` turns named arguments into `run`'s keywords or raises `BadCall`. `run` may be sync or async."""
+    """`cast` turns named arguments into `run`'s keywords or raises `BadCall`.
+
+    `run` may be sync or async. It raises `BadCall` itself where the arguments are checked by a server.
+    """
 
     name: str
     description: str

@@ -1,0 +1,39 @@
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from drillyard.cli.options import EnvArgs, EnvName
+from drillyard.errors import InputError
+from drillyard.report.terminal import Terminal
+
+
+def command(
+    env: EnvName,
+    env_args: EnvArgs = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    max_sessions: Annotated[int, typer.Option(min=1, help="Clients beyond this are told to wait.")] = 512,
+    idle_seconds: Annotated[int, typer.Option(min=1, help="A session that is silent this long is closed.")] = 1800,
+) -> None:
+    """Serve an environment over the OpenEnv protocol. If DRILLYARD_TOKEN is set, clients must send it."""
+    from drillyard.recipe import merge, parse_assignments
+    from drillyard.remote.address import TOKEN_VARIABLE, is_loopback, token
+    from drillyard.remote.catalogue import Catalogue
+    from drillyard.remote.seats import Seats
+    from drillyard.remote.server import create_app, create_server, listen
+    from drillyard.sources import Source
+
+    if "://" in env:
+        raise InputError(f"{env} is served already. Give a built-in's name, file.py:Name or package.module:Name.")
+    source = Source(env, merge({}, parse_assignments(env_args or [])))
+    source.tasks("train")  # Bad data is refused now, and not at the first reset.
+    catalogue = Catalogue(source.name, source.make_env, source.probe, source.tasks)
+    server = create_server(create_app(Seats(catalogue, max_sessions, idle_seconds), token()))
+    terminal = Terminal()
+    with listen(host, port) as listener, suppress(KeyboardInterrupt):
+        if not (is_loopback(host) or token()):
+            terminal.warn_once(host, f"Anyone who can reach this port can play. Set {TOKEN_VARIABLE} to prevent that.")
+        shown = f"[{host}]" if ":" in host else host
+        terminal.note(f"Serving {source.name} at http://{shown}:{listener.getsockname()[1]}. Ctrl-C stops it.")
+        server.run([listener])

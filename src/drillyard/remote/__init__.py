@@ -1,0 +1,1 @@
+"""OpenEnv in both directions: a server for any environment, and an environment for any server."""
