@@ -1,0 +1,1 @@
+"""Answering a question by exploring a SQLite database."""

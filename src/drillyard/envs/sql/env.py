@@ -1,0 +1,165 @@
+"""The `sql` environment: its options, tools and reward."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from drillyard.envs.base import Env, Script
+from drillyard.envs.options import choices
+from drillyard.envs.sql import players
+from drillyard.envs.sql.answers import is_right, overlap
+from drillyard.envs.sql.catalog import Problem, load
+from drillyard.envs.sql.database import Database, QueryError, Result, quoted
+from drillyard.envs.sql.display import GLIMPSE, show
+from drillyard.envs.sql.vetting import Limits
+from drillyard.envs.tools import tool
+from drillyard.episode import Split, Task
+from drillyard.errors import InputError
+
+MAX_STEPS = 10
+DIFFICULTIES = ("easy", "medium", "hard", "extra")
+
+# Progress is worth no more than answering at all, so no amount of exploring beats an answer.
+_WEIGHTS = {"correct": 0.9, "answered": 0.05, "progress": 0.05}
+_SAMPLE_ROWS = 3
+
+
+class Sql(Env):
+    """Answer a question about a SQLite database, knowing at first only the names of its tables."""
+
+    system = f"Explore the SQLite database, then answer with the values, not the SQL. You have {MAX_STEPS} steps."
+    max_turns = MAX_STEPS
+
+    question: str
+    schema_info: str
+
+    def __init__(
+        self,
+        data: str | os.PathLike[str] | None = None,
+        difficulty: str | Sequence[str] = "all",
+        max_rows: int = 50,
+        query_seconds: float = 2.0,
+    ) -> None:
+        if not (data is None or (isinstance(data, str | os.PathLike) and str(data).isprintable() and str(data))):
+            raise InputError(f"data must be the path of a Spider folder or a question file, not {data!r:.60}.")
+        if type(max_rows) is not int or not 1 <= max_rows <= 1_000:
+            raise InputError(f"max_rows must be a whole number from 1 to 1000, not {max_rows!r:.60}.")
+        if type(query_seconds) not in (int, float) or not 0 < query_seconds <= 600:
+            raise InputError(f"query_seconds must be a number above 0 and at most 600, not {query_seconds!r:.60}.")
+        self._levels = choices("difficulty", difficulty, DIFFICULTIES)
+        self._limits = Limits(max_rows=max_rows, query_seconds=float(query_seconds))
+        self.catalog = load(None if data is None else Path(data).expanduser().absolute(), self._limits)
+        self.timeout = Env.timeout + 10 * query_seconds
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        problems = self.catalog.problems[split].values()
+        return [problem.task for problem in problems if problem.task.difficulty in self._levels]
+
+    def reset(self, task: Task) -> str:
+        """A task with no data of its own gets the question that its seed picks."""
+        self.close()
+        self._problem = self._find(task)
+        self._database = Database(self._problem.source, self._limits.query_seconds)
+        self._tables = {name.lower(): name for name in self._database.tables()}
+        self._gold = self._database.run(self._problem.sql, self._limits.max_rows)
+        self._needed = [name for name in self._gold.tables if name in self._tables]
+        self._headers = {self._gold.columns}
+        self._seen: set[str] = set()
+        self._steps, self._nearest = 0, 0.0
+        self.done = self.solved = self._answered = False
+        self.question = self._problem.task.data["question"]
+        self.schema_info = "\n".join(["Tables:", *(f"- {name}" for name in self._tables.values())])
+        return f"{self.schema_info}\n{self.question}"
+
+    @tool
+    def describe(self, table: str) -> str:
+        """List a table's columns."""
+        self._spend()
+        try:
+            name = self._table(table)
+            columns = self._database.columns(name)
+        except QueryError as error:
+            return f"Error: {error}"
+        self._seen.add(name.lower())
+        return ", ".join(columns)
+
+    @tool
+    def sample(self, table: str) -> str:
+        """Show a table's first rows."""
+        self._spend()
+        try:
+            result = self._run(f"SELECT * FROM {quoted(self._table(table))} LIMIT {_SAMPLE_ROWS}")
+        except QueryError as error:
+            return f"Error: {error}"
+        return show(result, _SAMPLE_ROWS)
+
+    @tool
+    def query(self, sql: str) -> str:
+        """Run one SELECT."""
+        self._spend()
+        try:
+            result = self._run(sql)
+        except QueryError as error:
+            return f"Error: {error}"
+        self._nearest = max(self._nearest, overlap(result.rows, result.total, self._gold.rows))
+        return show(result, self._limits.max_rows)
+
+    @tool
+    def answer(self, value: Any) -> str:
+        """Give the final answer: a value, a list or rows."""
+        self._spend()
+        self.done = self._answered = True
+        self.solved = is_right(value, self._gold.rows, ordered=self._problem.ordered, headers=self._headers)
+        return "Right" if self.solved else "Wrong"
+
+    def malformed(self, error: str) -> None:
+        self._spend()
+
+    def reward(self) -> dict[str, float]:
+        """Progress is the best reached and not a sum, so a repeat earns nothing."""
+        found = len(self._seen.intersection(self._needed)) / len(self._needed) if self._needed else self._nearest
+        parts = {"correct": self.solved, "answered": self._answered, "progress": (found + self._nearest) / 2}
+        return {name: weight * parts[name] for name, weight in _WEIGHTS.items()}
+
+    def close(self) -> None:
+        if hasattr(self, "_database"):
+            self._database.close()
+
+    def oracle(self) -> Script:
+        return players.oracle(self._problem.sql, self._to_describe())
+
+    def novice(self, rng: Random) -> Script:
+        return players.novice(self._problem.sql, self._to_describe(), list(self._tables.values()), rng)
+
+    def random(self, rng: Random) -> Script:
+        return players.random(list(self._tables.values()), rng)
+
+    def _find(self, task: Task) -> Problem:
+        problems = self.catalog.problems[task.split]
+        if task.id in problems:
+            return problems[task.id]
+        if task.data or not (tasks := self.tasks(task.split)):
+            raise InputError(f"sql has no {task.split} task {task.id!r:.100} with these arguments.")
+        return problems[tasks[task.seed % len(tasks)].id]
+
+    def _table(self, name: str) -> str:
+        for spelling in (name.lower(), name.strip().strip("\"'`[]").lower()):
+            if spelling in self._tables:
+                return self._tables[spelling]
+        raise QueryError(f"no such table: {name[:60]}")
+
+    def _run(self, sql: str) -> Result:
+        result = self._database.run(sql, max(self._limits.max_rows, GLIMPSE))
+        self._seen.update(result.tables)
+        self._headers.add(result.columns)
+        return result
+
+    def _to_describe(self) -> list[str]:
+        return [self._tables[name] for name in self._needed[: MAX_STEPS - 2]]
+
+    def _spend(self) -> None:
+        """The limit is on calls as well as turns, because one turn may hold many calls."""
+        self._steps += 1
+        self.done = self.done or self._steps >= MAX_STEPS
