@@ -24,7 +24,7 @@ def train(tiny, tmp_path):
 
 
 def test_the_public_interface_is_small_and_callable():
-    assert drillyard.__all__ == ["Env", "Task", "evaluate", "tool", "train"]
+    assert drillyard.__all__ == ["Env", "Task", "evaluate", "to_trl", "tool", "train"]
     assert all(callable(getattr(drillyard, name)) for name in drillyard.__all__)
 
 

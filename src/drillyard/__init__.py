@@ -10,11 +10,12 @@ from drillyard.episode import Task
 if TYPE_CHECKING:
     from drillyard.compare import evaluate
     from drillyard.pipeline import train
+    from drillyard.trl_bridge import to_trl
 
-__all__ = ["Env", "Task", "evaluate", "tool", "train"]
+__all__ = ["Env", "Task", "evaluate", "to_trl", "tool", "train"]
 
 # Loaded on first use, so that a file which only defines an environment imports quickly.
-_LAZY = {"evaluate": "drillyard.compare", "train": "drillyard.pipeline"}
+_LAZY = {"evaluate": "drillyard.compare", "to_trl": "drillyard.trl_bridge", "train": "drillyard.pipeline"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tomli_w
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
+from drillyard.adapters.inputs import TrlInputs
+from drillyard.adapters.rewards import TrainerState
 from drillyard.errors import InputError, suggest
 from drillyard.evaluation.settings import EvalSettings
 from drillyard.model.settings import ComputeSettings, LoraSettings
@@ -43,9 +45,18 @@ class Phase(GrpoSettings):
 
 class Recipe(Settings):
     model: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a model folder.")
-    env: Any = Field(description="A built-in's name, `file.py:Name` or `package.module:Name`. In Python, also a class.")
+    env: Any = Field(
+        None, description="A built-in's name, `file.py:Name`, `package.module:Name` or a URL. In Python, also a class."
+    )
     seed: int = Field(0, description="Fixes the tasks, the samples and the adapter's first weights.")
     env_args: dict[str, Any] = Field({}, description="Keyword arguments of the environment.")
+    train_dataset: Any = Field(
+        None, description="A JSONL, JSON, CSV or Parquet file, or a Hub name. In Python, also rows. Can replace `env`."
+    )
+    eval_dataset: Any = Field(None, description="Held-out rows. Default: a tenth of `train_dataset`.")
+    reward_funcs: tuple[Any, ...] = Field((), description="`file.py:name` or `module:name`. In Python, also functions.")
+    reward_weights: tuple[float, ...] | None = Field(None, description="One for each of `reward_funcs`. Default: 1.")
+    digests: dict[str, str] = Field({}, description="Written by a run, to notice changed rows or reward functions.")
     chat_template: str | None = Field(None, description="A Jinja file that replaces the model's chat template.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template arguments, such as `enable_thinking`.")
     tool_format: Literal["auto", "compact"] = Field("auto", description="`compact` forces the short fallback syntax.")
@@ -67,10 +78,21 @@ class Recipe(Settings):
             return values | {"phases": [{"name": f"phase-{n}"} | grpo | p for n, p in enumerate(phases, 1)]}
         return values
 
+    @field_validator("reward_funcs", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return () if value is None else value if isinstance(value, list | tuple) else (value,)
+
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":
-        if not isinstance(self.env, str | type):
+        if not isinstance(self.env, str | type | None):
             raise ValueError(f"env must be a name or a class (got {self.env!r:.60})")
+        if self.env is None and (self.train_dataset is None or not self.reward_funcs):
+            raise ValueError("env is required, or else both train_dataset and reward_funcs")
+        if self.eval_dataset is not None and self.train_dataset is None:
+            raise ValueError("eval_dataset needs a train_dataset")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
+            raise ValueError(f"reward_weights needs one weight for each of the {len(self.reward_funcs)} reward_funcs")
         names = ["baseline", "warmup", *(phase.name.lower() for phase in self.phases)]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"phases: the name {repeated!r} is taken by another stage")
@@ -82,16 +104,33 @@ class Recipe(Settings):
 
     def source(self, env_args: Mapping[str, Any] = {}) -> Source:
         """The environment, with a phase's `env_args` laid over the recipe's."""
-        return Source(self.env, merge(self.env_args, env_args))
+        return Source(self.env, merge(self.env_args, env_args), self._trl())
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(_storable(self.model_dump()))
+        """With the digests of the rows and reward functions as they are now."""
+        return self._toml(self._trl().digests())
 
     def changes_from(self, earlier: "Recipe") -> list[str]:
         """`key: old -> new` for each difference that would make this another run."""
-        old, new = (dict(_flatten(tomllib.loads(recipe.to_toml()))) for recipe in (earlier, self))
+        texts = earlier._toml(earlier.digests), self.to_toml()
+        old, new = (dict(_flatten(tomllib.loads(text))) for text in texts)
         changed = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS)]
         return [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in changed]
+
+    def _toml(self, digests: Mapping[str, str]) -> str:
+        values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs"}) | self._trl().names()
+        return tomli_w.dumps(_storable(values | {"digests": digests or None}))
+
+    def _trl(self) -> TrlInputs:
+        return TrlInputs(
+            train_dataset=self.train_dataset,
+            eval_dataset=self.eval_dataset,
+            reward_funcs=self.reward_funcs,
+            reward_weights=self.reward_weights,
+            seed=self.seed,
+            holds_out=bool(self.eval.episodes),
+            state=TrainerState(max_steps=sum(phase.steps for phase in self.grpo_phases())),
+        )
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -178,13 +217,17 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
                 return str(path.resolve())
         return name
 
-    for table, key in ((values, "model"), (values, "chat_template"), (values.get("warmup"), "data")):
+    def anchored_code(name: Any) -> Any:
+        if isinstance(name, list | tuple):
+            return [anchored_code(item) for item in name]
+        file, _, attribute = name.rpartition(":") if isinstance(name, str) else ("", "", "")
+        return f"{anchored(file)}:{attribute}" if file.endswith(".py") else name
+
+    paths = [(values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")]
+    for table, key in (*paths, (values.get("warmup"), "data")):
         if isinstance(table, dict) and key in table:
             table[key] = anchored(table[key])
-    if isinstance(env := values.get("env"), str):
-        file, _, name = env.rpartition(":")
-        if file.endswith(".py"):
-            values["env"] = f"{anchored(file)}:{name}"
+    values.update({key: anchored_code(values[key]) for key in ("env", "reward_funcs") if key in values})
 
 
 def _storable(value: Any) -> Any:

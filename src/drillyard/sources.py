@@ -1,21 +1,19 @@
 """From what the user calls an environment to a factory for it, and its tasks."""
 
-import importlib
-import importlib.util
 import inspect
 import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from drillyard.adapters.env import TrlEnv
+from drillyard.adapters.inputs import TrlInputs
+from drillyard.adapters.named import load_named
 from drillyard.envs.base import Env, defines
 from drillyard.envs.session import EnvFactory
 from drillyard.episode import Split, Task
 from drillyard.errors import InputError, describe, suggest
-from drillyard.seeds import derive
 
 BUILT_IN = {
     "ops": "drillyard.envs.ops.env:Ops",
@@ -28,10 +26,15 @@ BUILT_IN = {
 class Source:
     """An environment with its arguments, checked by building one. `probe` is that one: it is never played."""
 
-    def __init__(self, env: str | type, arguments: Mapping[str, Any]) -> None:
-        self.name = env if isinstance(env, str) else env.__name__
-        self.make_env: EnvFactory = _factory(self.name, env, arguments)
+    def __init__(self, env: str | type | None, arguments: Mapping[str, Any], trl: TrlInputs | None = None) -> None:
+        trl = trl or TrlInputs()
+        self.name = "train_dataset" if env is None else env if isinstance(env, str) else env.__name__
+        self.trainer_state = trl.state
+        self.make_env: EnvFactory = _factory(self.name, env, arguments, trl)
         self.probe: Env = self._guarded("could not be built", self.make_env)
+        if isinstance(self.probe, TrlEnv):  # Such classes often connect in their constructor.
+            with suppress(Exception):  # Its `close` may count on a `reset`.
+                self.probe.close()
         self._tasks: dict[Split, Sequence[Task]] = {}
         for method in ("reset", "reward"):
             if not defines(self.probe, method):
@@ -90,61 +93,41 @@ def leaked_task(train: Sequence[Task], held_out: Sequence[Task]) -> tuple[Task, 
     return None
 
 
-def _factory(name: str, env: str | type, arguments: Mapping[str, Any]) -> EnvFactory:
+def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], trl: TrlInputs) -> EnvFactory:
+    if env is None:
+        if arguments:
+            raise InputError("env_args has no use without env. Remove it, or name the class that takes it.")
+        return trl.factory(None, {})
     if isinstance(env, str) and is_url(env):
+        _refuse_data(name, trl)
         from drillyard.remote.env import connect  # The client's libraries are loaded only when they are needed.
 
         return connect(env, arguments)
     cls = _find(env) if isinstance(env, str) else env
-    if not (isinstance(cls, type) and issubclass(cls, Env)):
-        raise InputError(f"Environment {name} must be a class that extends drillyard.Env.")
+    if not (isinstance(cls, type) and callable(getattr(cls, "reset", None))):
+        raise InputError(f"Environment {name} must be a class that extends drillyard.Env, or has a `reset` method.")
     parameters = inspect.signature(cls).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in arguments:
             if key not in parameters:
                 raise InputError(f"Environment {name} has no argument {key!r}. {suggest(key, parameters)}")
+    if not issubclass(cls, Env):
+        return trl.factory(cls, arguments)
+    _refuse_data(name, trl)
     return partial(cls, **arguments)
 
 
+def _refuse_data(name: str, trl: TrlInputs) -> None:
+    if trl.given():
+        raise InputError(
+            f"Environment {name} has its own tasks and reward. Remove train_dataset and reward_funcs, "
+            "or use them with no env or with a TRL-style class."
+        )
+
+
 def _find(name: str) -> Any:
-    place, _, attribute = BUILT_IN.get(name, name).rpartition(":")
-    if not place:
+    if not (full_name := BUILT_IN.get(name, name)).rpartition(":")[0]:
         raise InputError(
             f"No environment {name!r}. {suggest(name, BUILT_IN)} Your own is file.py:Name or package.module:Name."
         )
-    if place.endswith(".py") and not Path(place).is_file():
-        raise InputError(f"Environment {name}: the file {place} does not exist.")
-    try:
-        module = _run_file(Path(place).resolve()) if place.endswith(".py") else _import(place)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Environment {name}: importing {place} failed. {describe(error)}") from error
-    if not hasattr(module, attribute):
-        classes = [key for key, value in vars(module).items() if isinstance(value, type) and value is not Env]
-        raise InputError(f"Environment {name}: {place} has no {attribute!r}. {suggest(attribute, classes)}")
-    return getattr(module, attribute)
-
-
-def _import(name: str) -> ModuleType:
-    _search(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _run_file(path: Path) -> ModuleType:
-    """Import a file once for each version of its text. It may import its neighbours."""
-    name = f"drillyard_env_{derive(str(path), path.read_bytes().hex()):x}"
-    if name not in sys.modules:
-        _search(path.parent)
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _search(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    return load_named(full_name, f"Environment {name}")
