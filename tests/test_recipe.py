@@ -67,3 +67,36 @@ def test_paths_in_a_recipe_file_are_found_beside_it(tmp_path):
     (tmp_path / "r.toml").write_text('model = "org/name"\r\nenv = "game.py:Game"\r\n', encoding="utf-8-sig")
     recipe = load_recipe(tmp_path / "r.toml")
     assert (recipe.model, recipe.env) == ("org/name", f"{tmp_path / 'game.py'}:Game")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "env is required"),
+        ({"train_dataset": "a.csv"}, "both train_dataset and reward_funcs"),
+        ({"env": "a:B", "eval_dataset": "a.csv"}, "needs a train_dataset"),
+        ({"env": "a:B", "reward_funcs": "a:f", "reward_weights": [1, 2]}, "each of the 1 reward_funcs"),
+    ],
+)
+def test_trl_keys_that_do_not_fit_together_are_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe({"model": "m"}, keys)
+
+
+def test_a_changed_file_or_function_makes_another_run(tmp_path):
+    rows, code, stored = tmp_path / "rows.jsonl", tmp_path / "score.py", tmp_path / "stored.toml"
+    rows.write_text('{"prompt": "a"}')
+    code.write_text("def f(**_):\n    return [1]\n")
+    recipe = load_recipe({"model": "m", "train_dataset": rows, "reward_funcs": f"{code}:f"})
+    stored.write_text(recipe.to_toml())
+
+    def changed():
+        found = [now.changes_from(load_recipe(stored)) for now in (recipe, load_recipe(stored))]
+        assert found[0] == found[1]
+        return [change.partition(":")[0] for change in found[0]]
+
+    code.write_text("import math\n\ndef f(**_):\n    return [1]\n")
+    assert changed() == []
+    code.write_text("def f(**_):\n    return [0.5]\n")
+    rows.write_text('{"prompt": "b"}')
+    assert changed() == ["digests.train_dataset", "digests.reward_funcs"]
