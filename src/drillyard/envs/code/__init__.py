@@ -1,0 +1,1 @@
+"""The `code` environment: repair or speed up a Python function."""
