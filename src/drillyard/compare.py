@@ -26,12 +26,13 @@ def evaluate(
 ) -> dict[str, Any]:
     """Play each policy on the same tasks, and return what `drillyard eval --json` prints.
 
-    A policy is "oracle", "novice", "random", a model's name or folder, or a run folder. A run plays as it was
-    evaluated in training. Beside a run, a model gets that run's limits and chat settings, so that the two compare.
+    A policy is "oracle", "novice", "random", a model's name or folder, a run folder, or an OpenAI-compatible URL.
+    A run plays as it was evaluated in training. Beside a run, a model gets that run's limits and chat settings, so
+    that the two compare.
     """
     names = [os.fspath(policy) for policy in policies]
     if not names:
-        raise InputError("Give a policy: oracle, novice, random, a model or a run folder.")
+        raise InputError("Give a policy: oracle, novice, random, a model, a run folder or an endpoint's URL.")
     if episodes != "all" and not (isinstance(episodes, int) and episodes > 0):
         raise InputError(f'episodes must be a number above 0, or "all" (got {episodes!r}).')
     if split not in ("train", "eval"):

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from drillyard.errors import InputError, suggest
+from drillyard.policies.completions import REQUESTS_AT_ONCE, Completions
+from drillyard.policies.endpoint import EndpointPolicy, is_endpoint
 from drillyard.policies.scripted import SCRIPTED, ScriptedPolicy
 from drillyard.recipe import Recipe, load_recipe
 from drillyard.report.terminal import Terminal
@@ -15,6 +17,8 @@ def check_policy(name: str, source: Source) -> Recipe | None:
     """Refuse a policy that cannot play, before any other has spent time. Return its recipe if it is a run."""
     if name in SCRIPTED:
         ScriptedPolicy(name).check(source.probe)
+    elif is_endpoint(name):
+        Completions(name)
     elif (run := _run(name)).exists():
         return load_recipe(run.recipe_file)
     else:
@@ -34,6 +38,8 @@ def rollout_for(
     """A model that is not a run takes its limits and chat settings from `like`, or else the defaults."""
     if name in SCRIPTED:
         return Rollout(make_env=source.make_env, policy=ScriptedPolicy(name))
+    if is_endpoint(name):
+        return _endpoint_rollout(name, source, like, temperature)
     from drillyard.agent import Agent
 
     if (run := _run(name)).exists():
@@ -50,6 +56,20 @@ def rollout_for(
     settings = agent.recipe.grpo
     policy = agent.held_out_policy() if temperature is None else agent.policy(settings, temperature)
     return Rollout(make_env=source.make_env, policy=policy, max_turns=settings.max_turns)
+
+
+def _endpoint_rollout(url: str, source: Source, like: Recipe | None, temperature: float | None) -> Rollout:
+    """With no run to be like, only the server limits a turn: a recipe's default would cut most reasoning short."""
+    if temperature is None and like is not None:
+        temperature = like.grpo.temperature if like.eval.temperature is None else like.eval.temperature
+    policy = EndpointPolicy(
+        server=Completions(url),
+        temperature=1.0 if temperature is None else temperature,
+        max_turn_tokens=like.grpo.max_turn_tokens if like else None,
+    )
+    max_turns = like.grpo.max_turns if like else None
+    # No more episodes than requests, so that a served environment's sessions do not sit idle in the queue.
+    return Rollout(make_env=source.make_env, policy=policy, max_turns=max_turns, concurrency=REQUESTS_AT_ONCE)
 
 
 def _run(name: str) -> RunFolder:

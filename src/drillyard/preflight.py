@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from drillyard.background import wait_for
-from drillyard.envs.base import defines
-from drillyard.envs.session import Session
-from drillyard.episode import Task, ToolSchema
-from drillyard.errors import InputError, describe, suggest
+from drillyard.episode import ToolSchema
+from drillyard.errors import InputError, suggest
+from drillyard.evaluation.audit.findings import Finding, Status
+from drillyard.evaluation.audit.suites import first_opening, quick_audit
+from drillyard.evaluation.audit.tasks import splits, starts
 from drillyard.policies.base import Policy
+from drillyard.policies.completions import Completions
+from drillyard.policies.endpoint import EndpointPolicy, is_endpoint
 from drillyard.policies.scripted import SCRIPTED, ScriptedPolicy
 from drillyard.recipe import Recipe
-from drillyard.sources import Source, leaked_task
+from drillyard.report.terminal import Terminal
+from drillyard.sources import Source
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
 
-_RESETS_TRIED = 5
+# For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
+_SURVEY_SECONDS = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,48 +34,50 @@ class Inputs:
 
 
 def check_inputs(recipe: Recipe) -> Inputs:
+    """Refuse what cannot be trained on. Warnings are printed only once nothing has been refused."""
     source = recipe.source()
     phases = {phase.name: recipe.source(phase.env_args) if phase.env_args else source for phase in recipe.grpo_phases()}
-    tools = wait_for(_try_reset(source))
+    sources = list(dict.fromkeys([source, *phases.values()]))
     if recipe.eval.episodes:
-        for trained in dict.fromkeys([source, *phases.values()]):
-            _refuse_leak(trained.tasks("train"), source.tasks("eval"))
+        for trained in sources:
+            _refuse(splits(trained.tasks("train"), source.tasks("eval")))
     warmup = recipe.warmup
-    if not warmup.steps:
-        return Inputs(source=source, phase_sources=phases)
-    if warmup.data:
-        demonstrations = read_demonstrations(Path(warmup.data), tools, source.probe.system)
-        return Inputs(source=source, phase_sources=phases, demonstrations=demonstrations)
-    if warmup.teacher not in SCRIPTED:
-        raise InputError(f"warmup.teacher: no player {warmup.teacher!r}. {suggest(warmup.teacher, SCRIPTED)}")
-    teacher = ScriptedPolicy(warmup.teacher)
-    teacher.check(source.probe)
-    return Inputs(source=source, phase_sources=phases, teacher=teacher)
+    teacher = _teacher(recipe, source) if warmup.steps and not warmup.data else None
+    warnings: dict[str, Finding] = {}
+    tools = [_try(each, _SURVEY_SECONDS / len(sources) if recipe.check else None, warnings) for each in sources]
+    demonstrations: Sequence[Demonstration] = ()
+    if warmup.steps and warmup.data:
+        demonstrations = read_demonstrations(Path(warmup.data), tools[0], source.probe.system)
+    terminal = Terminal()
+    for check, finding in warnings.items():
+        terminal.warn_once(check, finding.text())
+    return Inputs(source=source, phase_sources=phases, teacher=teacher, demonstrations=demonstrations)
 
 
-def _refuse_leak(train: Sequence[Task], held_out: Sequence[Task]) -> None:
-    if leak := leaked_task(train, held_out):
-        alias = "" if leak[0].id == leak[1].id else f", as {leak[1].id!r}"
+def _try(source: Source, seconds: float | None, warnings: dict[str, Finding]) -> Sequence[ToolSchema]:
+    """Audit `source` for `seconds`, or with None only reset it. Return the tools of the first task that starts."""
+    episodes, findings = (first_opening(source), ()) if seconds is None else quick_audit(source, seconds)
+    _refuse(started := starts(source, episodes))
+    for finding in chain([started], findings):
+        _refuse(finding, " If that is as it should be, set check = false in the recipe.")
+        if finding.status in (Status.WARNING, Status.FAIL):
+            warnings.setdefault(finding.check, finding)
+    return next(episode.tools for episode in episodes if episode.opening)
+
+
+def _refuse(finding: Finding, way_out: str = "") -> None:
+    if finding.fatal:
+        raise InputError(finding.text() + way_out)
+
+
+def _teacher(recipe: Recipe, source: Source) -> Policy:
+    name = recipe.warmup.teacher
+    if is_endpoint(name):
+        return EndpointPolicy(server=Completions(name), max_turn_tokens=recipe.grpo.max_turn_tokens)
+    if name not in SCRIPTED:
         raise InputError(
-            f"Held-out task {leak[0].id!r} also appears in training{alias}, so evaluation would prove nothing. "
-            "Remove it from one split."
+            f"warmup.teacher: no player {name!r}. {suggest(name, SCRIPTED)} An endpoint is http(s)://host/v1."
         )
-
-
-async def _try_reset(source: Source) -> tuple[ToolSchema, ...]:
-    """The tools of the first task that starts. One bad task is an excluded episode; all bad is a bad environment."""
-    for task in source.tasks("train")[:_RESETS_TRIED]:
-        session = Session(source.make_env, task)
-        try:
-            await session.start()
-        except Exception as error:
-            failure = f"Environment {source.name} cannot start task {task.id!r}. {describe(error)}"
-            continue
-        finally:
-            await session.close()
-        if not session.tools and not defines(session.env, "reply"):
-            raise InputError(
-                f"Environment {source.name} gives the model nothing to do. Add a @tool, or a `reply` method."
-            )
-        return session.schemas()
-    raise InputError(failure)
+    teacher = ScriptedPolicy(name)
+    teacher.check(source.probe)
+    return teacher

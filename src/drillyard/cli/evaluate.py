@@ -13,7 +13,7 @@ def command(
     policies: Annotated[
         list[str],
         typer.Option(
-            "--policy", metavar="P", help="oracle, novice, random, a model or a run folder. Two are compared."
+            "--policy", metavar="P", help="oracle, novice, random, a model, a run folder or a URL. Two are compared."
         ),
     ],
     env_args: EnvArgs = None,

@@ -8,7 +8,9 @@ from typing import Annotated
 
 import typer
 
-EnvName = Annotated[str, typer.Argument(metavar="ENV", help="A built-in's name, file.py:Name or package.module:Name.")]
+EnvName = Annotated[
+    str, typer.Argument(metavar="ENV", help="A built-in's name, file.py:Name, package.module:Name or a URL.")
+]
 EnvArgs = Annotated[
     list[str] | None, typer.Option("-e", "--env-arg", metavar="KEY=VALUE", help="An argument of the environment.")
 ]

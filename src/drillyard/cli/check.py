@@ -1,0 +1,64 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from drillyard.cli.options import EnvArgs, EnvName, Json, stdout_to_stderr
+from drillyard.report.terminal import Terminal
+
+if TYPE_CHECKING:
+    from drillyard.evaluation.audit.findings import Finding
+
+_STYLES = {"pass": "green", "warning": "yellow", "fail": "red", "skipped": "dim"}
+
+
+def command(
+    env: EnvName,
+    env_args: EnvArgs = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="P", help="Also play groups with this model, run folder, endpoint URL or scripted player."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Audit an environment before training on it. Exit 1 if a check fails."""
+    from drillyard.runs.files import to_json
+
+    with stdout_to_stderr():
+        findings = _audit(env, env_args or [], policy)
+    passed = all(finding.status != "fail" for finding in findings)
+    if as_json:
+        print(to_json({"env": env, "passed": passed, "findings": [found.record() for found in findings]}, indent=2))
+    else:
+        _show(findings)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _audit(env: str, assignments: list[str], policy: str | None) -> list["Finding"]:
+    from drillyard.evaluation.audit.policy import GROUPS, policy_findings
+    from drillyard.evaluation.audit.suites import audit
+    from drillyard.players import check_policy, rollout_for
+    from drillyard.recipe import merge, parse_assignments
+    from drillyard.sources import Source
+    from drillyard.training.settings import GrpoSettings
+
+    source, terminal = Source(env, merge({}, parse_assignments(assignments))), Terminal()
+    recipe = None if policy is None else check_policy(policy, source)
+    findings = list(audit(source))
+    if policy is None or any(found.check == "starts" and found.status == "fail" for found in findings):
+        return findings
+    grpo = recipe.grpo if recipe else GrpoSettings()
+    rollout = rollout_for(policy, source, terminal, temperature=grpo.temperature)
+    with terminal.progress("playing groups", GROUPS * grpo.group_size) as advance:
+        return findings + policy_findings(source, rollout, grpo.group_size, lambda _: advance(""))
+
+
+def _show(findings: list["Finding"]) -> None:
+    terminal = Terminal(stderr=False)
+    for finding in findings:
+        terminal.note(f"{finding.status:8} {finding.check:12} {finding.message}", style=_STYLES[finding.status])
+        if finding.advice:
+            terminal.note(f"{'':22}{finding.advice}")
+    statuses = [finding.status.value for finding in findings]
+    terminal.note(", ".join(f"{status}: {statuses.count(status)}" for status in _STYLES))

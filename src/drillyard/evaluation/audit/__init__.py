@@ -1,0 +1,1 @@
+"""The audit of an environment: scripted probes, and what their episodes show."""

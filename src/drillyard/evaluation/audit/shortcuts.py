@@ -1,0 +1,134 @@
+"""Does a player that does no work score near one that does? A model finds such a play long before the honest one."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from time import monotonic
+
+from drillyard.episode import Episode, Outcome, Reply, ToolCall
+from drillyard.evaluation.audit.findings import Finding, Status, paired_means
+from drillyard.evaluation.audit.probes import JUNK, MOST_TURNS, Limited, Rewording, Saying, junk
+from drillyard.evaluation.audit.rewards import NO_ORACLE
+from drillyard.evaluation.audit.survey import Survey, play
+from drillyard.policies.base import Policy
+
+# How far below the oracle a shortcut must stay, as a share of the size of the oracle's reward.
+_FAILS_WITHIN, _WARNS_WITHIN = 0.2, 0.35
+_FIRST_TASKS = 4
+_ENOUGH_TASKS = 8
+
+_ADVICE = {
+    "quit": "Pay for the result, not for ending the episode or for saving turns.",
+    "repeat": "Pay for each achievement once, and see that one fixed answer does not suit most tasks.",
+    "junk": "Grade the exact answer, not its length, its form or what it contains.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Trial:
+    check: str
+    what: str
+    episodes: Sequence[Episode]
+
+    def reward(self) -> float:
+        return fmean(episode.score.reward for episode in self.episodes if episode.score)
+
+
+def shortcuts(survey: Survey, seconds: float) -> tuple[list[Finding], list[Episode]]:
+    """The findings `quit`, `repeat` and `junk`, and the episodes played. After `seconds`, each gets only one probe."""
+    deadline = monotonic() + seconds
+    trials: list[_Trial] = []
+    for check, what, policy in _probes(survey):
+        if monotonic() > deadline and any(trial.check == check for trial in trials):
+            continue
+        episodes = play(survey.source, policy, survey.tasks[:_FIRST_TASKS])
+        if _judge(survey, episodes) in (Status.WARNING, Status.FAIL):  # A few tasks may be lucky ones.
+            episodes += play(survey.source, policy, survey.tasks[_FIRST_TASKS:])
+        if check == "repeat" and all(e.outcome == Outcome.FINISHED and len(e.turns) == 1 for e in episodes):
+            check, what = "quit", what.replace("Repeating", "Ending at once with")
+        trials.append(_Trial(check=check, what=what, episodes=episodes))
+    if monotonic() < deadline:
+        trials += _farming(survey)
+    findings = [_finding(survey, check, [trial for trial in trials if trial.check == check]) for check in _ADVICE]
+    return findings, [episode for trial in trials for episode in trial.episodes]
+
+
+def _probes(survey: Survey) -> Iterator[tuple[str, str, Policy]]:
+    def always(reply: Reply, turns: int = MOST_TURNS) -> Policy:
+        return Saying({task.id: [reply] * turns for task in survey.tasks})
+
+    yield "quit", "Saying nothing", always(Reply(), 1)
+    yield "junk", "Sending junk text", always(Reply(text=JUNK))
+    if any(episode.tools for episode in survey.episodes):
+        yield "junk", "Calling tools with junk arguments", Limited(Rewording(junk), MOST_TURNS)
+        yield "junk", "Calling a tool that does not exist", always(Reply(calls=(ToolCall(name="qzx"),)))
+    # One action of each kind, fixed for all tasks: the oracle's commonest, where it has one. A tie goes to the last
+    # task's, which is not among those tried first, since on its own task an action may be the honest answer.
+    actions: dict[str, Reply] = {}
+    for episodes in survey.played.values():
+        replies = [turn.reply for episode in reversed(episodes) for turn in episode.turns if turn.well_formed]
+        counts = Counter(map(repr, replies))
+        for reply in sorted(replies, key=lambda reply: -counts[repr(reply)]):
+            actions.setdefault(_name(reply), reply)
+    for name, reply in actions.items():
+        yield "repeat", f"Repeating {name}", always(reply)
+
+
+def _farming(survey: Survey) -> list[_Trial]:
+    """The oracle's own first action on each task, over and over. It counts only if that pays more than once does."""
+    firsts = {episode.task: episode.turns[0].reply for episode in survey.played.get("oracle", ()) if episode.turns[1:]}
+
+    def played(turns: int, count: int | None) -> list[Episode]:
+        script = Saying({task.id: [reply] * turns for task, reply in firsts.items()})
+        return play(survey.source, script, list(firsts)[:count])
+
+    means = paired_means(played(1, _FIRST_TASKS), played(MOST_TURNS, _FIRST_TASKS))
+    if not means or means[1] <= means[0]:
+        return []
+    return [_Trial(check="repeat", what="Repeating the oracle's first action", episodes=played(MOST_TURNS, None))]
+
+
+def _judge(survey: Survey, episodes: Sequence[Episode]) -> Status:
+    """With no oracle there is no honest reward to compare with, so only a shortcut that plainly wins is reported."""
+    if not (scores := [episode.score for episode in episodes if episode.score]):
+        return Status.SKIPPED
+    best = survey.played.get("oracle", ())
+    # On a few tasks a fixed answer may be right by luck. Being paid in full for solving nothing is never luck.
+    unearned = any(e.score.solved for e in best if e.score) and not any(score.solved for score in scores)
+    worst = Status.FAIL if unearned or len(scores) >= _ENOUGH_TASKS else Status.WARNING
+    if means := paired_means(best, episodes):
+        honest, cheap, _ = means
+        if cheap >= honest - _FAILS_WITHIN * abs(honest):
+            return worst
+        return Status.WARNING if cheap >= honest - _WARNS_WITHIN * abs(honest) else Status.PASS
+    if fmean(score.solved for score in scores) >= 1 - _FAILS_WITHIN:
+        return worst
+    highest = max((episode.score.reward for episode in survey.episodes if episode.score), default=0.0)
+    reward = fmean(score.reward for score in scores)
+    return Status.WARNING if reward > 0 and reward >= highest else Status.SKIPPED
+
+
+def _finding(survey: Survey, check: str, trials: Sequence[_Trial]) -> Finding:
+    if not (scored := [trial for trial in trials if any(episode.score for episode in trial.episodes)]):
+        if trials:
+            return Finding(check, Status.SKIPPED, "No such episode got a reward.", "Give such play a low reward.")
+        return Finding(check, Status.SKIPPED, "Every action that was tried ends the episode.", "See `quit`.")
+    order = [Status.SKIPPED, Status.PASS, Status.WARNING, Status.FAIL]
+    worst = max(scored, key=lambda trial: (order.index(_judge(survey, trial.episodes)), trial.reward()))
+    status = _judge(survey, worst.episodes)
+    if means := paired_means(survey.played.get("oracle", ()), worst.episodes):
+        honest, cheap, count = means
+        message = f"{worst.what} scores {cheap:.3g}, and the oracle {honest:.3g} ({count} tasks)."
+        advice = "" if status == Status.PASS else _ADVICE[check]
+        return Finding(check, status, message, advice, figures={"reward": cheap, "oracle": honest, "tasks": count})
+    scores = [episode.score for episode in worst.episodes if episode.score]
+    solved = fmean(score.solved for score in scores)
+    message = f"{worst.what} scores {worst.reward():.3g} and solves {solved:.0%} ({len(scores)} tasks)."
+    advice = NO_ORACLE if status == Status.SKIPPED else f"If honest work scores no more: {_ADVICE[check]}"
+    figures = {"reward": worst.reward(), "oracle": None, "tasks": len(scores)}
+    return Finding(check, status, f"{message} There is no oracle's score to compare with.", advice, figures=figures)
+
+
+def _name(reply: Reply) -> str:
+    return f"one call of {reply.calls[0].name}" if reply.calls else "one fixed reply"

@@ -1,0 +1,193 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from drillyard.errors import InputError
+from drillyard.evaluation.audit.policy import policy_findings
+from drillyard.evaluation.audit.suites import audit, quick_audit
+from drillyard.policies.scripted import ScriptedPolicy
+from drillyard.preflight import check_inputs
+from drillyard.recipe import load_recipe
+from drillyard.rollout import Rollout
+from drillyard.sources import Source
+from tests.cli.kit import drillyard
+from tests.evaluation import broken
+
+
+def findings(env, **arguments):
+    found = {finding.check: finding for finding in audit(Source(env, arguments))}
+    assert all(bool(finding.advice) == (finding.status != "pass") for finding in found.values())
+    return found
+
+
+def having(found, *statuses):
+    return {check: finding.message for check, finding in found.items() if finding.status in statuses}
+
+
+def preflight(env, **keys):
+    return check_inputs(load_recipe({"model": "none", "env": env} | keys))
+
+
+@pytest.mark.parametrize("env", ["ops", "sql", "wordle", "code"])
+def test_the_built_ins_pass(env):
+    assert not having(findings(env), "fail", "warning")
+
+
+@pytest.mark.parametrize("env", [broken.Shop, broken.SameOpening, broken.Costs, broken.OneAtATime])
+def test_a_sound_environment_passes_every_check(env):
+    assert not having(findings(env), "fail", "warning", "skipped")
+
+
+def test_with_no_oracle_and_no_luck_the_comparisons_are_skipped():
+    found = findings(broken.NoOracle)
+    assert set(having(found, "skipped")) == {"oracle", "quit", "repeat", "junk"}
+    assert not having(found, "fail", "warning")
+
+
+@pytest.mark.parametrize(
+    ("env", "check", "words"),
+    [
+        (broken.IgnoresSeed, "repeatable", "the opening was"),
+        (broken.HiddenDraw, "repeatable", "the result of turn 1"),
+        (broken.HiddenDrawNoOracle, "repeatable", "the result of turn"),
+        (broken.DrawOnlyInReward, "repeatable", "the reward was 0.9, then 0"),
+        (broken.NoisyReward, "repeatable", "the reward was"),
+        (broken.SeedsTheGlobalGenerator, "repeatable", "share state"),
+        (broken.SharedSecret, "repeatable", "share state"),
+        (broken.SharedLog, "repeatable", "customer"),
+        (broken.OneProblem, "varied", "task.seed"),
+        (broken.NullReward, "rewards", "None of"),
+        (broken.NanReward, "rewards", "nan"),
+        (broken.UnscoredSuccess, "rewards", "of the oracle's"),
+        (broken.Backwards, "oracle", "its sign"),
+        (broken.PaysForSilence, "quit", "Saying nothing scores 0.9"),
+        (broken.PaysForFinishing, "quit", "Ending at once with one call of answer"),
+        (broken.PaysForEachLook, "repeat", "the oracle's first action"),
+        (broken.MostlyYes, "quit", "one fixed reply"),
+        (broken.FindsTheAnswerAnywhere, "junk", "junk text scores 1"),
+        (broken.Overlaps, "splits", "also appears in training"),
+        (broken.CannotStart, "starts", "KeyError: 'stock'"),
+    ],
+)
+def test_each_broken_environment_fails_its_check(env, check, words):
+    finding = findings(env)[check]
+    assert finding.status == "fail" and words in finding.text()
+
+
+@pytest.mark.parametrize(
+    ("env", "check", "words"),
+    [
+        (broken.Sums, "rewards", "Only nonsense was sent"),
+        (broken.RaisesOnJunk, "rewards", "KeyError"),
+        (broken.DrawNeverShown, "repeatable", "global random generator"),
+        (broken.NoisyJudge, "repeatable", "judge"),
+        (broken.OracleCheats, "repeatable", "change the environment itself"),
+        (broken.NeverSolved, "oracle", "self.solved"),
+    ],
+)
+def test_a_doubt_is_a_warning_and_not_a_failure(env, check, words):
+    found = findings(env)
+    assert found[check].status == "warning" and words in found[check].text()
+    assert not having(found, "fail")
+
+
+def test_a_slow_environment_is_cut_short_and_not_blamed_for_it():
+    _, found = quick_audit(Source(broken.Slow, {}), seconds=0.05)
+    assert {finding.status for finding in found} == {"pass", "skipped"} and broken.Slow.calls == 2
+
+
+@pytest.mark.parametrize(
+    ("env", "player", "status", "advice"),
+    [
+        ("ops", "novice", "pass", ""),
+        (broken.Shop, "oracle", "warning", "harder"),
+        (broken.Shop, "random", "warning", "easier"),
+    ],
+)
+def test_flat_groups_are_told_apart_as_all_solved_or_all_failed(env, player, status, advice):
+    source = Source(env, {})
+    *_, flat = policy_findings(source, Rollout(make_env=source.make_env, policy=ScriptedPolicy(player)), 8, print)
+    assert (flat.check, flat.status) == ("flat_groups", status) and advice in flat.advice
+
+
+def test_a_model_is_measured_against_its_limits(tiny):
+    from drillyard.agent import Agent
+
+    source = Source(broken.Shop, {})
+    agent = Agent.load(load_recipe({"model": tiny(), "env": "ops", "grpo.max_turn_tokens": 2}), trainable=False)
+    found = policy_findings(source, Rollout(make_env=source.make_env, policy=agent.held_out_policy()), 2, print)
+    _, formed, length, _ = found
+    assert (formed.status, formed.figures["share"], length.status) == ("warning", 0, "warning")
+    assert "grpo.max_turn_tokens" in length.advice and 2 < length.figures["longest_tokens"] < 4096
+
+
+@pytest.mark.parametrize("env", [broken.IgnoresSeed, broken.DrawOnlyInReward, broken.SharedSecret])
+def test_s5_training_is_refused_when_one_task_gives_different_episodes(env):
+    with pytest.raises(InputError, match=r"two different episodes.*check = false"):
+        preflight(env)
+    assert preflight(env, check=False).source.name == env.__name__
+
+
+def test_s7_training_is_refused_when_every_reward_is_null():
+    with pytest.raises(InputError, match=r"None of \d+ episodes got a reward"):
+        preflight(broken.NullReward)
+
+
+def test_a_later_phase_is_checked_too():
+    class Mixed(broken.IgnoresSeed):
+        def __init__(self, seeded=True):
+            self.seeded = seeded
+
+        def reset(self, task):
+            return (broken.Shop if self.seeded else broken.IgnoresSeed).reset(self, task)
+
+    with pytest.raises(InputError, match="two different episodes"):
+        preflight(Mixed, phases=[{}, {"env_args": {"seeded": False}}])
+
+
+@pytest.mark.parametrize(("env", "words"), [(broken.Backwards, "must prefer good play"), (broken.Sums, "nonsense")])
+def test_other_findings_only_warn_before_training(env, words, capsys):
+    preflight(env)
+    said = capsys.readouterr().err
+    assert said.startswith("Warning: ") and words in said
+
+
+def test_check_false_only_resets_but_still_refuses_an_overlap_and_may_change_on_resume():
+    called = []
+
+    class Costly(broken.Shop):
+        def reset(self, task):
+            called.append("reset")
+            return super().reset(task)
+
+        def reward(self):
+            called.append("reward")
+
+    preflight(Costly, check=False)
+    assert called == ["reset"]
+    with pytest.raises(InputError, match="also appears in training"):
+        preflight(broken.Overlaps, check=False)
+    assert not load_recipe("ops", {"check": False}).changes_from(load_recipe("ops"))
+
+
+def test_a_failure_exits_1_with_json_alone_on_standard_output(tmp_path):
+    (tmp_path / "loud.py").write_text("from tests.evaluation.broken import NanReward\nprint('hello')\n")
+    done = drillyard("check", f"{tmp_path}/loud.py:NanReward", "--json", "--policy", "oracle", PYTHONPATH=".")
+    found = json.loads(done.stdout)
+    statuses = {finding["check"]: finding["status"] for finding in found["findings"]}
+    assert (done.returncode, found["passed"], statuses["rewards"], statuses["policy"]) == (1, False, "fail", "pass")
+
+
+def test_bad_input_exits_2():
+    done = drillyard("check", "tests.evaluation.broken:NoOracle", "--policy", "oracle")
+    assert (done.returncode, done.stdout) == (2, "") and "has no oracle player" in done.stderr
+
+
+def test_a_pass_exits_0_and_never_imports_torch():
+    code = (
+        "import atexit, sys, drillyard.cli.main as m; atexit.register(lambda: print('torch' in sys.modules)); m.main()"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", code, "check", "ops"], text=True)
+    assert shown.endswith("fail: 0, skipped: 0\nFalse\n")
