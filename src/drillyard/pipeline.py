@@ -1,16 +1,19 @@
 """`train`: baseline, warm-up and GRPO phases, each evaluated on the same held-out tasks, then the report."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from drillyard.errors import InputError, RunError
-from drillyard.preflight import check_inputs
+from drillyard.preflight import Inputs, check_inputs
 from drillyard.recipe import Recipe, load_recipe
-from drillyard.report.terminal import Terminal
+from drillyard.report.notebook import run_html
+from drillyard.report.observer import Callback, Observer
+from drillyard.runs.files import new_folder
 from drillyard.runs.folder import RunFolder
+from drillyard.textfile import read_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,25 +23,31 @@ class Run:
     folder: Path
     summary: dict[str, Any]
 
+    def _repr_html_(self) -> str:
+        return run_html(RunFolder(self.folder))
+
 
 def train(
     recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
     **overrides: Any,
 ) -> Run:
     """Train as a recipe says: a built-in's name, a TOML file or a dict. Keywords override its keys, table by table.
 
     `train("ops", grpo={"steps": 5})`, or `train(model="...", env=MyEnv)`. The same call resumes the run in `out`,
     which is `runs/<name>` by default. Bad input raises `ValueError`; a run that cannot go on raises `RuntimeError`.
+    Each of `callbacks` is called with a dict after every step, evaluation in mid-stage and stage: see its "event".
     """
-    return run_recipe(recipe, overrides, out)
+    return run_recipe(recipe, overrides, out, callbacks)
 
 
 def run_recipe(
     source: str | os.PathLike[str] | Mapping[str, Any] | None,
     overrides: Mapping[str, Any],
     out: str | os.PathLike[str] | None,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     recipe = load_recipe({} if source is None else source, overrides)
     name = Path(source).stem if isinstance(source, str | os.PathLike) else "run"
@@ -46,26 +55,54 @@ def run_recipe(
     if not (recipe.warmup.steps or recipe.grpo_phases() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
     _check_folder(folder, recipe)
+    if recipe.checkpoint.copy_to:
+        _check_copy(RunFolder(Path(recipe.checkpoint.copy_to).expanduser()), folder, recipe)
+    observer = Observer(folder, recipe.report_to, callbacks)
     inputs = check_inputs(recipe)
-    terminal = Terminal()
     with folder.locked():
-        # Imported only now, so that bad input is refused before torch loads.
-        from drillyard.agent import Agent
-        from drillyard.training_run import TrainingRun
-
-        agent = Agent.load(recipe, trainable=True)
-        for note in agent.notes():
-            terminal.note(note)
-        run = TrainingRun(agent, inputs, folder, terminal)
         try:
-            if not _check_folder(folder, recipe):
-                folder.create(recipe.to_toml())
-            run.finish()
+            _run(recipe, inputs, folder, observer)
         except OSError as error:
             raise RunError(f"Cannot write to {folder.path}: {error}. Its last checkpoint is whole.") from error
-        finally:
-            agent.sampler.release()
     return Run(folder=folder.path, summary=folder.summary())
+
+
+def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer) -> None:
+    # Imported only now, so that bad input is refused before torch loads.
+    from drillyard.agent import Agent
+    from drillyard.training_run import TrainingRun
+
+    resuming, earlier = _check_folder(folder, recipe), RunFolder(Path(recipe.model))
+    template = read_text(Path(recipe.chat_template)) if recipe.chat_template and not resuming else None
+    if not resuming and earlier.exists():
+        if earlier.path.resolve() == folder.path.resolve():
+            raise InputError(f"A run cannot start from its own folder, {folder.path}. Give another --out.")
+        # A merged copy, so that this run does not depend on what becomes of the earlier one.
+        first = Agent.from_run(earlier)
+        folder.create(recipe.to_toml(), template)
+        with new_folder(folder.start) as start:
+            first.save(start, merge=True)
+        del first
+    agent = Agent.load(recipe, trainable=True, run=folder if resuming or earlier.exists() else None)
+    for note in agent.notes():
+        observer.terminal.note(note)
+    run = TrainingRun(agent, inputs, folder, observer)
+    if not (resuming or earlier.exists()):
+        folder.create(recipe.to_toml(), template)
+    try:
+        with observer:
+            run.finish()
+    finally:
+        agent.sampler.release()
+
+
+def _check_copy(copy: RunFolder, folder: RunFolder, recipe: Recipe) -> None:
+    if copy.path.resolve() == folder.path.resolve():
+        return  # The copy itself is being resumed.
+    if _check_folder(copy, recipe) and copy.checkpoints.all() and not folder.checkpoints.all():
+        raise InputError(
+            f"checkpoint.copy_to, {copy.path}, holds this run already. Resume it there, with --out {copy.path}."
+        )
 
 
 def _check_folder(folder: RunFolder, recipe: Recipe) -> bool:

@@ -18,6 +18,7 @@ from drillyard.errors import InputError, suggest
 from drillyard.evaluation.settings import EvalSettings
 from drillyard.model.settings import ComputeSettings, LoraSettings
 from drillyard.runs.checkpoints import CheckpointSettings
+from drillyard.samplers.vllm.settings import VllmSettings
 from drillyard.settings import Settings, explain
 from drillyard.sources import Source
 from drillyard.textfile import read_text
@@ -33,6 +34,7 @@ _FREE_KEYS = (
     "compute.path",
     "compute.token_budget",
     "concurrency",
+    "report_to",
 )
 
 
@@ -62,8 +64,10 @@ class Recipe(Settings):
     tool_format: Literal["auto", "compact"] = Field("auto", description="`compact` forces the short fallback syntax.")
     concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
     check: bool = Field(True, description="Play a few scripted episodes first, and refuse a broken environment.")
+    report_to: str | tuple[str, ...] = Field((), description="Trackers: `trackio`, `tensorboard`, `wandb`.")
     lora: LoraSettings = LoraSettings()
     compute: ComputeSettings = ComputeSettings()
+    vllm: VllmSettings = VllmSettings()
     warmup: WarmupSettings = WarmupSettings()
     grpo: GrpoSettings = GrpoSettings()
     phases: tuple[Phase, ...] = ()

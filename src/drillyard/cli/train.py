@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -18,8 +19,12 @@ def command(
     from drillyard.pipeline import run_recipe
     from drillyard.recipe import parse_assignments
     from drillyard.runs.folder import RunFolder
+    from drillyard.training.interrupts import Terminated
 
-    run = run_recipe(recipe, parse_assignments(assignments or []), out)
+    try:
+        run = run_recipe(recipe, parse_assignments(assignments or []), out)
+    except Terminated:
+        raise typer.Exit(128 + signal.SIGTERM) from None
     stages, terminal = run.summary["stages"], Terminal(stderr=False)
     terminal.note("\nOn held-out tasks, with 95% intervals:")
     for line in (*map(stage_line, stages), *verdicts(stages)):

@@ -14,7 +14,7 @@ def step_warnings(metrics: Mapping[str, Any]) -> dict[str, str]:
             f"{metrics['out_of_tokens']:.0%} of episodes were cut off. "
             "Raise grpo.max_turn_tokens or grpo.max_episode_tokens, or warm up so that the model ends its turns."
         )
-    if metrics.get("too_long"):
+    if metrics["kind"] == "warmup" and metrics["too_long"]:
         warnings["too_long"] = (
             f"{metrics['too_long']} demonstrations were skipped: their prompts fill grpo.max_episode_tokens."
         )

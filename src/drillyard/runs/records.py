@@ -39,6 +39,7 @@ def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
         "parts": {name: fmean(score.parts.get(name, 0.0) for score in scores) for name in names},
         "episodes": len(episodes),
         "errors": len(episodes) - len(scored),
+        "too_long": sum(episode.outcome == Outcome.PROMPT_TOO_LONG for episode in episodes),
         "commonest_error": causes.most_common(1)[0][0] if causes else None,
         "turns": _mean([len(episode.turns) for episode in scored]),
         "sampled_tokens": sum(len(turn.sampled_tokens) for turn in turns),
