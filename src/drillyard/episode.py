@@ -63,7 +63,8 @@ class Turn:
     """One reply and the environment's answer. Only a local model's turn has tokens.
 
     An episode's tokens are each turn's `context_tokens` then `sampled_tokens`, joined. They are only ever appended.
-    `raw` is the sampled text before parsing; `cut` says that a token limit ended it.
+    `raw` is the sampled text before parsing; `cut` says that a token limit ended it. `exact` is the sampler's word that
+    it ran the trainer's own model.
     """
 
     reply: Reply
@@ -73,6 +74,7 @@ class Turn:
     sampled_tokens: tuple[int, ...] = ()
     sampler_logprobs: tuple[float, ...] = ()
     policy_version: int = 0
+    exact: bool = True
     results: tuple[Message, ...] = ()
     well_formed: bool = True
 

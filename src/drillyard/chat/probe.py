@@ -1,10 +1,12 @@
 """Whether a template and a call syntax work together, found by playing a short episode through them."""
 
+from collections.abc import Callable, Sequence
+
 from drillyard.chat.dialogue import Dialogue
 from drillyard.chat.messages import user
 from drillyard.chat.syntax import Syntax
 from drillyard.chat.turns import Turns
-from drillyard.episode import Reply, ToolCall
+from drillyard.episode import Reply, ToolCall, ToolSchema
 
 _PARAMETERS = {
     "type": "object",
@@ -32,3 +34,9 @@ def works(turns: Turns, syntax: Syntax) -> bool:
         if not all(result["content"] in following for result in results):
             return False
     return True
+
+
+def episode_tokens(dialogue_for: Callable[[Sequence[ToolSchema]], Dialogue]) -> list[int]:
+    """The tokens of an episode with a call, its result and a reply: all that a template writes around them."""
+    conversation = [*_OPENING, Reply(calls=(_CALL,)).message(), _RESULTS[0], Reply(text="Reply-text").message()]
+    return dialogue_for([_TOOL]).demonstration(conversation)[0]

@@ -6,14 +6,18 @@ from typing import Annotated
 
 import typer
 
-from drillyard.cli import evaluate, report, train
+from drillyard.cli import check, evaluate, export, play, report, serve, train
 from drillyard.errors import InputError, RunError
 from drillyard.report.terminal import Terminal
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("check")(check.command)
+app.command("play")(play.command)
+app.command("serve")(serve.command)
 app.command("report")(report.command)
+app.command("export")(export.command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -33,6 +33,7 @@ def can_fold(model: LanguageModel) -> bool:
     return (
         model.device.type == "cpu"
         and model.dtype == torch.float32
+        and not getattr(model.module, "is_quantized", False)
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")

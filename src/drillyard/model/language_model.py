@@ -1,31 +1,35 @@
 """A loaded model, with the two ways to run it: on a token tree, or by its own padded forward pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from drillyard.errors import RunError
 from drillyard.model.attention import TREE_ATTENTION, NodeStore, TreePass
 from drillyard.model.head import Head
-from drillyard.model.memory import Budget
+from drillyard.model.memory import Budget, is_out_of_memory
 from drillyard.model.tree import Span, TokenTree
+
+T = TypeVar("T")
 
 
 class LanguageModel:
     """`module` is transformers' causal model, with any LoRA layers in place. `version` counts weight changes.
 
-    `plain_reason` says why the token tree is not used, or is None when it is.
+    `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
     """
 
-    def __init__(self, module: Any, *, dtype: torch.dtype, budget: Budget) -> None:
+    def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget) -> None:
         self.module = module
         self.config = module.config.get_text_config()
         self.device: torch.device = module.device
         self.dtype = dtype
         self.head = Head(module.get_output_embeddings(), self.config)
-        self.has_adapter = hasattr(module, "peft_config")
+        self.adapter = adapter
         self.version = 0
         self.plain_reason: str | None = None
         self._own_attention = self._attention = module.config._attn_implementation
@@ -36,6 +40,24 @@ class LanguageModel:
         if budget.checkpointing and self.module.supports_gradient_checkpointing:
             enable = getattr(self.module, "activation_checkpointing_enable", None)  # The older name is deprecated.
             (enable or self.module.gradient_checkpointing_enable)({"use_reentrant": False})
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`, from its start again with half the budget each time memory runs out. The smaller budget stays."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside `except`, whose traceback holds the tensors of the failed attempt.
+            if (smaller := self.budget.halved()) is None:
+                raise RunError(
+                    "Out of memory with one episode at a time. Lower grpo.max_episode_tokens or concurrency, "
+                    "or set compute.load_in_4bit."
+                )
+            self.set_budget(smaller)
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

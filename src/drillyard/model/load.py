@@ -1,6 +1,7 @@
 """From a name or folder to a `LanguageModel` whose fast path has been checked against its own forward pass."""
 
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from drillyard.errors import InputError, describe
 from drillyard.model.language_model import LanguageModel
@@ -35,6 +36,7 @@ def load_model(name: str, *, lora: LoraSettings | None, compute: ComputeSettings
     """With no `lora` the model is only played, not trained."""
     device = _device(compute.device)
     dtype = _dtype(compute.dtype, device)
+    quantization = _four_bit(lora, dtype) if compute.load_in_4bit else {}
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         text_config = config.get_text_config()
@@ -48,13 +50,16 @@ def load_model(name: str, *, lora: LoraSettings | None, compute: ComputeSettings
             # SDPA has no soft-cap.
             attn_implementation="eager" if getattr(text_config, "attn_logit_softcapping", None) else None,
             trust_remote_code=False,
+            **quantization,
         )
     except (OSError, ValueError, ImportError) as error:
         raise _unloadable(name, error) from error
-    module.requires_grad_(lora is not None)
-    if lora is not None and lora.rank:
-        _add_adapter(module, lora, seed)
-    model = LanguageModel(module, dtype=dtype, budget=choose_budget(text_config, device, dtype, compute))
+    if lora is None:
+        module.requires_grad_(False)
+    adapter = _add_adapter(module, lora, seed) if lora is not None and lora.rank else None
+    model = LanguageModel(
+        module, adapter=adapter, dtype=dtype, budget=choose_budget(text_config, device, dtype, compute)
+    )
     model.plain_reason = 'compute.path is "plain"' if compute.path == "plain" else _why_not_tree(model)
     return model
 
@@ -89,6 +94,17 @@ def _dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def _four_bit(lora: LoraSettings | None, dtype: torch.dtype) -> dict[str, Any]:
+    if lora is not None and lora.rank == 0:
+        raise InputError("compute.load_in_4bit freezes the weights, so it needs lora.rank above 0.")
+    if find_spec("bitsandbytes") is None:
+        raise InputError("compute.load_in_4bit needs bitsandbytes: pip install bitsandbytes")
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": config}
+
+
 def _no_dropout(config: Any) -> None:
     """With dropout, the policy that is trained would not be the one that sampled."""
     for key, value in config.to_dict().items():
@@ -96,14 +112,16 @@ def _no_dropout(config: Any) -> None:
             setattr(config, key, 0.0)
 
 
-def _add_adapter(module: Any, lora: LoraSettings, seed: int) -> None:
+def _add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
     targets = "all-linear" if lora.target_modules is None else list(lora.target_modules)
-    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=targets)
+    config = LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=targets, task_type="CAUSAL_LM"
+    )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")  # peft corrects it by itself.
         torch.manual_seed(seed)
         try:
-            get_peft_model(module, config)  # It changes `module` in place.
+            return get_peft_model(module, config)  # It changes `module` in place.
         except ValueError as error:
             raise InputError(f"lora.target_modules: {describe(error):.200}") from error
 

@@ -1,6 +1,6 @@
 """Sizes chosen from free memory and the model's shape, so that users do no batch arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,24 @@ class Budget:
     head_chunk: int
     cache_tokens: int
     checkpointing: bool
+
+    def halved(self) -> "Budget | None":
+        """The next to try after running out of memory. Passes hold whole episodes, so halving soon stops helping."""
+        if self.tokens <= 64 and self.checkpointing:
+            return None
+        return replace(
+            self,
+            tokens=max(self.tokens // 2, 1),
+            head_chunk=max(self.head_chunk // 2, min(self.head_chunk, 16)),
+            cache_tokens=max(self.cache_tokens // 2, 512),
+            checkpointing=self.checkpointing or self.tokens <= 2048,
+        )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """CUDA has an exception for it. The CPU and MPS allocators raise RuntimeError."""
+    said = any(phrase in str(error) for phrase in ("can't allocate memory", "out of memory", "not enough memory"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and said)
 
 
 def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, settings: ComputeSettings) -> Budget:

@@ -22,6 +22,9 @@ class ComputeSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="`auto` is bfloat16 on a CUDA device that has it, float16 on an older one, else float32."
     )
+    load_in_4bit: bool = Field(
+        False, description="QLoRA: frozen weights in NF4 with double quantisation. Needs the `bitsandbytes` extra."
+    )
     path: Literal["auto", "plain"] = Field(
         "auto", description="`auto` uses the token tree where it agrees with the model. `plain` never does."
     )

@@ -66,5 +66,6 @@ class ModelPlayer:
             sampled_tokens=completion.tokens,
             sampler_logprobs=completion.logprobs,
             policy_version=completion.policy_version,
+            exact=completion.exact,
         )
         return self._last

@@ -3,22 +3,23 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pydantic import Field
 
 from drillyard.errors import InputError
-from drillyard.runs.files import sync, to_json
+from drillyard.runs.files import new_folder, to_json
 from drillyard.settings import Settings
 
-_NAME = re.compile(r"(\d+)-.+-(\d+)")
+_NAME = re.compile(r"(\d+)-[\w-]+-(\d+)")
 
 
 class CheckpointSettings(Settings):
     every: int = Field(5, ge=1, description="Steps between checkpoints. The end of a stage always has one.")
     keep: int = Field(2, ge=1, description="How many of the newest stay. So does the best by held-out reward.")
+    copy_to: str | None = Field(None, description="A second folder, which gets a copy of the run at each checkpoint.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,24 +56,15 @@ class Checkpoints:
 
     def add(self, position: Position, write: Callable[[Path], None]) -> None:
         """`write` fills the folder it is given."""
-        if (self.folder / position.name).exists():
-            return
-        partial = self.folder / ".partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
-            partial.mkdir(parents=True)
-            write(partial)
-            (partial / "position.json").write_text(to_json(asdict(position)), encoding="utf-8")
-            for file in partial.iterdir():
-                sync(file)
-            partial.rename(self.folder / position.name)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        if not (self.folder / position.name).exists():
+            with new_folder(self.folder / position.name) as folder:
+                write(folder)
+                (folder / "position.json").write_text(to_json(asdict(position)), encoding="utf-8")
 
-    def prune(self, keep: int, spare: Collection[str]) -> None:
-        trash = self.folder / ".old"
+    def prune(self, keep: int, spare: str | None) -> None:
         for path in self.all()[:-keep]:
-            if path.name not in spare:
-                shutil.rmtree(trash, ignore_errors=True)
-                path.rename(trash)  # First out of sight, so that a kill leaves no half-deleted checkpoint.
-        shutil.rmtree(trash, ignore_errors=True)
+            if path.name != spare:
+                # First out of sight, so that a kill leaves no half-deleted checkpoint.
+                path.rename(path.with_name(f".{path.name}.old"))
+        for leftover in (*self.folder.glob(".*.old"), *self.folder.glob(".*.partial")):
+            shutil.rmtree(leftover, ignore_errors=True)

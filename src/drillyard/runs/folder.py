@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,8 +14,9 @@ from filelock import FileLock, Timeout
 
 from drillyard.errors import InputError
 from drillyard.runs.checkpoints import Checkpoints
-from drillyard.runs.files import replace_file, sync, to_json, to_jsonl
+from drillyard.runs.files import new_file, new_folder, replace_file, sync, to_json, to_jsonl
 from drillyard.runs.records import Record
+from drillyard.textfile import read_text
 
 FORMAT = 1
 
@@ -26,9 +28,12 @@ class RunFolder:
         self.path = path
         self.recipe_file = path / "recipe.toml"
         self.report_file = path / "report.html"
+        self.start = path / "start"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._summary_file = path / "summary.json"
         self._metrics_file = path / "metrics.jsonl"
+        self._template_file = path / "trained_template.jinja"
+        self._interim_file = path / "interim.jsonl"
 
     def exists(self) -> bool:
         return self._summary_file.is_file()
@@ -51,16 +56,25 @@ class RunFolder:
 
     def check_free(self) -> None:
         """Refuse a folder that is not a run, if a run would overwrite something in it."""
-        ours = (self.recipe_file, self.report_file, self._metrics_file, self.checkpoints.folder, self.path / "episodes")
-        if not (self.path / "versions.json").exists() and (clash := next((p for p in ours if p.exists()), None)):
+        ours = (self.recipe_file, self.report_file, self.start, self.checkpoints.folder, self.path / "episodes")
+        clash = next((path for path in (*ours, *self._logs()) if path.exists()), None)
+        if clash and not (self.path / "versions.json").exists():
             raise InputError(f"{self.path} is not a run folder, and a run would overwrite {clash}. Give another --out.")
 
-    def create(self, recipe_text: str) -> None:
+    def create(self, recipe_text: str, template: str | None) -> None:
+        """`template` is the recipe's own chat template, kept so that the run does not depend on its file."""
         versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
         replace_file(self.path / "versions.json", to_json(versions, indent=2) + "\n")
         replace_file(self.recipe_file, recipe_text)
+        self._template_file.unlink(missing_ok=True)
+        if template is not None:
+            replace_file(self._template_file, template)
+        shutil.rmtree(self.start, ignore_errors=True)
         self._metrics_file.touch()
         self.write_stages([])
+
+    def template(self) -> str | None:
+        return read_text(self._template_file) if self._template_file.exists() else None
 
     def summary(self) -> dict[str, Any]:
         if not self.exists():
@@ -80,6 +94,45 @@ class RunFolder:
 
     def write_stages(self, stages: list[dict[str, Any]]) -> None:
         replace_file(self._summary_file, to_json({"format": FORMAT, "stages": stages}, indent=2) + "\n")
+
+    def checkpoint(self, *, best: bool = False) -> Path:
+        """The newest, or the best by held-out reward."""
+        self.summary()
+        if not (paths := self.checkpoints.all()):
+            raise InputError(f"Run {self.path} has no checkpoint yet.")
+        if not best:
+            return paths[-1]
+        if (name := self._best()) is None:
+            raise InputError(f"Run {self.path} has no best checkpoint, because none was evaluated.")
+        return self.checkpoints.folder / name
+
+    def prune(self, keep: int) -> None:
+        self.checkpoints.prune(keep, spare=self._best())
+
+    def copy_to(self, other: "RunFolder") -> None:
+        """Make `other` a run folder that can be resumed. The summary goes last, as it speaks of the rest."""
+
+        def copy_file(path: Path) -> None:
+            target = other.path / path.relative_to(self.path)
+            if path.exists() and not (target.exists() and _stamp(target) == _stamp(path)):
+                with new_file(target) as partial:
+                    shutil.copy2(path, partial)
+
+        files = [self.path / "versions.json", self.recipe_file, self._template_file, self.report_file, *self._logs()]
+        for path in (*files, *self.path.glob("episodes/*.eval.jsonl")):
+            copy_file(path)
+        for path in (self.start, *self.checkpoints.all()):
+            if path.exists() and not (target := other.path / path.relative_to(self.path)).exists():
+                with new_folder(target) as partial:
+                    shutil.copytree(path, partial, dirs_exist_ok=True)
+        copy_file(self._summary_file)
+
+    def log_interim(self, row: Mapping[str, Any]) -> None:
+        _append(self._interim_file, [row])
+
+    def interim(self) -> list[dict[str, Any]]:
+        """Evaluations in mid-stage."""
+        return list(_read(self._interim_file))
 
     def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Record]) -> None:
         _append(self._episodes_file(metrics["stage"], "train"), episodes)
@@ -105,11 +158,21 @@ class RunFolder:
         for path in self._logs():
             os.truncate(path, min(path.stat().st_size, sizes.get(path.relative_to(self.path).as_posix(), 0)))
 
+    def _best(self) -> str | None:
+        held = {path.name for path in self.checkpoints.all()}
+        evaluated = [row for row in (*self.interim(), *self.stages()) if row["reward"] and row["checkpoint"] in held]
+        return max(((row["reward"]["mean"], row["checkpoint"]) for row in evaluated), default=(0, None))[1]
+
     def _logs(self) -> list[Path]:
-        return [path for path in (self._metrics_file, *self.path.glob("episodes/*.train.jsonl")) if path.exists()]
+        logs = (self._metrics_file, self._interim_file, *self.path.glob("episodes/*.train.jsonl"))
+        return [path for path in logs if path.exists()]
 
     def _episodes_file(self, stage: str, split: str) -> Path:
         return self.path / "episodes" / f"{stage}.{split}.jsonl"
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, path.stat().st_mtime_ns
 
 
 def _append(path: Path, rows: Iterable[Any]) -> None:

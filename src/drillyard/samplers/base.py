@@ -27,11 +27,15 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """`tokens` include the stop token. `logprobs` are at the temperature, over the whole vocabulary."""
+    """`tokens` include the stop token. `logprobs` are at the temperature, over the whole vocabulary.
+
+    Without `exact`, another implementation of the model gave them: they may differ from the trainer's, or be NaN.
+    """
 
     tokens: tuple[int, ...]
     logprobs: tuple[float, ...]
     policy_version: int
+    exact: bool = True
 
 
 class Sampler(Protocol):

@@ -47,18 +47,26 @@ class LocalSampler:
                 for future in self._waiting.values():
                     if not future.done():
                         future.set_exception(error)
-                self._drop()
                 continue
             for row in rows:
                 if row.finished and not live[row].done():
                     live[row].set_result(None)
 
     def _advance(self, rows: list[Row]) -> None:
+        self._model.within_memory(lambda: self._attempt(rows))
+
+    def _attempt(self, rows: list[Row]) -> None:
         if self._engine is None or self._version != self._model.version:
             self._drop()
             self._engine = TreeEngine(self._model) if self._model.plain_reason is None else PlainEngine(self._model)
             self._version = self._model.version
-        self._engine.advance(rows)
+        try:
+            self._engine.advance([row for row in rows if not row.finished])
+        except Exception:
+            self._drop()  # Its tree may be half written.
+            raise
 
     def _drop(self) -> None:
         self._engine = None
+        for row in list(self._waiting):
+            row.path = []

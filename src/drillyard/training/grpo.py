@@ -18,6 +18,7 @@ from drillyard.model.passes import Sample, passes
 from drillyard.rollout import Rollout
 from drillyard.seeds import derive
 from drillyard.training.advantages import advantages, is_flat
+from drillyard.training.curriculum import SuccessRates
 from drillyard.training.draws import draw
 from drillyard.training.losses import episode_weights, kl_estimate, token_losses
 from drillyard.training.optimizer import Optimizer
@@ -34,20 +35,28 @@ class Grpo:
         self._tasks = tasks
         self._settings = settings
         self._seed = seed
-        self._optimizer = Optimizer(model, settings, default_rate=5e-5 if model.has_adapter else 2e-6)
+        self._optimizer = Optimizer(model, settings, default_rate=5e-5 if model.adapter else 2e-6)
         self._reference = model.snapshot() if settings.beta else None
         self._watch = FailureWatch(settings.steps)
+        self._drawn = 0
+        self._success = SuccessRates()
 
     def gather(self, step: int) -> Batch:
-        count = self._settings.tasks_per_step
-        tasks = draw(self._tasks, (step - 1) * count, count, self._seed)
-        batch = Batch(groups=self._rollout.groups(tasks, self._settings.group_size, derive(self._seed, step)))
+        settings, groups = self._settings, list[Group]()
+        for attempt in range(1 + settings.max_redraws):
+            if wanted := settings.tasks_per_step - sum(not _flat(group) for group in groups):
+                tasks = self._draw(self._drawn + len(groups), wanted)
+                seed = derive(self._seed, step, attempt) if attempt else derive(self._seed, step)
+                groups += self._rollout.groups(tasks, settings.group_size, seed)
+        batch = Batch(groups=groups)
         self._watch.see(batch.episodes)
         return batch
 
     def learn(self, step: int, batch: Batch) -> dict[str, Any]:
         settings = self._settings
-        episodes, advantage, weight = self._worth_a_pass(batch)
+        # Redraws take the places of flat groups.
+        kept = sorted(batch.groups, key=_flat)[: settings.tasks_per_step] if settings.max_redraws else batch.groups
+        episodes, advantage, weight = self._worth_a_pass(Batch(groups=kept))
         samples = [sample_of(episode) for episode in episodes]
         reference = self._reference_logprobs(samples)
         old: dict[int, Tensor] = {}
@@ -60,15 +69,26 @@ class Grpo:
         updates = [
             self._optimizer.update(step, samples, loss, settings.temperature) for _ in range(settings.num_iterations)
         ]
+        self._drawn += len(batch.groups)
+        if settings.task_sampling == "learnable":
+            for group in batch.groups:
+                self._success.see(group)
         metrics = updates[-1] | {"skipped_update": any(update["skipped_update"] for update in updates)}
         return metrics | _flat_shares(batch.groups) | _agreement(episodes, old, reference)
 
     def state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.state(), "reference": self._reference}
+        state = {"optimizer": self._optimizer.state(), "reference": self._reference}
+        return state | {"drawn": self._drawn, "success": self._success.rates}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._optimizer.restore(state["optimizer"])
-        self._reference = state["reference"]
+        self._reference, self._drawn = state["reference"], state["drawn"]
+        self._success = SuccessRates(state["success"])
+
+    def _draw(self, position: int, count: int) -> list[Task]:
+        if self._settings.task_sampling == "learnable":
+            return self._success.draw(self._tasks, count, derive(self._seed, "learnable", position))
+        return draw(self._tasks, position, count, self._seed)
 
     def _worth_a_pass(self, batch: Batch) -> tuple[list[Episode], list[float], list[float]]:
         """The episodes that have a gradient, with the advantage and the weight of their tokens."""
@@ -90,7 +110,7 @@ class Grpo:
         if self._reference is None:
             return {}
         with self._model.swapped(self._reference):
-            parts = passes(self._model, samples, self._settings.temperature)
+            parts = self._model.within_memory(lambda: list(passes(self._model, samples, self._settings.temperature)))
             return {index: logprobs for part in parts for index, logprobs in part.items()}
 
 
@@ -105,10 +125,14 @@ def sample_of(episode: Episode) -> Sample:
     return Sample(tokens=tuple(tokens), targets=tuple(targets))
 
 
+def _flat(group: Group) -> bool:
+    return is_flat([episode.score.reward for episode in group.episodes if episode.score])
+
+
 def _flat_shares(groups: Sequence[Group]) -> dict[str, float]:
     """The share of groups with nothing to teach, and how much of that is all solved or none solved."""
-    scored = [scores for group in groups if (scores := [e.score for e in group.episodes if e.score])]
-    flat = [[score.solved for score in scores] for scores in scored if is_flat([score.reward for score in scores])]
+    scored = [group for group in groups if any(episode.score for episode in group.episodes)]
+    flat = [[e.score.solved for e in group.episodes if e.score] for group in scored if _flat(group)]
     total = max(len(scored), 1)
     return {
         "flat_groups": len(flat) / total,

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from drillyard.training.settings import GrpoSettings
 
-# Log-ratios are capped before `exp`, which would overflow.
-_MOST_LOG_RATIO = 20.0
+# Log-ratios are capped before `exp`, low enough that the result fits in fp16.
+_MOST_LOG_RATIO = 10.0
 
 
 def episode_weights(lengths: Sequence[int], settings: GrpoSettings) -> list[float]:

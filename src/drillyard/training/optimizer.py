@@ -22,7 +22,9 @@ class Optimizer:
         self._peak_rate = settings.learning_rate or default_rate
         self._weights = list(model.trainable().values())
         self._adamw = torch.optim.AdamW(self._weights, self._peak_rate, weight_decay=settings.weight_decay, fused=True)
-        self._scaler = torch.amp.GradScaler(model.device.type, enabled=model.dtype == torch.float16)
+        self._scaler = torch.amp.GradScaler(
+            model.device.type, enabled=model.dtype == torch.float16, backoff_factor=0.25
+        )
 
     def learning_rate(self, step: int) -> float:
         """For steps 1 to `steps`. It is never 0, so no step is wasted."""
@@ -40,18 +42,29 @@ class Optimizer:
         self._adamw.param_groups[0]["lr"] = rate = self.learning_rate(step)
         if not samples:
             return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": rate, "skipped_update": False}
-        total = self.accumulate(samples, loss, temperature)
-        self._scaler.unscale_(self._adamw)
-        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm).item()
+        total, norm = self._finite_gradient(lambda: self._accumulate(samples, loss, temperature))
         if math.isfinite(norm):
-            self._scaler.step(self._adamw)
+            self._adamw.step()
             self._model.version += 1
-        self._scaler.update()
         self._adamw.zero_grad()
-        return {"loss": total, "grad_norm": norm, "learning_rate": rate, "skipped_update": not math.isfinite(norm)}
+        metrics = {"loss": total, "grad_norm": norm, "learning_rate": rate, "skipped_update": not math.isfinite(norm)}
+        return metrics | {"token_budget": self._model.budget.tokens}
 
-    def accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float) -> float:
-        """Leave the gradient in the weights' `grad`, and return the loss."""
+    def _finite_gradient(self, accumulate: Callable[[], float]) -> tuple[float, float]:
+        """The loss, and the norm before clipping. In fp16 an overflow costs a smaller scale and a pass, not the step."""
+        before = self._scaler.state_dict()
+        while True:
+            total = self._model.within_memory(accumulate)
+            self._scaler.unscale_(self._adamw)
+            norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm).item()
+            self._scaler.update()
+            if math.isfinite(norm):
+                return total, norm
+            if self._scaler.get_scale() <= 1 or not math.isfinite(total):
+                self._scaler.load_state_dict(before)  # The scale was not to blame.
+                return total, norm
+
+    def _accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float) -> float:
         self._adamw.zero_grad()
         total = 0.0
         for logprobs in passes(self._model, samples, temperature):

@@ -21,7 +21,7 @@ class OptimizerSettings(Settings):
 
 
 class WarmupSettings(OptimizerSettings):
-    teacher: str = Field("oracle", description="Who plays the demonstrations: `oracle` or `novice`.")
+    teacher: str = Field("oracle", description="Who plays the demonstrations: `oracle`, `novice` or an endpoint's URL.")
     data: str | None = Field(None, description="A JSONL file of conversations, used in place of the teacher.")
     episodes_per_step: int = Field(8, ge=1, description="Demonstrations in one step.")
 
@@ -51,6 +51,10 @@ class GrpoSettings(OptimizerSettings):
     beta: float = Field(0.0, ge=0, description="Weight of the KL term against the model as the phase began.")
     num_iterations: int = Field(1, ge=1, description="Updates on each batch of episodes.")
     mask_truncated_completions: bool = Field(False, description="Episodes that ran out of tokens carry no loss.")
+    max_redraws: int = Field(0, ge=0, description="Rounds in a step in which flat groups are replaced by new tasks.")
+    task_sampling: Literal["uniform", "learnable"] = Field(
+        "uniform", description="`learnable` favours the tasks that were lately solved about half the time."
+    )
 
     @field_validator("group_size")
     @classmethod

@@ -1,10 +1,12 @@
 """Warm-up: supervised steps on demonstrations, with loss on the model's tokens only."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from drillyard.chat.format import ChatFormat
-from drillyard.episode import Task
+from drillyard.episode import Episode, Task
 from drillyard.errors import InputError, describe
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.passes import Sample
@@ -23,7 +25,7 @@ Lessons = Callable[[int], Batch]
 class Warmup:
     def __init__(self, model: LanguageModel, lessons: Lessons, settings: WarmupSettings) -> None:
         self._lessons = lessons
-        self._optimizer = Optimizer(model, settings, default_rate=2e-4 if model.has_adapter else 2e-5)
+        self._optimizer = Optimizer(model, settings, default_rate=2e-4 if model.adapter else 2e-5)
 
     def gather(self, step: int) -> Batch:
         return self._lessons(step)
@@ -49,7 +51,13 @@ def played_lessons(
     def lessons(step: int) -> Batch:
         played = Batch(groups=teacher.groups(draw(tasks, (step - 1) * count, count, seed), 1, derive(seed, step)))
         watch.see(played.episodes)
-        shown = [Demonstration.of(episode) for episode in played.episodes if episode.score and episode.turns]
+        scored = [episode for episode in played.episodes if episode.score and episode.turns]
+        shown = [Demonstration.of(part) for episode in scored if (part := _sound_part(episode)).turns]
+        if scored and not shown and step == 1:
+            raise InputError(
+                "warmup.teacher began every episode with a turn that was malformed or cut off. "
+                "Raise grpo.max_turn_tokens, or use a teacher that can call the tools."
+            )
         samples = [sample for item in shown if (sample := _tokenize(item, chat, limit)) is not None]
         if shown and not samples and step == 1:
             raise _nothing_to_learn(shown[0], limit)
@@ -71,6 +79,11 @@ def written_lessons(
         return Batch(samples=[sample for sample in drawn if sample], metrics={"too_long": drawn.count(None)})
 
     return lessons
+
+
+def _sound_part(episode: Episode) -> Episode:
+    """Up to the first turn that was malformed or cut off, which a model must not learn to write."""
+    return replace(episode, turns=tuple(takewhile(lambda turn: turn.well_formed and not turn.cut, episode.turns)))
 
 
 def _tokenize(item: Demonstration, chat: ChatFormat, limit: int) -> Sample | None:

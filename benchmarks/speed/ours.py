@@ -1,0 +1,81 @@
+"""One whole GRPO step in Drillyard, and the operations that its distinct tokens need."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from drillyard.agent import Agent
+from drillyard.model.language_model import LanguageModel
+from drillyard.model.passes import Sample
+from drillyard.model.tree import TokenTree
+from drillyard.preflight import check_inputs
+from drillyard.recipe import load_recipe
+from drillyard.runs.records import figures
+from drillyard.stages import plan_stages
+from drillyard.training.advantages import is_flat
+from drillyard.training.grpo import sample_of
+from drillyard.training.stage import Stage
+from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, Workload
+
+
+def begin(workload: Workload, model: str, tasks: int) -> tuple[Agent, Stage]:
+    grpo = {"steps": 1, "tasks_per_step": tasks, "group_size": GROUP_SIZE, "learning_rate": LEARNING_RATE}
+    grpo |= {"max_turn_tokens": workload.max_tokens, "max_turns": MAX_TURNS if workload.env else 1}
+    values = {"model": model, "env": workload.env, "train_dataset": workload.rows(tasks), "check": False}
+    values |= {"reward_funcs": workload.reward, "grpo": grpo, "lora.rank": LORA_RANK, "eval.episodes": 0}
+    recipe = load_recipe(values | {"compute": {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False}})
+    agent = Agent.load(recipe, trainable=True)
+    return agent, plan_stages(agent, check_inputs(recipe))[0].begin()
+
+
+def step(workload: Workload, model: str, tasks: int) -> dict[str, Any]:
+    agent, stage = begin(workload, model, tasks)
+    started = perf_counter()
+    batch = stage.gather(1)
+    agent.sampler.release()
+    sampled = perf_counter()
+    learned = stage.learn(1, batch)
+    ended = perf_counter()
+
+    played = figures(batch.episodes)
+    taught = [group for group in batch.groups if not is_flat([e.score.reward for e in group.episodes if e.score])]
+    tokens, update = _operations(agent.model, [sample_of(e) for group in taught for e in group.episodes], update=True)
+    return {
+        "seconds": ended - started,
+        "sampling_seconds": sampled - started,
+        "prompt_tokens": sum(len(episode.turns[0].context_tokens) for episode in batch.episodes),
+        "sampled_tokens": played["sampled_tokens"],
+        "update_tokens": tokens,
+        "reward": played["reward"],
+        "flat_groups": learned["flat_groups"],
+        "turns": played["turns"],
+        "logprob_gap_max": learned["logprob_gap_max"],
+        "update_flop": update,
+        "sampling_flop": _operations(agent.model, [sample_of(e) for e in batch.episodes], update=False)[1],
+    }
+
+
+def _operations(model: LanguageModel, samples: Sequence[Sample], *, update: bool) -> tuple[int, int]:
+    """Distinct tokens, and the floating-point operations of their matrix products. Nothing recomputed is counted.
+
+    A frozen weight costs 2 a token going forward and 2 going back, an adapter's 2 and 4, attention 2 and 4. Sampling
+    needs no adapter, which can be folded. A token that predicts nothing needs only its key and value in the last layer,
+    and no gradient has to reach the embeddings.
+    """
+    tree, targets = TokenTree(), set()
+    for sample in samples:
+        tree.extend(path := [], sample.inputs)
+        targets |= {path[target - 1] for target in sample.targets}
+    layers = model.module.get_decoder().layers
+
+    def cost(*modules: Any) -> int:
+        sizes = [(w.numel(), w.requires_grad) for module in modules for w in module.parameters() if w.ndim == 2]
+        return sum(size * ((6 if trains else 4) if update else (0 if trains else 2)) for size, trains in sizes)
+
+    attention = layers[0].self_attn
+    keys = cost(attention.k_proj, attention.v_proj)
+    unneeded = sum(2 * getattr(attention, f"{name}_proj").weight.numel() for name in "qkv") if update else 0
+    products = len(tree) * (cost(*layers[:-1]) + keys - unneeded)
+    products += len(targets) * (cost(layers[-1], model.module.get_output_embeddings()) - keys)
+    pairs = (len(layers) - 1) * sum(p + 1 for p in tree.positions) + sum(tree.positions[n] + 1 for n in targets)
+    return len(tree), products + pairs * 2 * attention.q_proj.out_features * (6 if update else 2)

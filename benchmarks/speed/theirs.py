@@ -1,0 +1,75 @@
+"""One whole GRPO step in TRL."""
+
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, Workload
+
+
+class _Clock(TrainerCallback):
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.started = perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.ended = perf_counter()
+
+
+class _Observed(GRPOTrainer):
+    """Notes what was sampled, and changes nothing."""
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        started = perf_counter()
+        batch = super()._generate_and_score_completions(inputs)
+        completions = batch["completion_mask"]
+        self.seen = {
+            "sampling_seconds": perf_counter() - started,
+            "prompt_tokens": int(batch["prompt_mask"].sum()),
+            "sampled_tokens": int((completions * batch.get("tool_mask", 1)).sum()),
+            "update_tokens": int(batch["prompt_mask"].sum() + completions.sum()),
+        }
+        return batch
+
+
+def step(workload: Workload, model: str, tasks: int, *, continuous_batching: bool) -> dict[str, Any]:
+    with TemporaryDirectory() as scratch:
+        config = GRPOConfig(
+            scratch,
+            max_steps=1,
+            num_generations=GROUP_SIZE,
+            per_device_train_batch_size=GROUP_SIZE,  # TRL's default, 8.
+            gradient_accumulation_steps=tasks,
+            max_completion_length=workload.max_tokens,
+            max_tool_calling_iterations=MAX_TURNS - 1,
+            learning_rate=LEARNING_RATE,
+            loss_type="dapo",
+            gradient_checkpointing=False,
+            use_transformers_continuous_batching=continuous_batching,
+            transformers_continuous_batching_config={"page_size": 16} if continuous_batching else None,
+            model_init_kwargs={"dtype": "float32"},
+            use_cpu=True,
+            bf16=False,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        clock = _Clock()
+        trainer = _Observed(
+            model,
+            workload.reward,
+            config,
+            train_dataset=Dataset.from_list(workload.rows(tasks)),
+            peft_config=LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear"),
+            environment_factory=workload.env,
+            callbacks=[clock],
+        )
+        trainer.train()
+    logged = trainer.state.log_history[0]
+    outcome = {"reward": logged["reward"], "flat_groups": logged["frac_reward_zero_std"]}
+    return {"seconds": clock.ended - clock.started} | trainer.seen | outcome

@@ -1,0 +1,149 @@
+"""The three workloads, in TRL's own conventions, so that both trainers are handed the very same objects."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import drillyard
+from drillyard.envs.ops.env import Ops
+from drillyard.episode import Task
+from drillyard.policies.scripted import ScriptedPolicy
+from drillyard.rollout import Rollout
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8
+LORA_RANK = 16
+LEARNING_RATE = 1e-5
+MAX_TURNS = 6
+
+_THINGS = ["lighthouse", "violin", "glacier", "locksmith", "orchard", "submarine", "comet", "bakery", "falcon", "mill"]
+_PLACES = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Tbilisi", "Dakar", "Cusco", "Hanoi", "Split"]
+
+
+class Triage:
+    """Easy `ops`, with the three tools that it needs. A reply ends the episode, because that is how TRL's loop ends."""
+
+    max_turns = MAX_TURNS
+
+    def reset(self, seed: int, **_: Any) -> str:
+        self._ops = Ops()
+        return self._ops.reset(Task(id=str(seed), seed=seed))
+
+    def read_runbook(self) -> str:
+        """Read the team's conventions."""
+        return self._ops.read_runbook()
+
+    def create_ticket(self, service: str, label: str, priority: str, owner: str) -> str:
+        """File a bug ticket.
+
+        Args:
+            service: The service.
+            label: The label.
+            priority: The priority.
+            owner: The owner.
+        """
+        return self._ops.create_ticket(str(service), str(label), str(priority), str(owner))
+
+    def post_message(self, channel: str, text: str) -> str:
+        """Post in a channel.
+
+        Args:
+            channel: The channel.
+            text: The message.
+        """
+        return self._ops.post_message(str(channel), str(text))
+
+    def _score(self) -> float:
+        self._ops.finish()
+        return sum(self._ops.reward().values())
+
+
+def triage_reward(environments: list[Triage], **_: Any) -> list[float]:
+    return [environment._score() for environment in environments]
+
+
+def variety(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    """The share of a reply's words that differ: cheap, and never flat."""
+    replies = [completion[0]["content"].split() for completion in completions]
+    return [len(set(words)) / max(len(words), 1) for words in replies]
+
+
+def _triage_row(number: int) -> dict[str, Any]:
+    return {"prompt": [{"role": "system", "content": Ops.system}, {"role": "user", "content": ""}], "seed": number}
+
+
+def _log_row(number: int) -> dict[str, Any]:
+    rng = Random(number)
+    facts = [
+        f"On day {rng.randrange(10, 99)} the {rng.choice(_THINGS)} went from {rng.choice(_PLACES)} to "
+        f"{rng.choice(_PLACES)}."
+        for _ in range(35)
+    ]
+    request = "Write a long story about these journeys."
+    return {"prompt": [{"role": "user", "content": " ".join([*facts, request])}]}
+
+
+def _story_row(number: int) -> dict[str, Any]:
+    request = f"Write a very long story about a {_THINGS[number % len(_THINGS)]}."
+    return {"prompt": [{"role": "system", "content": "You write novels."}, {"role": "user", "content": request}]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """`max_tokens` counts all that follows the prompt, tool results too, as TRL's `max_completion_length` does."""
+
+    row: Callable[[int], dict[str, Any]]
+    reward: Callable[..., list[float]]
+    max_tokens: int
+    env: type | None = None
+
+    def rows(self, tasks: int) -> list[dict[str, Any]]:
+        return [self.row(number) for number in range(tasks)]
+
+    def model(self, cache: Path) -> str:
+        return BASE if self.env is None else str(_warmed(cache / "warmed"))
+
+
+WORKLOADS = {
+    "multi_turn": Workload(row=_triage_row, reward=triage_reward, max_tokens=320, env=Triage),
+    "long_prompt": Workload(row=_log_row, reward=variety, max_tokens=64),
+    "long_reply": Workload(row=_story_row, reward=variety, max_tokens=256),
+}
+
+
+def _warmed(folder: Path) -> Path:
+    """The base model after a warm-up on the novice, in Qwen2.5's template. Made once, from other tasks than those timed."""
+    if not folder.exists():
+        from drillyard.agent import Agent
+        from drillyard.runs.folder import RunFolder
+
+        with TemporaryDirectory() as scratch:
+            data = Path(scratch, "novice.jsonl")
+            data.write_text("".join(json.dumps(messages) + "\n" for messages in _demonstrations()), encoding="utf-8")
+            run = drillyard.train(
+                out=Path(scratch, "run"),
+                model=BASE,
+                env=Triage,
+                train_dataset=WORKLOADS["multi_turn"].rows(4),
+                reward_funcs=triage_reward,
+                check=False,
+                chat_template=str(files("trl") / "chat_templates" / "qwen2_5.jinja"),
+                warmup={"steps": 30, "episodes_per_step": 4, "data": str(data), "learning_rate": 1e-3}
+                | {"warmup_steps": 2, "lr_scheduler_type": "linear"},
+                grpo={"steps": 0},
+                eval={"episodes": 0},
+            )
+            Agent.from_run(RunFolder(run.folder)).save(folder, merge=True)
+    return folder
+
+
+def _demonstrations() -> list[list[dict[str, Any]]]:
+    plays = [(task, task.seed) for task in Ops().tasks("train")[1000:1120]]
+    episodes = Rollout(make_env=Ops, policy=ScriptedPolicy("novice")).episodes(plays)
+    # The last two messages are the call of `finish` and its result.
+    return [[*episode.messages()[:-2], {"role": "assistant", "content": "Done."}] for episode in episodes]

@@ -1,0 +1,84 @@
+"""Whole GRPO steps in Drillyard and in TRL, side by side, on the CPU. docs/performance.md gives the method.
+
+Each step runs in a process of its own, one at a time, so that each has the machine and its own peak memory.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from speed.machine import alone, matrix_rate
+from speed.workloads import WORKLOADS
+
+
+def prepare(name: str, cache: Path) -> dict[str, Any]:
+    return {"model": WORKLOADS[name].model(cache)}
+
+
+def our_step(name: str, model: str, tasks: int) -> dict[str, Any]:
+    from speed.ours import step
+
+    return step(WORKLOADS[name], model, tasks)
+
+
+def trl_step(name: str, model: str, tasks: int, continuous_batching: bool) -> dict[str, Any]:
+    from speed.theirs import step
+
+    return step(WORKLOADS[name], model, tasks, continuous_batching=continuous_batching)
+
+
+def measure(name: str, tasks: int, cache: Path, with_trl: bool) -> dict[str, Any]:
+    model = alone(prepare, name, cache)["model"]
+    rate, ours = alone(matrix_rate), alone(our_step, name, model, tasks)
+    flops = rate["gflops"] * 1e9
+    result = {
+        "matrix_gflops": rate["gflops"],
+        "threads": rate["threads"],
+        "update_share": ours["update_flop"] / (ours["seconds"] - ours["sampling_seconds"]) / flops,
+        "sampling_share": ours["sampling_flop"] / ours["sampling_seconds"] / flops,
+        "drillyard": ours,
+    }
+    if not with_trl:
+        return result
+    settings = {"trl_generate": False, "trl_continuous_batching": True}
+    theirs = {label: alone(trl_step, name, model, tasks, batching) for label, batching in settings.items()}
+    # TRL gets the better of its two settings for time, and again for memory.
+    speedup = min(run["seconds"] for run in theirs.values()) / ours["seconds"]
+    memory_ratio = ours["peak_gib"] / min(run["peak_gib"] for run in theirs.values())
+    return {"speedup": speedup, "memory_ratio": memory_ratio} | result | theirs
+
+
+def show(name: str, result: dict[str, Any]) -> str:
+    runs = {label: run for label, run in result.items() if isinstance(run, dict)}
+    figures = [f"{key} {value:.3g}" for key, value in result.items() if key not in runs]
+    return "\n".join(
+        [f"{name}: {', '.join(figures)}"]
+        + [
+            f"  {label:24} {run['seconds']:6.1f} s ({run['sampling_seconds']:.1f} sampling)  {run['peak_gib']:.2f} GiB  "
+            f"tokens: {run['prompt_tokens']} prompt, {run['sampled_tokens']} sampled, {run['update_tokens']} updated  "
+            f"reward {run['reward']:.3f}  flat groups {run['flat_groups']:.0%}"
+            for label, run in runs.items()
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="Default: all three.")
+    parser.add_argument("--tasks", type=int, default=4, help="Groups in a step.")
+    parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard.")
+    parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="Where the warmed model is kept.")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    results = {}
+    for name in options.workload or WORKLOADS:
+        results[name] = measure(name, options.tasks, options.cache, not options.no_trl)
+        print(show(name, results[name]), file=sys.stderr if options.json else sys.stdout, flush=True)
+    if options.json:
+        print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
