@@ -1,5 +1,6 @@
 """Scripted players. They know the word lists and read the feedback; none is given the secret or its split."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
@@ -10,11 +11,17 @@ from drillyard.envs.wordle.rules import History, candidates, feedback
 from drillyard.envs.wordle.words import Lexicon
 
 _SHORTLIST = 30
+_SEARCHING = threading.Lock()
 
 
 def oracle(lexicon: Lexicon) -> Script:
     """Guesses the possible secret that tells the others apart best."""
-    return _play(lambda history: _best(lexicon, history))
+
+    def choose(history: History) -> str:
+        with _SEARCHING:  # Games start together, and each would otherwise search for the same opening.
+            return _best(lexicon, history)
+
+    return _play(choose)
 
 
 def novice(lexicon: Lexicon, rng: Random) -> Script:

@@ -1,5 +1,7 @@
 """Reading a user's list of words."""
 
+import csv
+import io
 import re
 import unicodedata
 from pathlib import Path
@@ -12,6 +14,7 @@ MAX_BYTES = 10_000_000
 
 _SEPARATOR = re.compile("[,;|\t]")
 _WRAPPING = re.compile(r"""[\s"'\[\]\u200b\ufeff]*+""")
+_REMARK = re.compile(r"^(?:#(?![,;|\t]).*|sep=.)$", re.MULTILINE)
 _HEADINGS = ("word", "words")
 
 
@@ -48,13 +51,27 @@ def read_words(path: Path, length: int | None) -> frozenset[str]:
 
 def _entries(path: Path) -> list[tuple[int, str]]:
     """(line, entry) for each cell that is not blank; under a heading `word`, for that column alone."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    split = ((line, [plain(cell) for cell in _SEPARATOR.split(text)]) for line, text in lines)
-    rows = [(line, cells) for line, cells in split if any(cells) and not cells[0].startswith(("#", "sep="))]
+    rows = _rows(path)
     column = _headed_column(path, [cells for _, cells in rows[:2]])
     if column is None:
         return [(line, cell) for line, cells in rows for cell in cells if cell]
     return [(line, "".join(cells[column : column + 1])) for line, cells in rows[1:]]
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    """The rows that are neither blank nor comments. The first separator in the file is the one it uses."""
+    text = _REMARK.sub("", read_text(path))
+    separator = _SEPARATOR.search(text)
+    reader = csv.reader(io.StringIO(text), delimiter=separator[0] if separator else ",", skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            if any(words := [plain(cell) for cell in cells]):
+                rows.append((line, words))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Write one word on each line.") from error
+    return rows
 
 
 def _headed_column(path: Path, rows: list[list[str]]) -> int | None:

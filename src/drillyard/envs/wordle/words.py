@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
+from stat import S_ISREG
 
 from drillyard.envs.wordle.wordfile import MAX_BYTES, read_words
 from drillyard.episode import Split
@@ -56,6 +57,8 @@ def _file(key: str, name: object) -> _File | None:
         status = path.expanduser().stat()
     except OSError as error:
         raise InputError(f"Cannot read {key} from {path}: {error.strerror}.") from error
+    if not S_ISREG(status.st_mode):
+        raise InputError(f"{key}: {path} is not a regular file. Give a file with one word on each line.")
     if status.st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES // 10**6} MB, the limit for a word list. Shorten it.")
     return _File(path=path, stamp=(status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size))
