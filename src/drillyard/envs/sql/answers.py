@@ -50,7 +50,7 @@ def overlap(rows: Sequence[Row], total: int, gold: Sequence[Row]) -> float:
 def _readings(answer: Any, width: int) -> Iterator[Table]:
     if isinstance(answer, str):
         yield [[answer]]
-        text = re.sub(r"\A```\w*\n|\n```\Z", "", answer.strip())
+        text = re.sub(r"(?s)\A```\w*\n(.*)\n```\Z", r"\1", answer.strip())
         yield from _text_readings(text, width)
         with suppress(ValueError):
             value = _decode(text)

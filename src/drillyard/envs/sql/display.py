@@ -34,7 +34,7 @@ def show_cell(cell: Cell) -> str:
         return repr(float(f"{cell:.15g}"))
     text = str(cell)
     bare = text.isprintable() and text == text.strip() and "|" not in text and text.lower() != "null"
-    return text if bare and text[:1] not in ("", '"') else json.dumps(text, ensure_ascii=False)
+    return text if bare and text[:1] not in ("", '"', "`") else json.dumps(text, ensure_ascii=False)
 
 
 def read_line(line: str, separator: str = "|") -> list[str | None]:

@@ -1,8 +1,10 @@
 """Questions from a Spider folder or a user's file."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -86,9 +88,22 @@ def _find_database(folder: Path, name: str) -> tuple[str, Path | None]:
     """The file's path from `folder`, which is the same however a row spelled it, and its full path."""
     name = name.replace("\\", "/")
     stems = (f"database/{name}/{name}", name, f"database/{name}", f"{name}/{name}")
-    for stem in stems:
-        for suffix in ("", *_SUFFIXES):
-            path = folder / os.path.expanduser(stem + suffix)  # noqa: PTH111 (pathlib raises for an unknown user)
-            if os.path.isfile(path):  # noqa: PTH113 (pathlib raises for a name that is too long)
-                return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix(), path.resolve()
+    # Here and below, pathlib would raise for an unknown user or a name that is too long.
+    paths = [folder / os.path.expanduser(stem + end) for stem in stems for end in ("", *_SUFFIXES)]  # noqa: PTH111
+    for path in chain(paths, map(_in_any_case, paths)):
+        if os.path.isfile(path):  # noqa: PTH113
+            return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix(), path.resolve()
     return name, None
+
+
+def _in_any_case(path: Path) -> Path:
+    """`path` as it is spelled on disk, where letter case alone differs and only one entry fits."""
+    found = Path()
+    with suppress(OSError, ValueError):
+        for part in path.parts:
+            if (found / part).exists():
+                found /= part
+            else:
+                [found] = [entry for entry in found.iterdir() if entry.name.casefold() == part.casefold()]
+        return found
+    return path
