@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from drillyard.chat.format import ChatFormat
-from drillyard.errors import InputError
+from drillyard.chat.probe import episode_tokens
+from drillyard.model.embeddings import repair_untrained
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.load import load_model, load_tokenizer, stop_ids
+from drillyard.model.save import save_model
 from drillyard.policies.model import ModelPolicy
 from drillyard.recipe import Recipe, load_recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.samplers.base import Sampler, Sampling
 from drillyard.samplers.local import LocalSampler
+from drillyard.samplers.vllm.sampler import VllmSampler, check_setup
 from drillyard.textfile import read_text
 from drillyard.training.checkpoint import read_weights
 from drillyard.training.settings import GrpoSettings
@@ -19,18 +23,25 @@ from drillyard.training.settings import GrpoSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Agent:
+    """`repaired` names the template's tokens that had no trained embedding."""
+
     recipe: Recipe
     model: LanguageModel
+    tokenizer: Any
     chat: ChatFormat
     sampler: Sampler
+    repaired: list[str]
 
     @classmethod
-    def load(cls, recipe: Recipe, *, trainable: bool) -> "Agent":
-        template = read_text(Path(recipe.chat_template)) if recipe.chat_template else None
-        tokenizer = load_tokenizer(recipe.model)
-        model = load_model(
-            recipe.model, lora=recipe.lora if trainable else None, compute=recipe.compute, seed=recipe.seed
-        )
+    def load(cls, recipe: Recipe, *, trainable: bool, run: RunFolder | None = None) -> "Agent":
+        """What `run` has stored of its starting model and its chat template stands in for the recipe's own."""
+        name = str(run.start.resolve()) if run is not None and run.start.exists() else recipe.model
+        template = run.template() if run is not None else None
+        if template is None and recipe.chat_template:
+            template = read_text(Path(recipe.chat_template))
+        check_setup(recipe.vllm)
+        tokenizer = load_tokenizer(name)
+        model = load_model(name, lora=recipe.lora if trainable else None, compute=recipe.compute, seed=recipe.seed)
         chat = ChatFormat(
             tokenizer,
             stop_ids=stop_ids(model),
@@ -38,17 +49,27 @@ class Agent:
             tool_format=recipe.tool_format,
             template_kwargs=recipe.chat_template_kwargs,
         )
-        return cls(recipe=recipe, model=model, chat=chat, sampler=LocalSampler(model))
+        added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
+        repaired = repair_untrained(model, added.keys() & set(episode_tokens(chat.dialogue)), added)
+        sampler = _sampler(recipe, model)
+        return cls(recipe=recipe, model=model, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired)
 
     @classmethod
-    def from_run(cls, run: RunFolder) -> "Agent":
-        """The model at the run's newest checkpoint, on whatever device this machine has."""
-        run.summary()
-        if (latest := run.checkpoints.latest()) is None:
-            raise InputError(f"Run {run.path} has no checkpoint yet.")
-        agent = cls.load(load_recipe(run.recipe_file, {"compute.device": "auto"}), trainable=True)
-        agent.model.restore(read_weights(latest[1]))
+    def from_run(cls, run: RunFolder, checkpoint: Path | None = None) -> "Agent":
+        """The model at a checkpoint, by default the newest, on whatever device this machine has, without vLLM."""
+        weights = read_weights(checkpoint or run.checkpoint())
+        recipe = load_recipe(run.recipe_file, {"compute.device": "auto", "vllm.mode": "off"})
+        agent = cls.load(recipe, trainable=True, run=run)
+        agent.model.restore(weights)
         return agent
+
+    def save(self, folder: Path, *, merge: bool, dtype: str | None = None) -> None:
+        """Write the model, and the tokenizer with the template it was trained in. Merging uses the agent up."""
+        save_model(
+            self.model, folder, merge=merge, dtype=dtype, stop_ids=self.chat.stop_ids, embeddings=bool(self.repaired)
+        )
+        self.tokenizer.chat_template = self.chat.template
+        self.tokenizer.save_pretrained(folder)
 
     def policy(self, settings: GrpoSettings, temperature: float | None = None) -> ModelPolicy:
         temperature = settings.temperature if temperature is None else temperature
@@ -65,13 +86,32 @@ class Agent:
         return self.policy(self.recipe.grpo, self.recipe.eval.temperature)
 
     def episode_limit(self, settings: GrpoSettings) -> int:
-        context = getattr(self.model.config, "max_position_embeddings", None)
-        return min(settings.max_episode_tokens, context or settings.max_episode_tokens)
+        return _within_context(self.model, settings.max_episode_tokens)
 
     def notes(self) -> list[str]:
         """What the user should know about how the model is run."""
         model = self.model
         notes = [f"{self.recipe.model} on {model.device}, {str(model.dtype).removeprefix('torch.')}."]
+        if isinstance(self.sampler, VllmSampler):
+            notes += self.sampler.notes
         if model.plain_reason:
             notes.append(f"This model takes the plain path, which is slower: {model.plain_reason}.")
+        if self.repaired:
+            notes.append(
+                f"This model never learned the template's tokens {', '.join(self.repaired)}, so they were given new "
+                "embeddings. Warm up to teach it their use, or start from an instruction-tuned model."
+            )
         return [*notes, self.chat.description]
+
+
+def _sampler(recipe: Recipe, model: LanguageModel) -> Sampler:
+    if recipe.vllm.mode == "off":
+        return LocalSampler(model)
+    phases = recipe.grpo_phases()
+    limit = _within_context(model, max(settings.max_episode_tokens for settings in (recipe.grpo, *phases)))
+    samplings = [Sampling(temperature=phase.temperature, top_k=phase.top_k, top_p=phase.top_p) for phase in phases]
+    return VllmSampler(model, recipe.vllm, name=recipe.model, limit=limit, samplings=samplings)
+
+
+def _within_context(model: LanguageModel, tokens: int) -> int:
+    return min(tokens, getattr(model.config, "max_position_embeddings", None) or tokens)
