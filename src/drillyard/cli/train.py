@@ -18,6 +18,7 @@ def command(
     """Train a model and say whether it got better. The same command resumes."""
     from drillyard.pipeline import run_recipe
     from drillyard.recipe import parse_assignments
+    from drillyard.report.history import History
     from drillyard.runs.folder import RunFolder
     from drillyard.training.interrupts import Terminated
 
@@ -25,8 +26,11 @@ def command(
         run = run_recipe(recipe, parse_assignments(assignments or []), out)
     except Terminated:
         raise typer.Exit(128 + signal.SIGTERM) from None
-    stages, terminal = run.summary["stages"], Terminal(stderr=False)
+    folder, terminal = RunFolder(run.folder), Terminal(stderr=False)
+    history = History.read(folder)
     terminal.note("\nOn held-out tasks, with 95% intervals:")
-    for line in (*map(stage_line, stages), *verdicts(stages)):
+    for line in (*map(stage_line, history.stages), *verdicts(history.stages)):
         terminal.note(f"  {line}")
-    terminal.note(f"Report: {RunFolder(run.folder).report_file}")
+    for line in history.fault_lines():
+        terminal.note(line, style="yellow")
+    terminal.note(f"Report: {folder.report_file}")

@@ -1,1 +1,1 @@
-"""What a person sees of a run: the terminal and the HTML report."""
+"""What a person sees of a run: the terminal, notebooks, trackers and the HTML report."""

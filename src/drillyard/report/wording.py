@@ -1,10 +1,13 @@
 """Figures as short phrases, the same in the terminal and the report."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 Interval = Mapping[str, Any]
+
+ENDINGS = ("solved", "not solved", "out of turns", "out of tokens", "excluded")
 
 
 def reward_text(interval: Interval | None, sign: str = "") -> str:
@@ -42,6 +45,11 @@ def result_text(result: Mapping[str, Any]) -> str:
     return text
 
 
+def moment(stage: str, step: int | None) -> str:
+    """When an evaluation was made: in mid-stage, or with no step at the stage's end."""
+    return stage if step is None else f"{stage}, step {step}"
+
+
 def stage_line(stage: Mapping[str, Any]) -> str:
     return f"{stage['name']}: {result_text(stage) if stage['reward'] else 'done, not evaluated'}"
 
@@ -57,8 +65,29 @@ def step_line(metrics: Mapping[str, Any]) -> str:
         return f"loss {metrics['loss']:.3f}"
     if metrics["reward"] is None:
         return "every episode failed"
-    line = f"reward {metrics['reward']:.3f}  solved {metrics['solved']:.0%}  flat groups {metrics['flat_groups']:.0%}"
-    return line + (f"  errors {metrics['errors']}" if metrics["errors"] else "")
+    shares = {"solved": "solved", "flat groups": "flat_groups", "well-formed": "well_formed"}
+    figures = [f"{name} {metrics[key]:.0%}" for name, key in shares.items() if metrics[key] is not None]
+    errors = [f"errors {metrics['errors']}"] if metrics["errors"] else []
+    return "  ".join([f"reward {metrics['reward']:.3f}", *figures, *errors])
+
+
+def ending(record: Mapping[str, Any]) -> str:
+    """One of `ENDINGS`."""
+    if record["reward"] is None:
+        return "excluded"
+    if record["solved"]:
+        return "solved"
+    return "not solved" if record["outcome"] == "finished" else record["outcome"].replace("_", " ")
+
+
+def messages(record: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """An episode as (speaker, text). The model's text is as it was sampled, so that a malformed call can be seen."""
+    said = [(message["role"], message["content"]) for message in record["opening"]]
+    for turn in record["turns"]:
+        calls = [f"{call['name']} {json.dumps(call['arguments'], default=str)}" for call in turn["calls"]]
+        said.append(("model", turn["raw"] or "\n".join(filter(None, [turn["text"], *calls]))))
+        said += [("environment", result) for result in turn["results"]]
+    return said
 
 
 def _interval(interval: Interval | None, spec: str) -> str:

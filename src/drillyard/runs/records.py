@@ -1,7 +1,9 @@
 """An episode as it is stored, and the figures that sum up many of them."""
 
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -9,9 +11,12 @@ from drillyard.episode import Episode, Outcome, Turn, text_of
 
 Record = dict[str, Any]
 
+# Where a stored record's text begins. No string can hold these bytes, as its quotes are escaped.
+_TEXT = b', "opening": ['
+
 
 def record_of(episode: Episode) -> Record:
-    """`reward` and `solved` are None for an excluded episode."""
+    """`reward` and `solved` are None for an excluded episode. The text comes last, for `read_heads`."""
     score = episode.score
     return {
         "task": episode.task.id,
@@ -24,6 +29,25 @@ def record_of(episode: Episode) -> Record:
         "opening": [{"role": message["role"], "content": text_of(message)} for message in episode.opening],
         "turns": [_turn(turn) for turn in episode.turns],
     }
+
+
+def read_heads(path: Path) -> Iterator[tuple[int, Record]]:
+    """Each whole line's place in the file, and its record less `opening` and `turns`, which are slow to parse."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        place = 0
+        for line in file:
+            if line.endswith(b"\n"):
+                end = line.find(_TEXT)
+                yield place, json.loads((line if end < 0 else line[:end] + b"}").decode())
+            place += len(line)
+
+
+def read_record(path: Path, place: int) -> Record:
+    with path.open("rb") as file:
+        file.seek(place)
+        return json.loads(file.readline())
 
 
 def figures(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -1,0 +1,56 @@
+"""What a run has logged, without its episodes: all that the live view, the charts and the diagnoses need."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from drillyard.report.diagnosis import diagnose
+from drillyard.runs.folder import RunFolder
+from drillyard.textfile import read_text
+
+Row = dict[str, Any]
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class History:
+    """`steps` holds each stage's metrics, `stages` the summary of the finished ones, `interim` mid-stage results."""
+
+    recipe: dict[str, Any] = field(default_factory=dict)
+    steps: dict[str, list[Row]] = field(default_factory=dict)
+    stages: list[Row] = field(default_factory=list)
+    interim: list[Row] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "History":
+        history = cls(stages=folder.stages(), interim=folder.interim())
+        history.recipe = tomllib.loads(read_text(folder.recipe_file))
+        for row in folder.metrics():
+            history.add_step(row)
+        return history
+
+    def add_step(self, metrics: Row) -> None:
+        self.steps.setdefault(metrics["stage"], []).append(metrics)
+
+    def step_count(self) -> int:
+        return sum(map(len, self.steps.values()))
+
+    def evaluations(self) -> list[Row]:
+        """Every held-out result in order, each with its `stage`. `step` is None at a stage's end."""
+        ends = [stage | {"stage": stage["name"], "step": None} for stage in self.stages if stage["reward"]]
+        order = list(dict.fromkeys([*(stage["name"] for stage in self.stages), *self.steps]))
+        rows = [row for row in (*self.interim, *ends) if row["stage"] in order]
+        return sorted(rows, key=lambda row: order.index(row["stage"]))
+
+    def faults(self, stage: str) -> dict[str, str]:
+        return diagnose(self.steps.get(stage, ()), solvable="env" in self.recipe)
+
+    def fault_lines(self) -> list[str]:
+        return [f"{stage}: {text}" for stage in self.steps for text in self.faults(stage).values()]
+
+
+def bins(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    """Neighbours put together, as few in each as leaves at most `most` bins."""
+    size = max(1, -(-len(items) // most))
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,36 @@
+import json
+from html import escape
+
+import pytest
+
+import drillyard
+from drillyard.pipeline import Run
+from drillyard.report.notebook import Evaluation
+from tests.cli.kit import ROOT, environment
+from tests.report.kit import HOSTILE, learned_run
+
+
+def test_the_example_runs_in_a_real_kernel_with_one_view_that_updates_in_place(tiny, tmp_path):
+    nbclient, nbformat, _ = map(pytest.importorskip, ("nbclient", "nbformat", "ipykernel"))
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
+    settings, _, training, rewards, comparison = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    settings.source += f"\nMODEL, WARMUP_STEPS, GRPO_STEPS, EPISODES = {tiny()!r}, 2, 2, 3"
+    settings.source += "\nimport asyncio; assert asyncio.get_running_loop()"
+    nbclient.NotebookClient(notebook, timeout=600).execute(cwd=str(tmp_path), env=environment())
+    pages = [output["data"]["text/html"] for output in training.outputs if "data" in output]
+    (view,) = [page for page in pages if 'data-chart="reward"' in page]
+    assert view.count("<circle") == 6 and "Sample from step" in view and "<progress" not in view
+    assert "grpo against warmup" in pages[-1] and not any("grpo 1/2" in page for page in pages)
+    assert len(json.loads(rewards.outputs[0]["data"]["text/plain"])) == 2
+    assert "difference" in comparison.outputs[-1]["data"]["text/plain"]
+
+
+def test_results_display_themselves_with_text_as_text(tmp_path):
+    folder = learned_run(tmp_path / "<b>")
+    page = Run(folder=folder.path, summary=folder.summary())._repr_html_()
+    assert "Better after training" in page and "<b>" not in page and "<script" not in page
+    found = Evaluation(drillyard.evaluate("ops", "random", "oracle", episodes=8))
+    found["results"][0]["policy"] = HOSTILE
+    page = found._repr_html_()
+    assert "The second against the first: better" in page and escape("<b>[red]x[/red]\\x1b") in page
+    assert "<img" not in page and json.loads(json.dumps(found)) == found
