@@ -57,6 +57,11 @@ def test_a_csv_may_hold_messages_and_a_missing_column_is_none(tmp_path):
     assert rows_of([{"prompt": "a"}, {"prompt": "b", "n": 1}])[0] == {"prompt": "a", "n": None}
 
 
+def test_a_missing_number_leaves_its_column_numeric_and_text_as_written(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,n,place\na,N/A,NA\nb,2,EU\n")
+    assert [(row["n"], row["place"]) for row in rows_of(tmp_path / "a.csv")] == [(None, "NA"), (2, "EU")]
+
+
 def test_a_seeded_tenth_is_held_out_with_repeats_on_one_side():
     rows = [{"prompt": f"q{n % 50}", "id": n} for n in range(150)]
 

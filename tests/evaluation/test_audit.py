@@ -32,7 +32,8 @@ def preflight(env, **keys):
 
 @pytest.mark.parametrize("env", ["ops", "sql", "wordle", "code"])
 def test_the_built_ins_pass(env):
-    assert not having(findings(env), "fail", "warning")
+    found = findings(env)
+    assert not having(found, "fail", "warning") and found["oracle"].status == "pass"
 
 
 @pytest.mark.parametrize("env", [broken.Shop, broken.SameOpening, broken.Costs, broken.OneAtATime])
@@ -91,6 +92,16 @@ def test_a_doubt_is_a_warning_and_not_a_failure(env, check, words):
     found = findings(env)
     assert found[check].status == "warning" and words in found[check].text()
     assert not having(found, "fail")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_tasks_honest_answer_is_not_taken_for_a_shortcut(count):
+    class Few(broken.Shop):
+        def tasks(self, split):
+            return super().tasks(split)[:count]
+
+    found = findings(Few)
+    assert not having(found, "fail", "warning") and found["quit"].figures["reward"] == 0
 
 
 def test_a_slow_environment_is_cut_short_and_not_blamed_for_it():

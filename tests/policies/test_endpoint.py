@@ -95,8 +95,14 @@ def test_t9_a_turn_that_hit_the_limit_is_cut_and_its_last_call_does_not_run(serv
     assert [result["content"] for result in played.turns[0].results] == ["A", "Error: the call was cut off"]
 
 
-def test_a_full_context_ends_the_episode_as_it_would_for_a_local_model(server):
-    full = refuses(400, "This model's maximum context length is 8 tokens")
+@pytest.mark.parametrize(
+    "full",
+    [
+        refuses(400, "This model's maximum context length is 8 tokens"),
+        (400, {"detail": "The prompt has 321 tokens, but the model takes at most 160 (`--max-model-len`)."}),
+    ],
+)
+def test_a_full_context_ends_the_episode_as_it_would_for_a_local_model(server, full):
     assert episode(server, says(call("echo", {"text": "A"})), full).outcome == "out_of_tokens"
     refused = episode(server, full)
     assert (refused.outcome, refused.score) == ("prompt_too_long", None)

@@ -15,6 +15,7 @@ Row = dict[str, Any]
 _TEXT_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 # As JSON spells them, so that "007" and "1,000" stay text.
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
+_MISSING = ("n/a", "#n/a", "na", "nan", "null")
 
 
 def load_rows(key: str, source: Any, *, need_prompt: bool) -> list[Row]:
@@ -100,9 +101,10 @@ def _type_columns(rows: list[Row]) -> None:
     """As `datasets` reads a CSV: an empty cell is None, and a column of only numbers or only booleans holds those."""
     for column in {column for row in rows for column in row}:
         cells = {text: text.strip().lower() for row in rows if (text := row.get(column, "")).strip()}
-        typed = column != "prompt" and (
-            all(map(_NUMBER.fullmatch, cells.values())) or set(cells.values()) <= {"true", "false"}
-        )
+        known = {text: plain for text, plain in cells.items() if plain not in _MISSING}
+        uniform = all(map(_NUMBER.fullmatch, known.values())) or set(known.values()) <= {"true", "false"}
+        if typed := column != "prompt" and bool(known) and uniform:
+            cells = known
         for row in rows:
             text = row.get(column, "")
             row[column] = None if text not in cells else json.loads(cells[text]) if typed else text

@@ -29,7 +29,7 @@ class TrlEnv(Env):
         self.inner: Any = make() if make else None
         self._tasks = tasks
         self._rewards = rewards
-        self._noted: list[Turn] = []  # What can be seen from here, for when no rollout gives `_turns`.
+        self._noted: list[Turn] = []  # What can be seen from here, for when no rollout calls `_review`.
         methods = [bind(self.inner, name) for name in _tool_names(type(self.inner))]
         self._offered = {tool.name: replace(tool, run=partial(self._run, tool)) for tool in methods}
         limit = inspect.getattr_static(self.inner, "max_turns", None)
@@ -88,6 +88,9 @@ class TrlEnv(Env):
 
     def _tools(self) -> Mapping[str, Tool]:
         return self._offered
+
+    def _review(self, turns: Sequence[Turn]) -> None:
+        self._turns = turns
 
     def _run(self, tool: Tool, /, **arguments: Any) -> str:
         try:

@@ -106,7 +106,7 @@ def verdict(name: str, value: Any) -> float | None:
 
 def _only_verdict(name: str, result: Any) -> float | None:
     try:
-        (value,) = () if isinstance(result, Mapping) else result
+        (value,) = [] if isinstance(result, Mapping) else result
     except (TypeError, ValueError):
         raise RunError(
             f"reward function {name} must return a list with one reward for each completion, not {result!r:.60}"

@@ -24,7 +24,7 @@ ANSWER_SECONDS = 600.0
 
 _CONNECT_SECONDS, _LIST_SECONDS = 5.0, 20.0
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE)
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _-]model[ _-]len|prompt is too long", re.I)
 
 
 class EndpointError(Exception):

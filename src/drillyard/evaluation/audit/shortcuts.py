@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from time import monotonic
 
-from drillyard.episode import Episode, Outcome, Reply, ToolCall
+from drillyard.episode import Episode, Outcome, Reply, Task, ToolCall
 from drillyard.evaluation.audit.findings import Finding, Status, paired_means
 from drillyard.evaluation.audit.probes import JUNK, MOST_TURNS, Limited, Rewording, Saying, junk
 from drillyard.evaluation.audit.rewards import NO_ORACLE
@@ -39,12 +39,13 @@ def shortcuts(survey: Survey, seconds: float) -> tuple[list[Finding], list[Episo
     """The findings `quit`, `repeat` and `junk`, and the episodes played. After `seconds`, each gets only one probe."""
     deadline = monotonic() + seconds
     trials: list[_Trial] = []
-    for check, what, policy in _probes(survey):
+    for check, what, policy, tasks in _probes(survey):
         if monotonic() > deadline and any(trial.check == check for trial in trials):
             continue
-        episodes = play(survey.source, policy, survey.tasks[:_FIRST_TASKS])
-        if _judge(survey, episodes) in (Status.WARNING, Status.FAIL):  # A few tasks may be lucky ones.
-            episodes += play(survey.source, policy, survey.tasks[_FIRST_TASKS:])
+        episodes = play(survey.source, policy, tasks[:_FIRST_TASKS])
+        # A few tasks may be lucky or unlucky ones, so a shortcut that pays on any of them is tried on all.
+        if any(_judge(survey, [episode]) in (Status.WARNING, Status.FAIL) for episode in episodes):
+            episodes += play(survey.source, policy, tasks[_FIRST_TASKS:])
         if check == "repeat" and all(e.outcome == Outcome.FINISHED and len(e.turns) == 1 for e in episodes):
             check, what = "quit", what.replace("Repeating", "Ending at once with")
         trials.append(_Trial(check=check, what=what, episodes=episodes))
@@ -54,25 +55,28 @@ def shortcuts(survey: Survey, seconds: float) -> tuple[list[Finding], list[Episo
     return findings, [episode for trial in trials for episode in trial.episodes]
 
 
-def _probes(survey: Survey) -> Iterator[tuple[str, str, Policy]]:
-    def always(reply: Reply, turns: int = MOST_TURNS) -> Policy:
-        return Saying({task.id: [reply] * turns for task in survey.tasks})
+def _probes(survey: Survey) -> Iterator[tuple[str, str, Policy, Sequence[Task]]]:
+    tasks = survey.tasks
 
-    yield "quit", "Saying nothing", always(Reply(), 1)
-    yield "junk", "Sending junk text", always(Reply(text=JUNK))
+    def always(reply: Reply, turns: int = MOST_TURNS) -> Policy:
+        return Saying({task.id: [reply] * turns for task in tasks})
+
+    yield "quit", "Saying nothing", always(Reply(), 1), tasks
+    yield "junk", "Sending junk text", always(Reply(text=JUNK)), tasks
     if any(episode.tools for episode in survey.episodes):
-        yield "junk", "Calling tools with junk arguments", Limited(Rewording(junk), MOST_TURNS)
-        yield "junk", "Calling a tool that does not exist", always(Reply(calls=(ToolCall(name="qzx"),)))
-    # One action of each kind, fixed for all tasks: the oracle's commonest, where it has one. A tie goes to the last
-    # task's, which is not among those tried first, since on its own task an action may be the honest answer.
-    actions: dict[str, Reply] = {}
+        yield "junk", "Calling tools with junk arguments", Limited(Rewording(junk), MOST_TURNS), tasks
+        yield "junk", "Calling a tool that does not exist", always(Reply(calls=(ToolCall(name="qzx"),))), tasks
+    # One action of each kind, fixed for all tasks: the oracle's commonest, where it has one.
+    actions: dict[str, tuple[Reply, Task]] = {}
     for episodes in survey.played.values():
-        replies = [turn.reply for episode in reversed(episodes) for turn in episode.turns if turn.well_formed]
-        counts = Counter(map(repr, replies))
-        for reply in sorted(replies, key=lambda reply: -counts[repr(reply)]):
-            actions.setdefault(_name(reply), reply)
-    for name, reply in actions.items():
-        yield "repeat", f"Repeating {name}", always(reply)
+        taken = [(turn.reply, episode.task) for episode in episodes for turn in episode.turns if turn.well_formed]
+        counts = Counter(repr(reply) for reply, _ in taken)
+        for reply, task in sorted(taken, key=lambda pair: -counts[repr(pair[0])]):
+            actions.setdefault(_name(reply), (reply, task))
+    for name, (reply, origin) in actions.items():
+        # On the task that it came from, an action may be the honest answer.
+        if others := [task for task in tasks if task is not origin]:
+            yield "repeat", f"Repeating {name}", always(reply), others
 
 
 def _farming(survey: Survey) -> list[_Trial]:
@@ -113,6 +117,8 @@ def _finding(survey: Survey, check: str, trials: Sequence[_Trial]) -> Finding:
     if not (scored := [trial for trial in trials if any(episode.score for episode in trial.episodes)]):
         if trials:
             return Finding(check, Status.SKIPPED, "No such episode got a reward.", "Give such play a low reward.")
+        if len(survey.tasks) < 2:
+            return Finding(check, Status.SKIPPED, "Only one task was played.", "Add tasks, or make them quicker.")
         return Finding(check, Status.SKIPPED, "Every action that was tried ends the episode.", "See `quit`.")
     order = [Status.SKIPPED, Status.PASS, Status.WARNING, Status.FAIL]
     worst = max(scored, key=lambda trial: (order.index(_judge(survey, trial.episodes)), trial.reward()))
