@@ -121,7 +121,7 @@ def _catalogue(families: list[list[Puzzle]]) -> Catalogue:
 
 
 def _held_out_functions(problems: list[Problem]) -> set[str]:
-    """A fifth of the names, by hash, so that a function is on the same side in every file. Each side gets at least one."""
+    """A fifth of the names, by hash, so a function is on the same side in every file. Neither side is empty."""
     if marked := {problem.function.casefold() for problem in problems if problem.split == "eval"}:
         return marked
     trained = {problem.function.casefold() for problem in problems if problem.split}

@@ -89,7 +89,7 @@ def mutants(suite: Suite, yardstick: Yardstick | None, bugs: int) -> Iterator[Pu
 
 
 def _failing(suite: Suite, candidates: Iterator[tuple[Edit, ...]]) -> Iterator[tuple[tuple[Edit, ...], Verdict]]:
-    """Mutants that come near the time limit are left out: they are slow to grade, and a faster machine may pass them."""
+    """Mutants that come near the time limit are left out: they grade slowly, and a faster machine may pass them."""
     hurried = replace(suite, seconds=suite.seconds / 4)
     needed = min(2, len({case.calls for case in suite.cases}))
     seen = set()

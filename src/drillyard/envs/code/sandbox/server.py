@@ -111,7 +111,7 @@ def _child(confinement: Confinement | None, seconds: float, files: list[int], co
         try:
             os.setpgid(0, 0)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            request, results = os.fdopen(files[0], "rb"), os.fdopen(files[1], "wb", buffering=0)
+            request, results = os.fdopen(files[0], "rb"), os.fdopen(files[1], "wb")
             limit(seconds)
             if confinement is not None:
                 confinement.enter()
@@ -124,6 +124,7 @@ def _child(confinement: Confinement | None, seconds: float, files: list[int], co
         sys.argv = ["solution"]
         for line in getattr(jobs, name)(**arguments):
             results.write(line.encode() + b"\n")
+            results.flush()
     finally:
         os._exit(0)
 
