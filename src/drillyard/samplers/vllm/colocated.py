@@ -92,7 +92,7 @@ class Colocated:
 
     def _start(self, settings: VllmSettings, limit: int) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         import vllm
         from vllm.platforms import current_platform
@@ -152,7 +152,8 @@ class Colocated:
 
         self._wake("weights", "kv_cache")
         params = SamplingParams(**parameters(request), detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-        self._engine.add_request(name, {"prompt_token_ids": list(request.tokens)}, params, lora_request=self._adapter)
+        (prompt,) = self._engine.renderer.render_cmpl([{"prompt_token_ids": list(request.tokens)}])
+        self._engine.add_request(name, prompt, params, lora_request=self._adapter)
 
     def _step(self) -> dict[str, Generated]:
         finished: dict[str, Generated] = {}

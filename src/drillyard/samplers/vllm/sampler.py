@@ -73,7 +73,9 @@ class VllmSampler:
             await asyncio.shield(self._syncing)  # One cancelled episode must not leave the weights half sent.
         tokens, given = await self._backend.generate(request)
         if not 0 < len(tokens) == len(given) <= request.max_tokens:
-            raise RunError(f"vLLM gave {len(tokens)} tokens and {len(given)} log-probs, for up to {request.max_tokens}.")
+            raise RunError(
+                f"vLLM gave {len(tokens)} tokens and {len(given)} log-probs, for up to {request.max_tokens}."
+            )
         usable = gives_logprobs(self._backend.logprobs_mode, request.sampling)
         logprobs = tuple(value if usable and value is not None else math.nan for value in given)
         return Completion(tokens=tuple(tokens), logprobs=logprobs, policy_version=self._model.version, exact=False)

@@ -29,7 +29,9 @@ class VllmSettings(Settings):
     mode: Literal["off", "colocate", "server"] = Field(
         "off", description="`colocate` runs vLLM in the training process. With a `url`, the default is `server`."
     )
-    gpu_memory_utilization: float = Field(0.3, gt=0, lt=1, description="Colocated: vLLM's share of the device's memory.")
+    gpu_memory_utilization: float = Field(
+        0.3, gt=0, lt=1, description="Colocated: vLLM's share of the device's memory."
+    )
     sleep: bool = Field(True, description="Colocated: give that memory back during each update.")
     engine_args: dict[str, Any] = Field({}, description="Colocated: more of vLLM's arguments, such as `enforce_eager`.")
     url: str | None = Field(None, description="The server, as `http://host:port`.")

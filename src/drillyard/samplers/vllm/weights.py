@@ -31,13 +31,18 @@ def check_sendable(model: LanguageModel) -> None:
         raise InputError(f"vLLM takes a lora.rank of at most {LARGEST_RANK}.")
     ends = model.module.get_input_embeddings(), model.module.get_output_embeddings()
     if any(hasattr(layer, "base_layer") for layer in ends):
-        raise InputError("vLLM would ignore an adapter on the embeddings or the head: leave them out of lora.target_modules.")
+        raise InputError(
+            "vLLM would ignore an adapter on the embeddings or the head: leave them out of lora.target_modules."
+        )
 
 
 def base_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
-    """All but the adapter, under a checkpoint's names and in the type that the trainer computes in. One at a time."""
+    """All but the adapter, under a checkpoint's names and in the type that the trainer computes in. One at a time.
+
+    A tied head is given under its own name too. Where vLLM packs the head for its kernels, it would keep the old one.
+    """
     stored = model.module.state_dict(keep_vars=True).keys()
-    for name, weight in (*model.module.named_parameters(), *model.module.named_buffers()):
+    for name, weight in (*model.module.named_parameters(remove_duplicate=False), *model.module.named_buffers()):
         if ".lora_" in name or name not in stored:
             continue
         values = weight.detach()
@@ -66,7 +71,7 @@ def write_base(model: LanguageModel, folder: Path) -> None:
         if size >= SHARD_BYTES:
             _save(shard, folder / f"model-{number:05}.safetensors")
             shard, size = {}, 0
-        shard[name] = weight.cpu().contiguous()
+        shard[name] = weight.to("cpu", copy=True).contiguous()
         size += weight.nbytes
     _save(shard, folder / "model-last.safetensors")
 
