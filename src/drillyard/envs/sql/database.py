@@ -61,7 +61,7 @@ class Database:
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_CELL_BYTES)
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 500)
         self._connection.set_authorizer(self._authorize)
-        self._connection.set_progress_handler(self._late, 2_000)
+        self._connection.set_progress_handler(self._late, 20_000)  # Seldom, because each call waits for the GIL.
 
     def run(self, sql: str, keep: int = MAX_ROWS, *, count: bool = True) -> Result:
         """The first `keep` rows. Without `count`, `total` stops at one more than that."""

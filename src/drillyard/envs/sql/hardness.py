@@ -5,6 +5,7 @@ The rules are those of Spider's evaluator (Yu et al., 2018). They look at the ou
 
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import sqlglot
 from sqlglot import exp
@@ -63,7 +64,7 @@ def _count(roots: list[exp.Expression | None], *kinds: type) -> int:
     return sum(isinstance(node, kinds) for node in _nodes(roots))
 
 
-def _nodes(roots: list[exp.Expression | None]) -> Iterator[exp.Expression]:
-    """Every node under `roots`. A nested query is one node."""
+def _nodes(roots: list[exp.Expression | None]) -> Iterator[Any]:
+    """Every node under `roots`. A nested query is one node. The nodes' base class varies with sqlglot's version."""
     for root in filter(None, roots):
         yield from root.walk(prune=lambda node: isinstance(node, exp.Query))
