@@ -1,26 +1,35 @@
 """A loaded model, with the two ways to run it: on a token tree, or by its own padded forward pass."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from drillyard.errors import RunError
-from drillyard.model.attention import TREE_ATTENTION, NodeStore, TreePass
+from drillyard.model.attention import TREE_ATTENTION, TreePass
+from drillyard.model.fused.adapted import AdaptedLinears
+from drillyard.model.fused.decoder import FusedDecoder
+from drillyard.model.fused.elementwise import Same
+from drillyard.model.fused.packed import PackedLinears
 from drillyard.model.head import Head
 from drillyard.model.memory import Budget, is_out_of_memory
-from drillyard.model.tree import Span, TokenTree
+from drillyard.model.tree import TokenTree
 
 T = TypeVar("T")
+
+# (tokens [nodes], positions [nodes], their attention) -> final hidden states [nodes, width].
+Decoder = Callable[[Tensor, Tensor, TreePass], Tensor]
 
 
 class LanguageModel:
     """`module` is transformers' causal model, with any LoRA layers in place. `version` counts weight changes.
 
     `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
+    `fused` and `flex` are faster ways through the tree, set once they have been seen to agree with the plain one.
     """
 
     def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget) -> None:
@@ -32,6 +41,7 @@ class LanguageModel:
         self.adapter = adapter
         self.version = 0
         self.plain_reason: str | None = None
+        self.fused = self.flex = self.sharded = False
         self._own_attention = self._attention = module.config._attn_implementation
         self.set_budget(budget)
 
@@ -60,7 +70,7 @@ class LanguageModel:
             torch.cuda.empty_cache()
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
     def prepare(self, *, tree: bool, training: bool) -> None:
         """Set the attention for the passes that follow. It must hold through their backward pass too."""
@@ -71,21 +81,38 @@ class LanguageModel:
         if self.module.training != training:
             self.module.train(training)
 
-    def hidden(
-        self, tree: TokenTree, spans: Sequence[Span], store: NodeStore | None = None, decoder: nn.Module | None = None
-    ) -> Tensor:
-        """Final hidden states [new nodes, width] of the tree's newest nodes, which `spans` list in order.
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        # FSDP reuses its buffers in the update, where tensors made in inference mode are refused.
+        with torch.no_grad() if self.sharded else torch.inference_mode(), self.autocast():
+            yield
 
-        Older nodes must be in `store`, and the new ones are added to it. `decoder` stands in for the model's own.
-        """
-        first = len(tree) - sum(span.count for span in spans)
-        output = (decoder or self.module.get_decoder())(
-            input_ids=torch.tensor([tree.tokens[first:]], device=self.device),
-            position_ids=torch.tensor([tree.positions[first:]], device=self.device),
-            use_cache=False,
-            tree_pass=TreePass(spans, first, store, self.device),
-        )
-        return output.last_hidden_state[0]
+    def inputs(self, tree: TokenTree, first: int = 0) -> tuple[Tensor, Tensor]:
+        """The tokens and positions of the nodes from `first` on."""
+        tokens, positions = torch.tensor([tree.tokens[first:], tree.positions[first:]], device=self.device)
+        return tokens, positions
+
+    def own_decoder(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass) -> Tensor:
+        """The `Decoder` made of the model's own layers."""
+        arguments = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
+        return self.module.get_decoder()(**arguments, tree_pass=tree_pass).last_hidden_state[0]
+
+    def for_sampling(self) -> tuple[Decoder, Head]:
+        """The fastest form of the weights as they are now."""
+        if not self.fused:
+            return self.own_decoder, self.head
+        head = Head(PackedLinears(Same(), [self.head.linear]), self.config)
+        return FusedDecoder(self.module.get_decoder(), PackedLinears), head
+
+    def for_training(self) -> FusedDecoder | None:
+        """It needs an adapter on every linear layer of the decoder, and nothing else to train."""
+        decoder = self.module.get_decoder()
+        if not (self.fused and self.adapter) or self.budget.checkpointing:
+            return None
+        adapted = sum(isinstance(layer, LoraLinear) for layer in decoder.layers.modules())
+        if not len(self.trainable()) == 2 * adapted == 14 * len(decoder.layers):
+            return None
+        return FusedDecoder(decoder, AdaptedLinears)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}

@@ -3,7 +3,6 @@
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from random import Random
 from typing import Any
 
 import torch
@@ -14,10 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 from drillyard.errors import InputError, describe
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.memory import choose_budget
-from drillyard.model.passes import Sample, plain_logprobs, tree_logprobs
+from drillyard.model.paths import choose_paths
 from drillyard.model.settings import ComputeSettings, LoraSettings
-
-_TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def load_tokenizer(name: str) -> Any:
@@ -60,7 +57,10 @@ def load_model(name: str, *, lora: LoraSettings | None, compute: ComputeSettings
     model = LanguageModel(
         module, adapter=adapter, dtype=dtype, budget=choose_budget(text_config, device, dtype, compute)
     )
-    model.plain_reason = 'compute.path is "plain"' if compute.path == "plain" else _why_not_tree(model)
+    if compute.path == "plain":
+        model.plain_reason = 'compute.path is "plain"'
+    else:
+        choose_paths(model)
     return model
 
 
@@ -124,22 +124,3 @@ def _add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
             return get_peft_model(module, config)  # It changes `module` in place.
         except ValueError as error:
             raise InputError(f"lora.target_modules: {describe(error):.200}") from error
-
-
-@torch.no_grad()
-def _why_not_tree(model: LanguageModel) -> str | None:
-    if others := set(getattr(model.config, "layer_types", None) or ()) - _TREE_LAYERS:
-        return f"its {', '.join(sorted(others))} layers would carry state across branches"
-    if not model.module.is_backend_compatible():
-        return "its attention cannot be replaced"
-    rng = Random(0)
-    trunk, *branches = (tuple(rng.randrange(model.config.vocab_size) for _ in range(5)) for _ in range(4))
-    samples = [Sample(tokens=trunk + branch, targets=tuple(range(1, 10))) for branch in branches]
-    try:
-        fast = tree_logprobs(model, samples, 1.0)
-    except Exception as error:
-        return f"the tree pass failed ({describe(error):.120})"
-    gap = (fast - plain_logprobs(model, samples, 1.0)).abs().mean().item()
-    if not gap < (1e-4 if model.dtype == torch.float32 else 0.15):
-        return f"the tree pass differs from its own by {gap:.2g} in log-prob"
-    return None

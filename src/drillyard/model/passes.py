@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drillyard.model.attention import BlockPass
+from drillyard.model.flex import FlexPass
+from drillyard.model.fused.frozen_head import frozen_logprobs
 from drillyard.model.head import pick_logprobs
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.tree import Span, TokenTree, shared_length
@@ -64,21 +67,21 @@ def split(samples: Sequence[Sample], budget: int, *, shared: bool) -> list[list[
 
 def tree_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:
     """Every sample's target log-probs, joined: [targets]. Each distinct token is computed once."""
-    tree, spans, nodes = TokenTree(), [], []
-    for sample in samples:
-        path: list[int] = []
+    tree, spans, paths = TokenTree(), [], [list[int]() for _ in samples]
+    for sample, path in sorted(zip(samples, paths, strict=True), key=lambda pair: pair[0].inputs):
         if count := tree.extend(path, sample.inputs):
             spans.append(Span(path=np.array(path), count=count))
-        nodes += [path[target - 1] for target in sample.targets]
+    before = [path[target - 1] for sample, path in zip(samples, paths, strict=True) for target in sample.targets]
+    nodes, tokens = torch.tensor(before, device=model.device), _target_tokens(model, samples)
+    tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, 0, None, model.device)
     model.prepare(tree=True, training=torch.is_grad_enabled())
+    if fused := model.for_training():
+        wanted, rows = nodes.unique(return_inverse=True)
+        hidden = fused(*model.inputs(tree), tree_pass, wanted) / (temperature or 1.0)
+        return frozen_logprobs(hidden, model.module.get_output_embeddings().weight, rows, tokens)
     with model.autocast():
-        return model.head.logprobs(
-            model.hidden(tree, spans),
-            torch.tensor(nodes, device=model.device),
-            _target_tokens(model, samples),
-            temperature,
-            model.budget.head_chunk,
-        )
+        hidden = model.own_decoder(*model.inputs(tree), tree_pass)
+        return model.head.logprobs(hidden, nodes, tokens, temperature, model.budget.head_chunk)
 
 
 def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:

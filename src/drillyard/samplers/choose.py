@@ -1,5 +1,6 @@
 """Picking tokens from logits, with randomness that depends only on an episode's seed and the position."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,29 +17,38 @@ _WIDTH = 256
 def choose(
     logits: Tensor, rows: Sequence[int], seeds: Sequence[int], positions: Sequence[int], sampling: Sampling
 ) -> tuple[list[int], list[float]]:
-    """A token and its log-prob for each draw `i`, from row `rows[i]` of logits [rows, vocabulary].
+    """A token and its log-prob for each draw `i`, from row `rows[i]` of logits [rows, vocabulary]."""
+    clocks = exponentials(seeds, positions, logits.shape[-1]).to(logits.device)
+    tokens, logprobs = pick(logits, torch.tensor(rows, device=logits.device), clocks, sampling)
+    require_finite(logprobs.sum().item())
+    return tokens.tolist(), logprobs.tolist()
+
+
+def pick(logits: Tensor, rows: Tensor, clocks: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """`choose` on the device, with its `exponentials` given.
 
     A draw is two exponential races: among slices of the vocabulary, then within the winner. That needs few random
     numbers and, unlike a running sum, almost never turns on the rounding that differs from one batch to another.
     """
-    index = torch.tensor(rows, device=logits.device)
     if sampling.temperature not in (0.0, 1.0):
         logits = logits / sampling.temperature
     probabilities = logits.softmax(-1)
     if sampling.temperature == 0.0:
-        tokens = logits.argmax(-1)[index]
+        tokens = logits.argmax(-1)[rows]
     else:
         kept = _truncate(probabilities, sampling)
         if padding := -kept.shape[-1] % _WIDTH:
             kept = functional.pad(kept, (0, padding))
         slices = kept.unflatten(-1, (-1, _WIDTH))
-        clocks = _exponentials(seeds, positions, _WIDTH + slices.shape[1]).to(logits.device)
-        winner = (slices.sum(-1)[index] / clocks[:, _WIDTH:]).argmax(-1)
-        tokens = winner * _WIDTH + (slices[index, winner] / clocks[:, :_WIDTH]).argmax(-1)
-    logprobs = probabilities[index, tokens.clamp(max=logits.shape[-1] - 1)].log()
-    if not logprobs.isfinite().all():
+        winner = (slices.sum(-1)[rows] / clocks[:, _WIDTH:]).argmax(-1)
+        tokens = winner * _WIDTH + (slices[rows, winner] / clocks[:, :_WIDTH]).argmax(-1)
+    tokens = tokens.clamp(max=logits.shape[-1] - 1)
+    return tokens, probabilities[rows, tokens].log()
+
+
+def require_finite(logprob: float) -> None:
+    if not math.isfinite(logprob):
         raise RunError("The model's logits are not finite. Lower the learning rate, or use a wider compute.dtype.")
-    return tokens.tolist(), logprobs.tolist()
 
 
 def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:
@@ -51,8 +61,9 @@ def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:
     return torch.zeros_like(probabilities).scatter_(-1, tokens, best)
 
 
-def _exponentials(seeds: Sequence[int], positions: Sequence[int], count: int) -> Tensor:
-    """[draws, count] unit exponentials from a counter, by the SplitMix64 finaliser."""
+def exponentials(seeds: Sequence[int], positions: Sequence[int], vocabulary: int) -> Tensor:
+    """[draws, clocks] unit exponentials from a counter, by the SplitMix64 finaliser."""
+    count = _WIDTH + math.ceil(vocabulary / _WIDTH)
     counters = (np.array(positions, dtype=np.uint64)[:, None] << np.uint64(20)) + np.arange(count, dtype=np.uint64)
     bits = _mix(_mix(np.array(seeds, dtype=np.uint64))[:, None] + counters * np.uint64(0x9E3779B97F4A7C15))
     return torch.from_numpy(-np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)).float()

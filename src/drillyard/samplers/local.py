@@ -2,19 +2,27 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 from drillyard.model.language_model import LanguageModel
 from drillyard.samplers.base import Completion, Request
+from drillyard.samplers.drafts import Drafter
 from drillyard.samplers.plain_engine import PlainEngine
 from drillyard.samplers.row import Engine, Row
 from drillyard.samplers.tree_engine import TreeEngine
 
 
 class LocalSampler:
-    """A request joins the batch at the next token. The model works on its own thread while environments step."""
+    """A request joins the batch at the next token. The model works on its own thread while environments step.
 
-    def __init__(self, model: LanguageModel) -> None:
+    By default a CPU drafts and an accelerator decodes in bursts. Neither changes what is sampled.
+    """
+
+    def __init__(self, model: LanguageModel, decoding: Literal["single", "drafts", "bursts"] | None = None) -> None:
+        decoding = decoding or ("drafts" if model.device.type == "cpu" else "bursts")
         self._model = model
+        self._drafter = Drafter() if decoding == "drafts" else None  # What it knows outlasts a weight update.
+        self._bursts = decoding == "bursts"
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="drillyard-sampler")
         self._waiting: dict[Row, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
@@ -58,7 +66,11 @@ class LocalSampler:
     def _attempt(self, rows: list[Row]) -> None:
         if self._engine is None or self._version != self._model.version:
             self._drop()
-            self._engine = TreeEngine(self._model) if self._model.plain_reason is None else PlainEngine(self._model)
+            self._engine = (
+                PlainEngine(self._model)
+                if self._model.plain_reason
+                else TreeEngine(self._model, drafter=self._drafter, bursts=self._bursts)
+            )
             self._version = self._model.version
         try:
             self._engine.advance([row for row in rows if not row.finished])

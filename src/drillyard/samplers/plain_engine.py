@@ -15,7 +15,6 @@ class PlainEngine:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
 
-    @torch.inference_mode()
     def advance(self, rows: Sequence[Row]) -> None:
         """Finish as many of the rows as the cache has room for."""
         model, module = self._model, self._model.module
@@ -43,7 +42,7 @@ class PlainEngine:
         # `generate` fills in whatever the checkpoint stores, such as a repetition penalty, so hide that from it.
         stored, module.generation_config = module.generation_config, GenerationConfig()
         try:
-            with model.autocast():
+            with model.inference():
                 module.generate(
                     input_ids=tokens,
                     attention_mask=real.long().to(model.device),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from drillyard.samplers.base import Request
+from drillyard.samplers.drafts import Guess
 
 
 class Row:
@@ -16,10 +17,19 @@ class Row:
         self.path: list[int] = []
         self.finished = False
 
+    @property
+    def room(self) -> int:
+        return self.request.max_tokens - len(self.logprobs)
+
+    def possible(self, chain: Sequence[Guess]) -> list[Guess]:
+        """The guesses up to the first that would end the turn."""
+        stop = next((place for place, guess in enumerate(chain) if guess.token in self.request.stop_ids), len(chain))
+        return list(chain[: min(stop + 1, self.room)])
+
     def append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        self.finished = token in self.request.stop_ids or len(self.logprobs) >= self.request.max_tokens
+        self.finished = token in self.request.stop_ids or self.room <= 0
 
 
 class Engine(Protocol):

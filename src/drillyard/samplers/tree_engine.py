@@ -4,64 +4,110 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import nn
 
-from drillyard.model.attention import NodeStore
-from drillyard.model.folded import can_fold, fold
+from drillyard.model.attention import BlockPass
 from drillyard.model.language_model import LanguageModel
+from drillyard.model.store import NodeStore
 from drillyard.model.tree import Span, TokenTree
+from drillyard.samplers.burst import Bursts
 from drillyard.samplers.choose import choose
+from drillyard.samplers.drafts import Drafter, Guess
 from drillyard.samplers.row import Row
+
+# On a CPU, reading the weights for a pass takes about as long as computing this many tokens.
+_PASS_COST = 14
 
 
 class TreeEngine:
-    """Holds keys, values and the final hidden state of each node, for one version of the weights."""
+    """Holds keys, values and the final hidden state of each node, for one version of the weights.
 
-    def __init__(self, model: LanguageModel) -> None:
+    With a `drafter`, a pass also computes the tokens that probably come next. With `bursts`, tokens are drawn several at
+    a time without waiting for the device.
+    """
+
+    def __init__(self, model: LanguageModel, *, drafter: Drafter | None, bursts: bool) -> None:
         self._model = model
         self._tree = TokenTree()
         self._store = NodeStore()
-        self._capacity = model.budget.cache_tokens
-        self._decoder: nn.Module | None = None
-        self._head = model.head
-        model.prepare(tree=True, training=False)
-        if can_fold(model):
-            self._decoder, self._head = fold(model)
+        self._decoder, self._head = model.for_sampling()
+        self._drafter = drafter
+        self._bursts = Bursts(model, self._decoder, self._head, self._store) if bursts else None
 
-    @torch.inference_mode()
     def advance(self, rows: Sequence[Row]) -> None:
-        if len(self._tree) + self._model.budget.tokens > self._capacity:
-            self._evict(rows)
         self._model.prepare(tree=True, training=False)
-        with self._model.autocast():
-            ready = self._compute(rows)
-            nodes, index = np.unique([row.path[-1] for row in ready], return_inverse=True)
-            logits = self._head(self._store["hidden"][nodes.tolist()])
-        seeds, positions = [row.request.seed for row in ready], [len(row.tokens) for row in ready]
-        tokens, logprobs = choose(logits, index.tolist(), seeds, positions, rows[0].request.sampling)
-        for row, token, logprob in zip(ready, tokens, logprobs, strict=True):
-            row.append(token, logprob)
+        with self._model.inference():
+            chains = self._compute(self._admit(rows))
+            if self._bursts:
+                self._bursts.run(self._tree, list(chains))
+            else:
+                self._draw(chains)
 
-    def _compute(self, rows: Sequence[Row]) -> list[Row]:
-        """Put rows' newest tokens on the tree until the budget is spent, compute them, and return those rows."""
-        first, spans, ready = len(self._tree), [], []
+    def _admit(self, rows: Sequence[Row]) -> list[Row]:
+        """The rows that the store has room for, oldest first. The first always has, however long it is."""
+        room = self._model.budget.cache_tokens
+        if len(self._tree) + sum(len(row.tokens) - len(row.path) + 1 for row in rows) <= room:
+            return list(rows)
+        # A quarter is left for them to grow into, so that this is not needed again at the next token.
+        tree, admitted = TokenTree(), list[Row]()
+        for row in rows:
+            tree.extend([], row.tokens)
+            if admitted and len(tree) > room * 3 // 4:
+                break
+            admitted.append(row)
+        if len(self._tree) + sum(len(row.tokens) - len(row.path) + 1 for row in admitted) > room:
+            self._evict(admitted, rows)
+        return admitted
+
+    def _evict(self, kept: Sequence[Row], rows: Sequence[Row]) -> None:
+        """Keep only what the `kept` rows stand on. Any other episode computes its own part again."""
+        tree, nodes, paths = TokenTree(), list[int](), {row: row.path for row in kept}
+        for row in rows:
+            old, row.path = paths.get(row, []), []
+            count = tree.extend(row.path, [self._tree.tokens[node] for node in old])
+            nodes += old[len(old) - count :]
+        self._tree = tree
+        self._store.move(nodes, 0)
+
+    def _compute(self, rows: Sequence[Row]) -> dict[Row, list[Guess]]:
+        """Put rows' newest tokens and drafts on the tree until the budget is spent, and compute them."""
+        tree, first, spans, chains = self._tree, len(self._tree), [], {}
+        # A right guess saves its row's share of a pass; a wrong one wastes a token.
+        distinct = len({(row.path[-1] if row.path else None, row.tokens[-1]) for row in rows})
+        least_chance = distinct / (distinct + _PASS_COST)
         for row in sorted(rows, key=lambda row: row.tokens):
-            if count := self._tree.extend(row.path, row.tokens[len(row.path) :]):
+            known = len(row.path)
+            count = tree.extend(row.path, row.tokens[known:])
+            chains[row] = []
+            if self._drafter:
+                self._drafter.learn(row.tokens, max(len(row.tokens) - count, known + bool(row.logprobs)))
+                chains[row] = row.possible(self._drafter.guess(row.tokens, least_chance))
+                count += tree.extend(row.path, [guess.token for guess in chains[row][:-1]])
+            if count:
                 spans.append(Span(path=np.array(row.path), count=count))
-            ready.append(row)
-            if len(self._tree) - first >= self._model.budget.tokens:
+            if len(tree) - first >= self._model.budget.tokens:
                 break
         if spans:
-            self._store.write("hidden", first, self._model.hidden(self._tree, spans, self._store, self._decoder))
-        return ready
+            self._store.reserve(len(tree))
+            tree_pass = BlockPass(spans, first, self._store, self._model.device)
+            self._store.write("hidden", first, self._decoder(*self._model.inputs(tree, first), tree_pass))
+        return chains
 
-    def _evict(self, rows: Sequence[Row]) -> None:
-        """Keep only what these rows stand on. An episode that is between turns computes its own part again."""
-        tree, kept = TokenTree(), []
-        for row in rows:
-            old, row.path = row.path, []
-            count = tree.extend(row.path, [self._tree.tokens[node] for node in old])
-            kept += old[len(old) - count :]
-        self._tree = tree
-        self._store.keep(kept)
-        self._capacity = max(self._capacity, 2 * (len(tree) + self._model.budget.tokens))
+    def _draw(self, chains: dict[Row, list[Guess]]) -> None:
+        """Draw after each row's last token and each of its drafts, and keep draws up to the first that was not drafted."""
+        draws = [(row, length) for row in chains for length in range(len(row.tokens), len(row.path) + 1)]
+        nodes, index = np.unique([row.path[length - 1] for row, length in draws], return_inverse=True)
+        logits = self._head(self._store["hidden"][nodes.tolist()])
+        seeds, positions = [row.request.seed for row, _ in draws], [length for _, length in draws]
+        drawn = choose(logits, index.tolist(), seeds, positions, draws[0][0].request.sampling)
+        guesses, seen = {row: iter(chain) for row, chain in chains.items()}, set()
+        for (row, length), token, logprob in zip(draws, *drawn, strict=True):
+            if length > len(row.path):
+                continue
+            row.append(token, logprob)
+            guess = next(guesses[row], None)
+            if self._drafter and guess and (row.path[length - 1], token) not in seen:
+                seen.add((row.path[length - 1], token))
+                self._drafter.score(guess, token)
+                self._drafter.learn(row.tokens, length)
+            if guess is None or guess.token != token:
+                del row.path[length:]

@@ -1,0 +1,10 @@
+"""Large tensors that are cheap to touch for the first time."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def empty(*shape: int) -> Tensor:
+    """fp32 on the CPU. NumPy asks Linux for huge pages and torch does not, and faults on small ones cost a fifth of a pass."""
+    return torch.from_numpy(np.empty(shape, dtype=np.float32))
