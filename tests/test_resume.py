@@ -32,6 +32,7 @@ def outcome(path):
     """Everything that a run produced, but for timings and rounding in the sampler."""
     run = RunFolder(Path(path))
     loose = ("seconds", "sampling_seconds", "entropy", "logprob_gap", "logprob_gap_max")
+    loose += ("ratio_min", "ratio_mean", "ratio_max")
     rows = [{k: v for k, v in row.items() if k not in loose} for row in (*run.metrics(), *run.interim(), *run.stages())]
     episodes = [list(run.episodes(stage["name"], split)) for stage in run.stages() for split in ("train", "eval")]
     return rows, episodes, {name: weight.tolist() for name, weight in read_weights(run.checkpoint()).items()}

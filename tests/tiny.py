@@ -41,9 +41,13 @@ def save_tiny(folder, family="llama", template="smollm2", **config):
     return str(folder)
 
 
-def load(folder, rank=4, **compute):
+def load(folder, rank=4, target_modules=None, **compute):
     """With an adapter that already does something: a new one adds zero."""
-    model = load_model(folder, lora=LoraSettings(rank=rank), compute=ComputeSettings(**{"device": "cpu"} | compute))
+    model = load_model(
+        folder,
+        lora=LoraSettings(rank=rank, target_modules=target_modules),
+        compute=ComputeSettings(**{"device": "cpu"} | compute),
+    )
     if rank:
         generator = torch.Generator().manual_seed(1)
         model.restore({name: 0.1 * torch.randn(w.shape, generator=generator) for name, w in model.snapshot().items()})

@@ -6,6 +6,7 @@ from typing import Any
 
 from drillyard.chat.format import ChatFormat
 from drillyard.chat.probe import episode_tokens
+from drillyard.cluster import ALONE, Cluster
 from drillyard.model.embeddings import repair_untrained
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.load import load_model, load_tokenizer, stop_ids
@@ -33,7 +34,9 @@ class Agent:
     repaired: list[str]
 
     @classmethod
-    def load(cls, recipe: Recipe, *, trainable: bool, run: RunFolder | None = None) -> "Agent":
+    def load(
+        cls, recipe: Recipe, *, trainable: bool, run: RunFolder | None = None, cluster: Cluster = ALONE
+    ) -> "Agent":
         """What `run` has stored of its starting model and its chat template stands in for the recipe's own."""
         name = str(run.start.resolve()) if run is not None and run.start.exists() else recipe.model
         template = run.template() if run is not None else None
@@ -41,7 +44,8 @@ class Agent:
             template = read_text(Path(recipe.chat_template))
         check_setup(recipe.vllm)
         tokenizer = load_tokenizer(name)
-        model = load_model(name, lora=recipe.lora if trainable else None, compute=recipe.compute, seed=recipe.seed)
+        lora = recipe.lora if trainable else None
+        model = load_model(name, lora=lora, compute=recipe.compute, seed=recipe.seed, cluster=cluster)
         chat = ChatFormat(
             tokenizer,
             stop_ids=stop_ids(model),
@@ -94,6 +98,8 @@ class Agent:
         notes = [f"{self.recipe.model} on {model.device}, {str(model.dtype).removeprefix('torch.')}."]
         if isinstance(self.sampler, VllmSampler):
             notes += self.sampler.notes
+        if model.cluster.size > 1:
+            notes.append(f"{model.cluster.size} processes{', each with a slice of the model' * model.sharded}.")
         if model.plain_reason:
             notes.append(f"This model takes the plain path, which is slower: {model.plain_reason}.")
         if self.repaired:

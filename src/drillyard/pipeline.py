@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from drillyard.cluster import Cluster, join_cluster
 from drillyard.errors import InputError, RunError
 from drillyard.preflight import Inputs, check_inputs
 from drillyard.recipe import Recipe, load_recipe
@@ -54,51 +56,64 @@ def run_recipe(
     folder = RunFolder(Path("runs", name) if out is None else Path(out).expanduser())
     if not (recipe.warmup.steps or recipe.grpo_phases() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
-    _check_folder(folder, recipe)
-    if recipe.checkpoint.copy_to:
-        _check_copy(RunFolder(Path(recipe.checkpoint.copy_to).expanduser()), folder, recipe)
-    observer = Observer(folder, recipe.report_to, callbacks)
+    cluster = join_cluster(recipe.compute.device)
+    cluster.on_main(lambda: _check_folders(folder, recipe))
+    observer = Observer(folder, recipe.report_to, callbacks) if cluster.rank == 0 else None
     inputs = check_inputs(recipe)
-    with folder.locked():
+    with ExitStack() as held:
+        cluster.on_main(lambda: held.enter_context(folder.locked()))
         try:
-            _run(recipe, inputs, folder, observer)
+            _run(recipe, inputs, folder, observer, cluster)
         except OSError as error:
             raise RunError(f"Cannot write to {folder.path}: {error}. Its last checkpoint is whole.") from error
-    return Run(folder=folder.path, summary=folder.summary())
+    return Run(folder=folder.path, summary=cluster.on_main(folder.summary))
 
 
-def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer) -> None:
+def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer | None, cluster: Cluster) -> None:
     # Imported only now, so that bad input is refused before torch loads.
     from drillyard.agent import Agent
+    from drillyard.scribe import Scribe
     from drillyard.training_run import TrainingRun
 
-    resuming, earlier = _check_folder(folder, recipe), RunFolder(Path(recipe.model))
-    template = read_text(Path(recipe.chat_template)) if recipe.chat_template and not resuming else None
-    if not resuming and earlier.exists():
-        if earlier.path.resolve() == folder.path.resolve():
-            raise InputError(f"A run cannot start from its own folder, {folder.path}. Give another --out.")
-        # A merged copy, so that this run does not depend on what becomes of the earlier one.
-        first = Agent.from_run(earlier)
-        folder.create(recipe.to_toml(), template)
-        with new_folder(folder.start) as start:
-            first.save(start, merge=True)
-        del first
-    agent = Agent.load(recipe, trainable=True, run=folder if resuming or earlier.exists() else None)
-    for note in agent.notes():
-        observer.terminal.note(note)
-    run = TrainingRun(agent, inputs, folder, observer)
-    if not (resuming or earlier.exists()):
-        folder.create(recipe.to_toml(), template)
+    created = cluster.on_main(lambda: _check_folder(folder, recipe) or _start_from_earlier(folder, recipe))
+    agent = Agent.load(recipe, trainable=True, run=folder if created else None, cluster=cluster)
     try:
-        with observer:
+        run = TrainingRun(agent, inputs, observer and Scribe(folder, recipe.checkpoint, observer))
+        if observer:
+            for note in agent.notes():
+                observer.terminal.note(note)
+            if not created:
+                _create(folder, recipe)
+        with observer or nullcontext():
             run.finish()
     finally:
         agent.sampler.release()
 
 
-def _check_copy(copy: RunFolder, folder: RunFolder, recipe: Recipe) -> None:
+def _create(folder: RunFolder, recipe: Recipe) -> None:
+    folder.create(recipe.to_toml(), read_text(Path(recipe.chat_template)) if recipe.chat_template else None)
+
+
+def _start_from_earlier(folder: RunFolder, recipe: Recipe) -> bool:
+    """If the model is a run, begin with a merged copy, so that this run does not depend on what becomes of that one."""
+    from drillyard.agent import Agent
+
+    if not (earlier := RunFolder(Path(recipe.model))).exists():
+        return False
+    if earlier.path.resolve() == folder.path.resolve():
+        raise InputError(f"A run cannot start from its own folder, {folder.path}. Give another --out.")
+    first = Agent.from_run(earlier)
+    _create(folder, recipe)
+    with new_folder(folder.start) as start:
+        first.save(start, merge=True)
+    return True
+
+
+def _check_folders(folder: RunFolder, recipe: Recipe) -> None:
+    _check_folder(folder, recipe)
+    copy = RunFolder(Path(recipe.checkpoint.copy_to or folder.path).expanduser())
     if copy.path.resolve() == folder.path.resolve():
-        return  # The copy itself is being resumed.
+        return  # There is no copy, or it is the copy that is being resumed.
     if _check_folder(copy, recipe) and copy.checkpoints.all() and not folder.checkpoints.all():
         raise InputError(
             f"checkpoint.copy_to, {copy.path}, holds this run already. Resume it there, with --out {copy.path}."

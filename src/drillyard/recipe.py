@@ -29,6 +29,7 @@ _FREE_KEYS = (
     "check",
     "checkpoint.",
     "compute.device",
+    "compute.fsdp",
     "compute.gradient_checkpointing",
     "compute.head_chunk",
     "compute.path",

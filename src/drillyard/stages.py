@@ -6,12 +6,13 @@ from functools import partial
 from typing import Literal
 
 from drillyard.agent import Agent
+from drillyard.policies.base import Policy
 from drillyard.preflight import Inputs
 from drillyard.recipe import Phase
-from drillyard.rollout import Rollout
 from drillyard.seeds import derive
 from drillyard.sources import Source
 from drillyard.training.grpo import Grpo
+from drillyard.training.shared import SharedRollout
 from drillyard.training.stage import Stage
 from drillyard.training.warmup import Lessons, Warmup, played_lessons, written_lessons
 
@@ -38,20 +39,23 @@ def plan_stages(agent: Agent, inputs: Inputs) -> list[Plan]:
     ]
 
 
+def shared_rollout(agent: Agent, source: Source, policy: Policy, max_turns: int | None) -> SharedRollout:
+    concurrency = agent.recipe.concurrency
+    return SharedRollout(
+        make_env=source.make_env, policy=policy, max_turns=max_turns, concurrency=concurrency, model=agent.model
+    )
+
+
 def _lessons(agent: Agent, inputs: Inputs) -> Lessons:
     recipe, source = agent.recipe, inputs.source
     limit, seed = agent.episode_limit(recipe.grpo), derive(recipe.seed, "warmup")
     if inputs.teacher is None:
         return written_lessons(inputs.demonstrations, agent.chat, recipe.warmup, limit, seed)
-    teacher = Rollout(
-        make_env=source.make_env, policy=inputs.teacher, max_turns=recipe.grpo.max_turns, concurrency=recipe.concurrency
-    )
+    teacher = shared_rollout(agent, source, inputs.teacher, recipe.grpo.max_turns)
     return played_lessons(teacher, source.tasks("train"), agent.chat, recipe.warmup, limit, seed)
 
 
 def _grpo(agent: Agent, source: Source, phase: Phase) -> Grpo:
     recipe = agent.recipe
-    rollout = Rollout(
-        make_env=source.make_env, policy=agent.policy(phase), max_turns=phase.max_turns, concurrency=recipe.concurrency
-    )
+    rollout = shared_rollout(agent, source, agent.policy(phase), phase.max_turns)
     return Grpo(agent.model, rollout, source.tasks("train"), phase, derive(recipe.seed, phase.name))

@@ -1,12 +1,17 @@
 from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from drillyard.model.flex import FlexPass
 from drillyard.model.passes import Sample, passes, plain_logprobs, split, tree_logprobs
+from drillyard.model.tree import Span, TokenTree
 from tests.tiny import FAMILIES, load, relative, save_tiny, take_gradient
+
+NAMES = ("q", "k", "v", "o", "gate", "up", "down")
 
 
 def random_tree(seed, count=9, longest=40):
@@ -42,12 +47,38 @@ def assert_passes_agree(model, samples, temperature=1.0):
 def test_tree_and_plain_agree_on_loss_and_gradients(tiny, family, rank, checkpointing):
     model = load(tiny(family), rank, gradient_checkpointing=checkpointing, head_chunk=7)
     assert model.plain_reason is None
+    model.fused = False
     layer, runs = model.module.get_decoder().layers[0], []
     layer.mlp.register_forward_pre_hook(lambda *_: runs.append(1))
     for seed in range(3):
         assert_passes_agree(model, random_tree(seed), temperature=(1.0, 0.7, 1.3)[seed])
     assert_passes_agree(model, random_tree(3, count=4, longest=450))
     assert len(runs) == (16 if checkpointing else 8)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family):
+    model, generator = load(tiny(family)), torch.Generator().manual_seed(2)
+    for weight in model.module.parameters():  # Norms start at 1 and biases at 0, which would hide a slip in either.
+        if weight.ndim == 1:
+            weight += 0.3 * torch.randn(weight.shape, generator=generator)
+    assert model.for_training() is not None
+    for seed in range(3):
+        assert_passes_agree(model, random_tree(seed), temperature=(1.0, 0.7, 1.3)[seed])
+    assert_passes_agree(model, random_tree(3, count=4, longest=450))
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], [f"{name}_proj" for name in NAMES] + ["lm_head"]])
+def test_an_adapter_on_other_layers_trains_in_the_models_own(tiny, targets):
+    model = load(tiny(), target_modules=targets)
+    assert model.for_training() is None
+    assert_passes_agree(model, random_tree(0))
+
+
+def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch):
+    monkeypatch.setattr("drillyard.model.fused.decoder.SwiGlu.forward", lambda _, both: both.chunk(2, 1)[0])
+    with pytest.warns(UserWarning, match="fused pass differs"):
+        assert not load(tiny()).fused
 
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"llama", "qwen2", "qwen3", "lfm2"}))
@@ -89,6 +120,8 @@ def test_full_logits_never_exist_forward_or_backward(tmp_path):
 
     model, kept = load(save_tiny(tmp_path, vocab_size=vocabulary), head_chunk=chunk), []
 
+    model.fused = False
+
     def keep(tensor):
         kept.append(tensor.shape)
         return tensor
@@ -99,6 +132,38 @@ def test_full_logits_never_exist_forward_or_backward(tmp_path):
         logprobs.sum().backward()
     assert len(logprobs) > 10 * chunk and max(rows) == chunk
     assert kept and not any(vocabulary in shape for shape in kept)
+
+
+def test_the_frozen_head_sweeps_the_vocabulary_in_tiles(tmp_path):
+    model = load(save_tiny(tmp_path, vocab_size=5003))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        tree_logprobs(model, random_tree(0), 1.0).sum().backward()
+    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if 5003 in shape}
+    assert shapes == {(5003, 32)}
+    model.module.zero_grad()
+    assert_passes_agree(model, random_tree(0))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_flex_attention_sees_what_the_models_own_does(tiny, family):
+    # Forward only, which is all that torch has on a CPU. tests/test_gpu.py has the gradient.
+    model, samples = load(tiny(family)), random_tree(3, count=7, longest=150)
+    model.flex = True
+    with torch.no_grad():
+        assert (tree_logprobs(model, samples, 1.0) - plain_logprobs(model, samples, 1.0)).abs().max() < 1e-4
+
+
+def test_flex_attention_skips_no_tile_that_it_needs():
+    # Uncompiled, it ignores which tiles are listed, so the test above cannot tell.
+    tree, spans, paths = TokenTree(), [], []
+    for tokens in sorted(sample.inputs for sample in random_tree(5, count=12, longest=300)):
+        paths.append([])
+        if count := tree.extend(paths[-1], tokens):
+            spans.append(Span(path=np.array(paths[-1]), count=count))
+    needed = {(node // 128, key // 128) for path in paths for node in path for key in path if key <= node}
+    listed = FlexPass(spans, torch.device("cpu"))._mask(None).to_dense()[0, 0]
+    assert needed == set(map(tuple, listed.nonzero().tolist())) and len(needed) < listed.numel() / 3
 
 
 def test_each_distinct_token_is_computed_once(tiny):

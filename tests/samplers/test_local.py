@@ -21,13 +21,13 @@ from tests.tiny import FAMILIES, load, save_tiny
 STOPS = frozenset(range(20))
 
 
-def converse(sampler, seeds, sampling=Sampling(), turns=3):  # noqa: B008
+def converse(sampler, seeds, sampling=Sampling(), turns=3, length=8, stops=STOPS):  # noqa: B008
     """For each seed, (sample, sampler's log-probs) of a conversation with a shared opening and one of two tasks."""
 
     async def one(seed):
         tokens, targets, logprobs = list(range(30, 60)) + [70 + seed % 2] * 6, [], []
         for turn in range(turns):
-            request = Request(tokens=tokens, max_tokens=8, stop_ids=STOPS, seed=seed, sampling=sampling)
+            request = Request(tokens=tokens, max_tokens=length, stop_ids=stops, seed=seed, sampling=sampling)
             completion = await sampler.sample(request)
             targets += range(len(tokens), len(tokens) + len(completion.tokens))
             logprobs += completion.logprobs
@@ -39,6 +39,18 @@ def converse(sampler, seeds, sampling=Sampling(), turns=3):  # noqa: B008
         return await asyncio.gather(*map(one, seeds))
 
     return wait_for(together())
+
+
+def watch_passes(monkeypatch, measure=lambda tree, first: len(tree) - first):
+    """A list that gets a figure for each pass of the sampler: by default, the number of tokens in it."""
+    seen, inputs = [], LanguageModel.inputs
+
+    def watching(model, tree, first=0):
+        seen.append(measure(tree, first))
+        return inputs(model, tree, first)
+
+    monkeypatch.setattr(LanguageModel, "inputs", watching)
+    return seen
 
 
 def samples_of(played):
@@ -61,32 +73,46 @@ def test_both_engines_sample_the_same_tokens_with_the_models_own_log_probs(tiny,
     assert gap(model, played, 0.8) < 1e-4 and gap(model, twin, 0.8) < 1e-4
 
 
-def test_the_folded_copy_samples_as_the_model_itself_does(tiny, monkeypatch):
-    model = load(tiny())
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_the_folded_copy_samples_as_the_model_itself_does(tiny, monkeypatch, family, packed):
+    if not packed:
+        monkeypatch.setattr("drillyard.model.fused.packed.can_pack", lambda: False)
+    model = load(tiny(family))
+    assert model.fused
     folded = converse(LocalSampler(model), range(4))
-    monkeypatch.setattr("drillyard.samplers.tree_engine.can_fold", lambda _: False)
+    model.fused = False
     assert samples_of(converse(LocalSampler(model), range(4))) == samples_of(folded)
+    assert gap(model, folded) < 1e-4
 
 
-def test_batching_and_memory_do_not_change_an_episode(tiny):
+@pytest.mark.parametrize("decoding", ["single", "drafts", "bursts"])
+def test_batching_and_memory_do_not_change_an_episode(tiny, decoding):
     model = load(tiny())
-    together = converse(LocalSampler(model), range(12))
-    alone = [converse(LocalSampler(model), [seed])[0] for seed in range(12)]
-    model.set_budget(replace(model.budget, tokens=5, cache_tokens=16))
-    squeezed = converse(LocalSampler(model), range(12))
-    assert samples_of(together) == samples_of(alone) == samples_of(squeezed)
-    assert gap(model, squeezed) < 1e-4
+    together = converse(LocalSampler(model, decoding), range(12))
+    alone = [converse(LocalSampler(model, "single"), [seed])[0] for seed in range(12)]
+    assert samples_of(together) == samples_of(alone)
+    for room in (16, 130):
+        model.set_budget(replace(model.budget, tokens=5, cache_tokens=room))
+        squeezed = converse(LocalSampler(model, decoding), range(12))
+        assert samples_of(squeezed) == samples_of(alone) and gap(model, squeezed) < 1e-4
+
+
+def test_episodes_wait_for_room_in_the_store(tiny, monkeypatch):
+    model = load(tiny())
+    sizes = watch_passes(monkeypatch, lambda tree, first: len(tree))
+    converse(LocalSampler(model, "single"), range(24))
+    assert max(sizes) > 600
+    sizes.clear()
+    model.set_budget(replace(model.budget, cache_tokens=200))
+    converse(LocalSampler(model, "single"), range(24))
+    assert max(sizes) <= 200
 
 
 def test_each_distinct_token_is_computed_once_across_turns_and_groups(tiny, monkeypatch):
-    model, computed, hidden = load(tiny()), [], LanguageModel.hidden
-
-    def counting(*args, **kwargs):
-        computed.append(len(states := hidden(*args, **kwargs)))
-        return states
-
-    monkeypatch.setattr(LanguageModel, "hidden", counting)
-    samples = samples_of(converse(LocalSampler(model), range(8), Sampling(top_k=2)))
+    model = load(tiny())
+    computed = watch_passes(monkeypatch)
+    samples = samples_of(converse(LocalSampler(model, "single"), range(8), Sampling(top_k=2)))
     assert sum(computed) == len({sample.inputs[: end + 1] for sample in samples for end in range(len(sample.inputs))})
 
 

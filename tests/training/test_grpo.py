@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from random import Random
 from statistics import fmean
@@ -8,11 +9,12 @@ import torch
 from drillyard import Task
 from drillyard.agent import Agent
 from drillyard.episode import Episode, Group, Outcome, Reply, Score, Turn
+from drillyard.model.passes import plain_logprobs
 from drillyard.recipe import load_recipe
 from drillyard.rollout import Rollout
 from drillyard.runs.records import figures
 from drillyard.training import advantages
-from drillyard.training.grpo import Grpo
+from drillyard.training.grpo import Grpo, sample_of
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import GrpoSettings
 from drillyard.training.stage import Batch
@@ -130,3 +132,28 @@ def test_the_learning_rate_rises_and_then_falls(tiny):
     settings = GrpoSettings(steps=6, warmup_steps=2, learning_rate=3.0, lr_scheduler_type="linear")
     optimizer = Optimizer(load(tiny()), settings, default_rate=1.0)
     assert [optimizer.learning_rate(step) for step in range(1, 7)] == [1, 2, 3, 2.25, 1.5, 0.75]
+
+
+def test_an_inexact_samplers_mismatch_is_corrected_and_logged(tiny):
+    model, episodes = load(tiny()), [episode(4, 1), episode(5, 0)]
+    with torch.no_grad():
+        own = [plain_logprobs(model, [sample_of(each)], 1.0) for each in episodes]
+
+    def gradient(shift, **settings):
+        """With a sampler whose log-probs are this far below the trainer's."""
+        turns = [
+            replace(each.turns[0], exact=False, sampler_logprobs=tuple((logprobs - shift).tolist()))
+            for each, logprobs in zip(episodes, own, strict=True)
+        ]
+        batch = batch_of([replace(each, turns=(turn,)) for each, turn in zip(episodes, turns, strict=True)])
+        assert figures(batch.episodes)["entropy"] is None or figures(batch.episodes)["entropy"] > 0
+        return step_gradient(model, batch, **settings)
+
+    plain, _ = step_gradient(model, batch_of(episodes))
+    doubled, metrics = gradient(math.log(2))
+    assert relative(doubled, 2 * plain) < 1e-4
+    assert [metrics[f"ratio_{which}"] for which in ("min", "mean", "max")] == pytest.approx([2, 2, 2], rel=1e-4)
+    assert relative(gradient(5.0)[0], 3 * plain) < 1e-4
+    assert relative(gradient(5.0, vllm_importance_sampling_correction=False)[0], plain) < 1e-6
+    unknown, metrics = gradient(math.nan)
+    assert relative(unknown, plain) < 1e-6 and metrics["logprob_gap"] is None

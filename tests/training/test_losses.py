@@ -36,23 +36,25 @@ def trl_trainer(tiny, tmp_path_factory):
 def random_batch(off_policy):
     """Six episodes of different lengths, with tool results in the middle and one masked altogether."""
     generator = torch.Generator().manual_seed(0)
-    logprobs, old, reference = -2 + 0.5 * torch.randn(3, 6, LENGTH, generator=generator)
+    logprobs, old, reference, sampler = -2 + 0.5 * torch.randn(4, 6, LENGTH, generator=generator)
     old += torch.linspace(-0.6, 0.6, 6)[:, None]
+    sampler[0, 3] = torch.nan
     completion = torch.arange(LENGTH) < torch.tensor([[12], [1], [7], [0], [9], [3]])
     own = (torch.arange(LENGTH) % 5 != 2).expand(6, -1)
     advantages = torch.tensor([-1.2, 0.7, 0.0, 2.0, 1.1, -0.4])
     return SimpleNamespace(**locals() | {"logprobs": logprobs.requires_grad_(), "old": old if off_policy else None})
 
 
-def our_loss(batch, settings):
+def our_loss(batch, settings, vllm):
     masks = batch.completion & batch.own
     old = batch.logprobs.detach() if batch.old is None else batch.old
     total = 0.0
     for row, weight in enumerate(episode_weights(masks.sum(-1).tolist(), settings)):
         if (mask := masks[row]).any():
             reference = batch.reference[row][mask] if settings.beta else None
+            sampler = batch.sampler[row][mask] if vllm else None
             losses = token_losses(
-                batch.logprobs[row][mask], old[row][mask], reference, batch.advantages[row].item(), settings
+                batch.logprobs[row][mask], old[row][mask], reference, batch.advantages[row].item(), settings, sampler
             )
             total += weight * losses.sum()
     return total
@@ -73,7 +75,8 @@ def test_loss_and_gradient_match_trls(trl_trainer, loss_type, settings):
     if loss_type == "cispo":
         settings["epsilon_high"] = 1 + settings.get("epsilon_high", 0.2)
     trainer = trl_trainer(**settings)
-    for off_policy in (False, True):
+    trainer.vllm_importance_sampling_mode = "token_truncate"
+    for off_policy, trainer.use_vllm in ((False, False), (True, False), (True, True)):
         batch = random_batch(off_policy)
         trainer.given = batch.logprobs
         inputs = defaultdict(
@@ -83,11 +86,13 @@ def test_loss_and_gradient_match_trls(trl_trainer, loss_type, settings):
             tool_mask=batch.own.long(),
             advantages=batch.advantages,
             old_per_token_logps=batch.old,
+            sampling_per_token_logps=batch.sampler,
+            sampling_mask=None,
             ref_per_token_logps=batch.reference,
             num_items_in_batch=(batch.completion & batch.own).sum(),
         )
         theirs = trainer.compute_loss(trainer.model, inputs)
-        ours = our_loss(batch, GrpoSettings(max_turn_tokens=LENGTH, **settings))
+        ours = our_loss(batch, GrpoSettings(max_turn_tokens=LENGTH, **settings), trainer.use_vllm)
         assert ours.item() == pytest.approx(theirs.item(), rel=1e-5, abs=1e-7)
         wanted, found = (torch.autograd.grad(loss, batch.logprobs)[0] for loss in (theirs, ours))
         assert wanted.abs().max() > 1e-3

@@ -22,14 +22,14 @@ def change_from_one_update(model, loss=lambda _, logprobs: -logprobs.mean()):
 
 def allow_only(monkeypatch, nodes):
     """Make any pass of more nodes than this run out of memory, as the allocator reports it."""
-    hidden = LanguageModel.hidden
+    inputs = LanguageModel.inputs
 
-    def limited(model, tree, spans, *rest):
-        if sum(span.count for span in spans) > nodes:
+    def limited(model, tree):
+        if len(tree) > nodes:
             torch.empty(1 << 60, dtype=torch.uint8)
-        return hidden(model, tree, spans, *rest)
+        return inputs(model, tree)
 
-    monkeypatch.setattr(LanguageModel, "hidden", limited)
+    monkeypatch.setattr(LanguageModel, "inputs", limited)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -58,15 +58,15 @@ def test_out_of_memory_halves_the_budget_and_gives_the_same_update(tiny, monkeyp
 
 def test_out_of_memory_while_sampling_gives_the_same_episodes(tiny, monkeypatch):
     model = load(tiny())
-    wanted, hidden, calls = converse(LocalSampler(model), range(6)), LanguageModel.hidden, []
+    wanted, inputs, calls = converse(LocalSampler(model), range(6)), LanguageModel.inputs, []
 
     def fails_twice(*args):
         calls.append(1)
         if len(calls) in (5, 12):
             raise torch.OutOfMemoryError
-        return hidden(*args)
+        return inputs(*args)
 
-    monkeypatch.setattr(LanguageModel, "hidden", fails_twice)
+    monkeypatch.setattr(LanguageModel, "inputs", fails_twice)
     assert samples_of(converse(LocalSampler(model), range(6))) == samples_of(wanted)
 
 

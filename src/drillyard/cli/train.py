@@ -1,3 +1,4 @@
+import os
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +27,8 @@ def command(
         run = run_recipe(recipe, parse_assignments(assignments or []), out)
     except Terminated:
         raise typer.Exit(128 + signal.SIGTERM) from None
+    if int(os.environ.get("RANK", 0)):  # Of several processes, only the first speaks.
+        return
     folder, terminal = RunFolder(run.folder), Terminal(stderr=False)
     history = History.read(folder)
     terminal.note("\nOn held-out tasks, with 95% intervals:")

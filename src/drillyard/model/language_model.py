@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from drillyard.cluster import Cluster
 from drillyard.errors import RunError
 from drillyard.model.attention import TREE_ATTENTION, TreePass
 from drillyard.model.fused.adapted import AdaptedLinears
@@ -17,6 +18,7 @@ from drillyard.model.fused.elementwise import Same
 from drillyard.model.fused.packed import PackedLinears
 from drillyard.model.head import Head
 from drillyard.model.memory import Budget, is_out_of_memory
+from drillyard.model.sharding import is_sliced, joined, sliced_like
 from drillyard.model.tree import TokenTree
 
 T = TypeVar("T")
@@ -32,7 +34,7 @@ class LanguageModel:
     `fused` and `flex` are faster ways through the tree, set once they have been seen to agree with the plain one.
     """
 
-    def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget) -> None:
+    def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget, cluster: Cluster) -> None:
         self.module = module
         self.config = module.config.get_text_config()
         self.device: torch.device = module.device
@@ -41,7 +43,12 @@ class LanguageModel:
         self.adapter = adapter
         self.version = 0
         self.plain_reason: str | None = None
-        self.fused = self.flex = self.sharded = False
+        self.fused = self.flex = False
+        self.cluster = cluster
+        self.sharded = any(map(is_sliced, module.parameters()))
+        self._idle = False
+        if self.sharded:
+            module.get_decoder().register_forward_pre_hook(self._call_others, prepend=True)
         self._own_attention = self._attention = module.config._attn_implementation
         self.set_budget(budget)
 
@@ -60,6 +67,8 @@ class LanguageModel:
                 if not is_out_of_memory(error):
                     raise
             # Outside `except`, whose traceback holds the tensors of the failed attempt.
+            if self.sharded:  # The other processes are in the middle of this pass.
+                raise RunError("Out of memory. With compute.fsdp, lower compute.token_budget and resume.")
             if (smaller := self.budget.halved()) is None:
                 raise RunError(
                     "Out of memory with one episode at a time. Lower grpo.max_episode_tokens or concurrency, "
@@ -83,9 +92,27 @@ class LanguageModel:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
+        """For sampling, on any thread."""
+        device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
         # FSDP reuses its buffers in the update, where tensors made in inference mode are refused.
-        with torch.no_grad() if self.sharded else torch.inference_mode(), self.autocast():
+        with torch.no_grad() if self.sharded else torch.inference_mode(), self.autocast(), device:
             yield
+
+    def catch_up(self) -> None:
+        """A sharded pass needs every process. One whose own are done makes empty ones until all are done."""
+        while self.sharded and self.cluster.anyone(False):
+            self.prepare(tree=False, training=torch.is_grad_enabled())
+            self._idle = True
+            with self.autocast():
+                tokens = torch.zeros((1, 1), dtype=torch.long, device=self.device)
+                hidden = self.module.get_decoder()(input_ids=tokens, use_cache=False).last_hidden_state
+            self._idle = False
+            if hidden.requires_grad:
+                hidden.backward(torch.zeros_like(hidden))
+
+    def _call_others(self, *_: object) -> None:
+        if not self._idle:
+            self.cluster.anyone(True)
 
     def inputs(self, tree: TokenTree, first: int = 0) -> tuple[Tensor, Tensor]:
         """The tokens and positions of the nodes from `first` on."""
@@ -117,9 +144,13 @@ class LanguageModel:
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
+    def trains_slices(self) -> bool:
+        """If so, a snapshot needs every process."""
+        return self.sharded and self.adapter is None
+
     def snapshot(self) -> dict[str, Tensor]:
         """A copy, on the CPU, of the weights that training changes: under LoRA only the adapter."""
-        return {name: weight.detach().to("cpu", copy=True) for name, weight in self.trainable().items()}
+        return {name: joined(weight.detach()).to("cpu", copy=True) for name, weight in self.trainable().items()}
 
     def restore(self, weights: Mapping[str, Tensor]) -> None:
         self._assign(weights)
@@ -139,4 +170,4 @@ class LanguageModel:
     @torch.no_grad()
     def _assign(self, weights: Mapping[str, Tensor]) -> None:
         for name, weight in self.trainable().items():
-            weight.copy_(weights[name])
+            weight.copy_(sliced_like(weights[name], weight))

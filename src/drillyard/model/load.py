@@ -10,11 +10,13 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from drillyard.cluster import ALONE, Cluster
 from drillyard.errors import InputError, describe
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.memory import choose_budget
 from drillyard.model.paths import choose_paths
 from drillyard.model.settings import ComputeSettings, LoraSettings
+from drillyard.model.sharding import shard
 
 
 def load_tokenizer(name: str) -> Any:
@@ -29,11 +31,16 @@ def load_tokenizer(name: str) -> Any:
         raise _unloadable(name, error) from error
 
 
-def load_model(name: str, *, lora: LoraSettings | None, compute: ComputeSettings, seed: int = 0) -> LanguageModel:
+def load_model(
+    name: str, *, lora: LoraSettings | None, compute: ComputeSettings, seed: int = 0, cluster: Cluster = ALONE
+) -> LanguageModel:
     """With no `lora` the model is only played, not trained."""
     device = _device(compute.device)
     dtype = _dtype(compute.dtype, device)
     quantization = _four_bit(lora, dtype) if compute.load_in_4bit else {}
+    all_weights, sharded = lora is not None and lora.rank == 0, compute.fsdp and cluster.size > 1
+    if sharded and (quantization or (all_weights and dtype == torch.float16)):
+        raise InputError("compute.fsdp cannot slice 4-bit weights, nor train all weights in float16.")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         text_config = config.get_text_config()
@@ -42,8 +49,8 @@ def load_model(name: str, *, lora: LoraSettings | None, compute: ComputeSettings
             name,
             config=config,
             # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
-            dtype=torch.float32 if lora is not None and lora.rank == 0 else dtype,
-            device_map={"": device},
+            dtype=torch.float32 if all_weights else dtype,
+            device_map={"": "cpu" if sharded else device},
             # SDPA has no soft-cap.
             attn_implementation="eager" if getattr(text_config, "attn_logit_softcapping", None) else None,
             trust_remote_code=False,
@@ -54,9 +61,10 @@ def load_model(name: str, *, lora: LoraSettings | None, compute: ComputeSettings
     if lora is None:
         module.requires_grad_(False)
     adapter = _add_adapter(module, lora, seed) if lora is not None and lora.rank else None
-    model = LanguageModel(
-        module, adapter=adapter, dtype=dtype, budget=choose_budget(text_config, device, dtype, compute)
-    )
+    if sharded:
+        shard(module, device, cluster, all_weights=all_weights)
+    budget = choose_budget(text_config, device, dtype, compute)
+    model = LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster)
     if compute.path == "plain":
         model.plain_reason = 'compute.path is "plain"'
     else:

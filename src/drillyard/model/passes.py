@@ -38,6 +38,7 @@ def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float =
         chosen = [samples[index] for index in indices]
         logprobs = (tree_logprobs if on_tree else plain_logprobs)(model, chosen, temperature)
         yield dict(zip(indices, logprobs.split([len(sample.targets) for sample in chosen]), strict=True))
+    model.catch_up()
 
 
 def split(samples: Sequence[Sample], budget: int, *, shared: bool) -> list[list[int]]:

@@ -82,7 +82,9 @@ def _try_flex(model: LanguageModel) -> None:
 def _logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
     """The gradient is that of the embeddings, which passes through every layer whatever is trained."""
     embedded: list[Tensor] = []
-    hook = model.module.get_input_embeddings().register_forward_hook(lambda *io: embedded.append(io[2].requires_grad_()))
+    hook = model.module.get_input_embeddings().register_forward_hook(
+        lambda *io: embedded.append(io[2].requires_grad_())
+    )
     try:
         logprobs = tree_logprobs(model, samples, 1.0)
         return logprobs.detach(), torch.autograd.grad(logprobs.mean(), embedded[0])[0].float()

@@ -25,6 +25,7 @@ class ComputeSettings(Settings):
     load_in_4bit: bool = Field(
         False, description="QLoRA: frozen weights in NF4 with double quantisation. Needs the `bitsandbytes` extra."
     )
+    fsdp: bool = Field(False, description="With several processes, each holds only a slice of the model's layers.")
     path: Literal["auto", "plain"] = Field(
         "auto", description="`auto` uses the token tree where it agrees with the model. `plain` never does."
     )

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import isfinite
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -71,7 +72,7 @@ def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
         "out_of_turns": _mean([episode.outcome == Outcome.OUT_OF_TURNS for episode in scored]),
         "out_of_tokens": _mean([episode.outcome == Outcome.OUT_OF_TOKENS for episode in scored]),
         # The mean surprise of a sampled token estimates the policy's entropy, at no cost.
-        "entropy": _mean([-logprob for turn in turns for logprob in turn.sampler_logprobs]),
+        "entropy": _mean([-logprob for turn in turns for logprob in turn.sampler_logprobs if isfinite(logprob)]),
     }
 
 

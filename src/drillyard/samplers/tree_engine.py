@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from drillyard.model.attention import BlockPass
 from drillyard.model.language_model import LanguageModel
@@ -21,8 +20,8 @@ _PASS_COST = 14
 class TreeEngine:
     """Holds keys, values and the final hidden state of each node, for one version of the weights.
 
-    With a `drafter`, a pass also computes the tokens that probably come next. With `bursts`, tokens are drawn several at
-    a time without waiting for the device.
+    With a `drafter`, a pass also computes the tokens that probably come next. With `bursts`, several tokens are
+    drawn without waiting for the device.
     """
 
     def __init__(self, model: LanguageModel, *, drafter: Drafter | None, bursts: bool) -> None:
@@ -93,7 +92,7 @@ class TreeEngine:
         return chains
 
     def _draw(self, chains: dict[Row, list[Guess]]) -> None:
-        """Draw after each row's last token and each of its drafts, and keep draws up to the first that was not drafted."""
+        """Draw after each row's last token and each of its drafts, and keep up to the first draw not drafted."""
         draws = [(row, length) for row in chains for length in range(len(row.tokens), len(row.path) + 1)]
         nodes, index = np.unique([row.path[length - 1] for row, length in draws], return_inverse=True)
         logits = self._head(self._store["hidden"][nodes.tolist()])

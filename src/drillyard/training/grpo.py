@@ -5,8 +5,9 @@ term is off by default. The first update on a batch is on-policy, so it needs no
 a KL term an episode with no advantage needs no pass at all.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,12 +19,22 @@ from drillyard.model.passes import Sample, passes
 from drillyard.rollout import Rollout
 from drillyard.seeds import derive
 from drillyard.training.advantages import advantages, is_flat
+from drillyard.training.agreement import agreement
 from drillyard.training.curriculum import SuccessRates
 from drillyard.training.draws import draw
-from drillyard.training.losses import episode_weights, kl_estimate, token_losses
+from drillyard.training.losses import episode_weights, token_losses
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import GrpoSettings
 from drillyard.training.stage import Batch, FailureWatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Lesson:
+    """`weight` is what each of the episode's tokens counts for in the step's loss."""
+
+    episode: Episode
+    advantage: float
+    weight: float
 
 
 class Grpo:
@@ -56,15 +67,18 @@ class Grpo:
         settings = self._settings
         # Redraws take the places of flat groups.
         kept = sorted(batch.groups, key=_flat)[: settings.tasks_per_step] if settings.max_redraws else batch.groups
-        episodes, advantage, weight = self._worth_a_pass(Batch(groups=kept))
-        samples = [sample_of(episode) for episode in episodes]
+        lessons = self._own_lessons(kept)
+        samples = [sample_of(lesson.episode) for lesson in lessons]
+        sampled = [_sampler_logprobs(lesson.episode).to(self._model.device) for lesson in lessons]
         reference = self._reference_logprobs(samples)
         old: dict[int, Tensor] = {}
 
         def loss(index: int, logprobs: Tensor) -> Tensor:
+            lesson = lessons[index]
             old.setdefault(index, logprobs.detach())
-            losses = token_losses(logprobs, old[index], reference.get(index), advantage[index], settings)
-            return losses.sum() * weight[index]
+            inexact = None if lesson.episode.turns[0].exact else sampled[index]
+            losses = token_losses(logprobs, old[index], reference.get(index), lesson.advantage, settings, inexact)
+            return losses.sum() * lesson.weight
 
         updates = [
             self._optimizer.update(step, samples, loss, settings.temperature) for _ in range(settings.num_iterations)
@@ -74,7 +88,7 @@ class Grpo:
             for group in batch.groups:
                 self._success.see(group)
         metrics = updates[-1] | {"skipped_update": any(update["skipped_update"] for update in updates)}
-        return metrics | _flat_shares(batch.groups) | _agreement(episodes, old, reference)
+        return metrics | _flat_shares(batch.groups) | agreement(self._model.cluster, old, sampled, reference)
 
     def state(self) -> dict[str, Any]:
         state = {"optimizer": self._optimizer.state(), "reference": self._reference}
@@ -90,21 +104,28 @@ class Grpo:
             return self._success.draw(self._tasks, count, derive(self._seed, "learnable", position))
         return draw(self._tasks, position, count, self._seed)
 
-    def _worth_a_pass(self, batch: Batch) -> tuple[list[Episode], list[float], list[float]]:
-        """The episodes that have a gradient, with the advantage and the weight of their tokens."""
-        settings = self._settings
-        rewards = [[e.score.reward if e.score else None for e in group.episodes] for group in batch.groups]
-        every = (value for group in advantages(rewards, settings.scale_rewards) for value in group)
-        scored = [(episode, value) for episode, value in zip(batch.episodes, every, strict=True) if value is not None]
-        lengths = [
-            0
-            if settings.mask_truncated_completions and episode.outcome == Outcome.OUT_OF_TOKENS
-            else sum(len(turn.sampled_tokens) for turn in episode.turns)
-            for episode, _ in scored
+    def _own_lessons(self, groups: Sequence[Group]) -> list[_Lesson]:
+        """The episodes that have a gradient and are this process's. Weights count those of every process."""
+        settings, cluster = self._settings, self._model.cluster
+        rewards = [[e.score.reward if e.score else None for e in group.episodes] for group in groups]
+        scored = [
+            (number, episode, advantage)
+            for number, values in enumerate(advantages(rewards, settings.scale_rewards))
+            for episode, advantage in zip(groups[number].episodes, values, strict=True)
+            if advantage is not None
         ]
+        lengths = [self._trained_tokens(episode) for _, episode, _ in scored]
         weights = episode_weights(lengths, settings)
-        kept = [i for i, (_, value) in enumerate(scored) if lengths[i] and (value or settings.beta)]
-        return [scored[i][0] for i in kept], [scored[i][1] for i in kept], [weights[i] for i in kept]
+        by_group: dict[int, list[_Lesson]] = defaultdict(list)
+        for (number, episode, advantage), length, weight in zip(scored, lengths, weights, strict=True):
+            if length and (advantage or settings.beta):
+                by_group[number].append(_Lesson(episode=episode, advantage=advantage, weight=weight))
+        return [lesson for group in list(by_group.values())[cluster.rank :: cluster.size] for lesson in group]
+
+    def _trained_tokens(self, episode: Episode) -> int:
+        if self._settings.mask_truncated_completions and episode.outcome == Outcome.OUT_OF_TOKENS:
+            return 0
+        return sum(len(turn.sampled_tokens) for turn in episode.turns)
 
     def _reference_logprobs(self, samples: Sequence[Sample]) -> dict[int, Tensor]:
         if self._reference is None:
@@ -125,6 +146,10 @@ def sample_of(episode: Episode) -> Sample:
     return Sample(tokens=tuple(tokens), targets=tuple(targets))
 
 
+def _sampler_logprobs(episode: Episode) -> Tensor:
+    return torch.tensor([logprob for turn in episode.turns for logprob in turn.sampler_logprobs])
+
+
 def _flat(group: Group) -> bool:
     return is_flat([episode.score.reward for episode in group.episodes if episode.score])
 
@@ -139,18 +164,3 @@ def _flat_shares(groups: Sequence[Group]) -> dict[str, float]:
         "flat_all_solved": sum(all(solved) for solved in flat) / total,
         "flat_all_failed": sum(not any(solved) for solved in flat) / total,
     }
-
-
-def _agreement(
-    episodes: Sequence[Episode], trainer: Mapping[int, Tensor], reference: Mapping[int, Tensor]
-) -> dict[str, float | None]:
-    """How far the trainer's log-probs are from the sampler's and the reference's. None where no pass was needed."""
-    if not episodes:
-        return {"logprob_gap": None, "logprob_gap_max": None, "kl": None}
-    trainer_logprobs = torch.cat([trainer[index] for index in range(len(episodes))])
-    sampler_logprobs = [value for episode in episodes for turn in episode.turns for value in turn.sampler_logprobs]
-    gaps = (trainer_logprobs.cpu() - torch.tensor(sampler_logprobs)).abs().tolist()
-    kl = None
-    if reference:
-        kl = kl_estimate(trainer_logprobs, torch.cat([reference[i] for i in range(len(episodes))])).mean().item()
-    return {"logprob_gap": fmean(gaps), "logprob_gap_max": max(gaps), "kl": kl}

@@ -22,9 +22,17 @@ def episode_weights(lengths: Sequence[int], settings: GrpoSettings) -> list[floa
 
 
 def token_losses(
-    logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor | None, advantage: float, settings: GrpoSettings
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    reference_logprobs: Tensor | None,
+    advantage: float,
+    settings: GrpoSettings,
+    sampler_logprobs: Tensor | None = None,
 ) -> Tensor:
-    """One episode's loss for each of its sampled tokens. All tensors are [tokens]."""
+    """One episode's loss for each of its sampled tokens. All tensors are [tokens].
+
+    `sampler_logprobs` are given where the sampler was not quite the trainer's model, to correct for that.
+    """
     logprobs = logprobs.float()
     log_ratio = logprobs - old_logprobs.float()
     ratio = _exp(
@@ -36,6 +44,9 @@ def token_losses(
         clipped = ratio.clamp(1 - settings.epsilon, 1 + (settings.epsilon_high or settings.epsilon))
         capped = ratio if settings.delta is None else ratio.clamp(max=settings.delta)
         losses = -torch.minimum(capped * advantage, clipped * advantage)
+    if sampler_logprobs is not None and settings.vllm_importance_sampling_correction:
+        weights = _exp((old_logprobs.float() - sampler_logprobs).nan_to_num(0.0))
+        losses = losses * weights.clamp(max=settings.vllm_importance_sampling_clip_max)
     if reference_logprobs is not None:
         # Weighting by the ratio makes the gradient that of the KL itself, not only of its estimate.
         losses = losses + settings.beta * kl_estimate(logprobs, reference_logprobs) * _exp(log_ratio)

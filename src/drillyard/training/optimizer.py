@@ -1,14 +1,16 @@
 """One weight update: AdamW with its schedule, gradient clipping and loss scaling."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.passes import Sample, passes
+from drillyard.model.sharding import is_sliced, joined, sliced_like
 from drillyard.training.settings import OptimizerSettings
 
 # (index of a sample, log-probs of its targets) -> that sample's share of the loss.
@@ -21,7 +23,10 @@ class Optimizer:
         self._settings = settings
         self._peak_rate = settings.learning_rate or default_rate
         self._weights = list(model.trainable().values())
-        self._adamw = torch.optim.AdamW(self._weights, self._peak_rate, weight_decay=settings.weight_decay, fused=True)
+        batched = not model.trains_slices()  # Kernels that take many tensors refuse sliced and whole together.
+        self._adamw = torch.optim.AdamW(
+            self._weights, self._peak_rate, weight_decay=settings.weight_decay, fused=batched, foreach=False
+        )
         self._scaler = torch.amp.GradScaler(
             model.device.type, enabled=model.dtype == torch.float16, backoff_factor=0.25
         )
@@ -38,9 +43,9 @@ class Optimizer:
     def update(
         self, step: int, samples: Sequence[Sample], loss: SampleLoss, temperature: float = 1.0
     ) -> dict[str, Any]:
-        """Descend the sum of the samples' losses. A gradient that is not finite leaves the weights alone."""
+        """Descend the sum of the losses of every process's samples. A gradient that is not finite changes nothing."""
         self._adamw.param_groups[0]["lr"] = rate = self.learning_rate(step)
-        if not samples:
+        if not self._model.cluster.anyone(bool(samples)):
             return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": rate, "skipped_update": False}
         total, norm = self._finite_gradient(lambda: self._accumulate(samples, loss, temperature))
         if math.isfinite(norm):
@@ -51,18 +56,35 @@ class Optimizer:
         return metrics | {"token_budget": self._model.budget.tokens}
 
     def _finite_gradient(self, accumulate: Callable[[], float]) -> tuple[float, float]:
-        """The loss, and the norm before clipping. In fp16 an overflow costs a smaller scale and a pass, not the step."""
+        """The loss, and the norm before clipping. An overflow in fp16 costs another pass, not the step."""
         before = self._scaler.state_dict()
         while True:
-            total = self._model.within_memory(accumulate)
+            total = sum(self._model.cluster.gather(self._model.within_memory(accumulate)))
+            self._add_up_gradients()
             self._scaler.unscale_(self._adamw)
-            norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.max_grad_norm).item()
+            norm = self._clip()
             self._scaler.update()
             if math.isfinite(norm):
                 return total, norm
             if self._scaler.get_scale() <= 1 or not math.isfinite(total):
                 self._scaler.load_state_dict(before)  # The scale was not to blame.
                 return total, norm
+
+    def _add_up_gradients(self) -> None:
+        """FSDP has already added up those of sliced weights."""
+        whole = [weight for weight in self._weights if not is_sliced(weight)]
+        for weight in whole:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        self._model.cluster.add_up(_gradients(whole))
+
+    def _clip(self) -> float:
+        kinds = [_gradients(w for w in self._weights if is_sliced(w) == sliced) for sliced in (False, True)]
+        norm = math.hypot(*(joined(get_total_norm(gradients)).item() for gradients in kinds if gradients))
+        if math.isfinite(norm) and norm > self._settings.max_grad_norm:
+            for gradient in _gradients(self._weights):
+                gradient *= self._settings.max_grad_norm / norm
+        return norm
 
     def _accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float) -> float:
         self._adamw.zero_grad()
@@ -74,9 +96,22 @@ class Optimizer:
         return total
 
     def state(self) -> dict[str, Any]:
-        return {"adamw": self._adamw.state_dict(), "scaler": self._scaler.state_dict()}
+        """The same for any number of processes."""
+        moments = {
+            index: {name: joined(value).cpu() for name, value in held.items()}
+            for index, held in self._adamw.state_dict()["state"].items()
+        }
+        return {"moments": moments, "scaler": self._scaler.state_dict()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._adamw.load_state_dict(state["adamw"])
+        moments = {
+            index: {k: value if k == "step" else sliced_like(value, self._weights[index]) for k, value in held.items()}
+            for index, held in state["moments"].items()
+        }
+        self._adamw.load_state_dict(self._adamw.state_dict() | {"state": moments})
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+
+def _gradients(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]

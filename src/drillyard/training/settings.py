@@ -51,6 +51,10 @@ class GrpoSettings(OptimizerSettings):
     beta: float = Field(0.0, ge=0, description="Weight of the KL term against the model as the phase began.")
     num_iterations: int = Field(1, ge=1, description="Updates on each batch of episodes.")
     mask_truncated_completions: bool = Field(False, description="Episodes that ran out of tokens carry no loss.")
+    vllm_importance_sampling_correction: bool = Field(
+        True, description="With vLLM, weight each token by its probability in the trainer over that in the sampler."
+    )
+    vllm_importance_sampling_clip_max: float = Field(3.0, ge=1, description="Those weights are truncated at this.")
     max_redraws: int = Field(0, ge=0, description="Rounds in a step in which flat groups are replaced by new tasks.")
     task_sampling: Literal["uniform", "learnable"] = Field(
         "uniform", description="`learnable` favours the tasks that were lately solved about half the time."

@@ -25,6 +25,7 @@ Lessons = Callable[[int], Batch]
 class Warmup:
     def __init__(self, model: LanguageModel, lessons: Lessons, settings: WarmupSettings) -> None:
         self._lessons = lessons
+        self._cluster = model.cluster
         self._optimizer = Optimizer(model, settings, default_rate=2e-4 if model.adapter else 2e-5)
 
     def gather(self, step: int) -> Batch:
@@ -32,7 +33,8 @@ class Warmup:
 
     def learn(self, step: int, batch: Batch) -> dict[str, Any]:
         targets = sum(len(sample.targets) for sample in batch.samples)
-        metrics = self._optimizer.update(step, batch.samples, lambda _, logprobs: -logprobs.sum() / targets)
+        mine = batch.samples[self._cluster.rank :: self._cluster.size]
+        metrics = self._optimizer.update(step, mine, lambda _, logprobs: -logprobs.sum() / targets)
         return metrics | {"demonstrations": len(batch.samples), "trained_tokens": targets}
 
     def state(self) -> dict[str, Any]:

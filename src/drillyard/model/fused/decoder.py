@@ -66,7 +66,9 @@ class FusedDecoder:
 
 def _block(layer: Any, fuse: Fuse) -> _Block:
     attention, mlp = layer.self_attn, layer.mlp
-    first, second = (Norm(n.weight, n.variance_epsilon) for n in (layer.input_layernorm, layer.post_attention_layernorm))
+    first, second = (
+        Norm(n.weight, n.variance_epsilon) for n in (layer.input_layernorm, layer.post_attention_layernorm)
+    )
     return _Block(
         layer=Layer.of(attention, attention.scaling),
         qkv=fuse(first, [attention.q_proj, attention.k_proj, attention.v_proj]),

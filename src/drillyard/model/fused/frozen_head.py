@@ -15,7 +15,7 @@ def frozen_logprobs(hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor
 
 
 class _LogSumExp(torch.autograd.Function):
-    """Of each node's logits. Its gradient is the mean row of `weight` under their softmax, which is all that is kept."""
+    """Of each node's logits. Its gradient, the mean row of `weight` under their softmax, is all that is kept."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, with_gradient: bool) -> Tensor:

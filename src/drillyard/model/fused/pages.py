@@ -6,5 +6,5 @@ from torch import Tensor
 
 
 def empty(*shape: int) -> Tensor:
-    """fp32 on the CPU. NumPy asks Linux for huge pages and torch does not, and faults on small ones cost a fifth of a pass."""
+    """fp32 on the CPU. NumPy asks Linux for huge pages, which torch does not, so there are far fewer page faults."""
     return torch.from_numpy(np.empty(shape, dtype=np.float32))
