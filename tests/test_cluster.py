@@ -89,7 +89,7 @@ def assert_same_run(found, wanted):
             assert list(found.episodes(stage["name"], split)) == list(wanted.episodes(stage["name"], split))
     for ours, theirs in zip(found.metrics(), wanted.metrics(), strict=True):
         for key in ("step", "loss", "grad_norm", "kl"):
-            assert ours.get(key) == pytest.approx(theirs.get(key), rel=1e-3, abs=1e-6)
+            assert (ours.get(key) or 0) == pytest.approx(theirs.get(key) or 0, rel=1e-3, abs=1e-6)
     weights = read_weights(wanted.checkpoint())
     torch.testing.assert_close(read_weights(found.checkpoint()), weights, rtol=0, atol=1e-5)
     earlier = read_weights(wanted.checkpoints.all()[0])

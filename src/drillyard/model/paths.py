@@ -25,6 +25,7 @@ def choose_paths(model: LanguageModel) -> None:
             _try_fused(model)
     if model.plain_reason is None and model.device.type == "cuda" and model.trainable() and not model.sharded:
         _try_flex(model)
+    model.prepare(tree=False, training=False)
 
 
 def _why_not_tree(model: LanguageModel) -> str | None:
