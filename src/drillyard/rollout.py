@@ -46,6 +46,7 @@ class Rollout:
         try:
             opening = await _env(session.start())
             outcome = await self._take_turns(session, opening, turns, seed)
+            session.env._review(turns)
             score = await _env(session.score())
         except Stop as stop:
             outcome, error = stop.outcome, str(stop)

@@ -26,6 +26,7 @@ class TrainingRun:
         self._agent = agent
         self._recipe = agent.recipe
         self._source = inputs.source
+        self._trainer_states = [source.trainer_state for source in (inputs.source, *inputs.phase_sources.values())]
         self._plans = plan_stages(agent, inputs)
         self._scribe = scribe
         self._interrupts = Interrupts()
@@ -49,6 +50,7 @@ class TrainingRun:
             return None
         stage, scribe = plan.begin(), self._scribe
         position, evaluated = self._take_up(stage, Position(index=index, stage=plan.name, step=0, seconds=0.0, logs={}))
+        self._count_steps(position)
         torn = False  # The weights have moved past `position`.
         if scribe:
             scribe.observer.training(plan.name, plan.steps, position.step)
@@ -63,6 +65,7 @@ class TrainingRun:
                     torn = True
                     metrics, records = self._learn(plan, stage, step, batch, started)
                     position = replace(position, step=step, seconds=position.seconds + metrics["seconds"])
+                    self._count_steps(position)
                     torn = False
                     if step % self._recipe.checkpoint.every == 0 or step == plan.steps:
                         self._save(stage, position)
@@ -86,6 +89,12 @@ class TrainingRun:
         if resumed.stage_state:
             stage.restore(resumed.stage_state)
         return resumed.position, resumed.evaluated
+
+    def _count_steps(self, position: Position) -> None:
+        """Tell reward functions, in TRL's `trainer_state`, how many GRPO steps have been taken."""
+        taken = [*(plan.steps for plan in self._plans[: position.index]), position.step]
+        for state in self._trainer_states:
+            state.global_step = sum(n for n, plan in zip(taken, self._plans, strict=False) if plan.kind == "grpo")
 
     def _learn(
         self, plan: Plan, stage: Stage, step: int, batch: Batch, started: float

@@ -106,3 +106,10 @@ def test_a_function_that_hangs_does_not_hold_up_the_rest():
 def test_a_bad_function_is_refused_before_training(function, message):
     with pytest.raises(InputError, match=message):
         scored_by(function)
+
+
+def test_a_function_sees_the_reasoning_and_the_sampled_tokens():
+    seen, written = {}, "<think>\nTwo twos.\n</think>\n\n4"
+    episode = played(scored_by(lambda **keywords: seen.update(keywords) or [1]), written)
+    assert seen["completions"] == [written]
+    assert seen["completion_ids"] == [list(episode.turns[0].sampled_tokens)] != [[]]

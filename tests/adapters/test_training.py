@@ -46,3 +46,12 @@ def test_a_recipe_file_names_its_data_and_functions(train, tmp_path):
 def test_a_class_trains_as_it_stands(train):
     run = train(env=Lock, reward_funcs=length, eval={"episodes": 2})
     assert [row["errors"] for row in run.metrics()] == [0, 0]
+
+
+def test_trainer_state_counts_grpo_steps_over_all_phases(train):
+    def clock(trainer_state):
+        return [trainer_state.global_step / trainer_state.max_steps]
+
+    run = train(train_dataset=ROWS, reward_funcs=clock, phases=[{}, {}], eval={"episodes": 1})
+    assert [row["reward"] for row in run.metrics()] == [0, 0.25, 0.5, 0.75]
+    assert [stage["reward"]["mean"] for stage in run.stages()] == [0, 0.5, 1]

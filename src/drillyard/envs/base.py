@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from drillyard.envs.tools import Tool, marked_tools
-from drillyard.episode import Split, Task
+from drillyard.episode import Split, Task, Turn
 
 # A scripted player yields `("tool", {arguments})` or a plain reply, and is sent the text that came back.
 Script = Generator[tuple[str, dict[str, Any]] | str, str, None]
@@ -73,6 +73,9 @@ class Env:
     def _tools(self) -> Mapping[str, Tool]:
         """Read after `reset`. An adapter whose tools are not methods overrides this."""
         return marked_tools(self)
+
+    def _review(self, turns: Sequence[Turn]) -> None:
+        """Called before `reward`. An adapter that grades what was written, token for token, overrides this."""
 
 
 def defines(env: Env, method: str) -> bool:
