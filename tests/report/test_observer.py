@@ -52,9 +52,14 @@ def test_the_panel_shows_the_stage_its_trends_and_text_as_text(tmp_path, encodin
     assert any(line.startswith("Held out (grpo): reward 0.889") for line in lines)
 
 
-def test_time_left_waits_for_a_whole_wave_of_episodes(monkeypatch):
+@pytest.fixture
+def now(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(terminal, "monotonic", lambda: now[0])
+    return now
+
+
+def test_time_left_waits_for_a_whole_wave_of_episodes(now):
     pace = Pace("evaluating", 192, at_once=64)
     now[0] = 100.0
     pace.advance()
@@ -64,9 +69,7 @@ def test_time_left_waits_for_a_whole_wave_of_episodes(monkeypatch):
     assert pace.text() == "64/192  0:03:20 left"
 
 
-def test_time_left_counts_only_the_steps_since_a_resume(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(terminal, "monotonic", lambda: now[0])
+def test_time_left_counts_only_the_steps_since_a_resume(now):
     pace = Pace("grpo", 10, done=6)
     now[0] = 30.0
     pace.advance()

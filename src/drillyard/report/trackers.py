@@ -42,7 +42,7 @@ class Trackers:
         for name in self._names:
             with self._guarded(name):
                 tracker = self._make(name, recipe)
-                self._queues[name] = queue = SimpleQueue()
+                self._queues[name] = queue = _Queue()
                 threads[name] = threading.Thread(target=self._feed, args=(name, tracker, queue), daemon=True)
                 threads[name].start()
         try:
