@@ -13,6 +13,7 @@ import drillyard
 from drillyard.envs.ops.env import Ops
 from drillyard.episode import Task
 from drillyard.policies.scripted import ScriptedPolicy
+from drillyard.recipe import load_recipe
 from drillyard.rollout import Rollout
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,12 +22,13 @@ LORA_RANK = 16
 LEARNING_RATE = 1e-5
 MAX_TURNS = 6
 
+_WARMUP = load_recipe("ops").warmup
 _THINGS = ["lighthouse", "violin", "glacier", "locksmith", "orchard", "submarine", "comet", "bakery", "falcon", "mill"]
 _PLACES = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Tbilisi", "Dakar", "Cusco", "Hanoi", "Split"]
 
 
 class Triage:
-    """Easy `ops`, with the three tools that it needs. A reply ends the episode, because that is how TRL's loop ends."""
+    """Easy `ops` with all its tools but `finish`: a reply ends the episode, because that is how TRL's loop ends."""
 
     max_turns = MAX_TURNS
 
@@ -37,6 +39,31 @@ class Triage:
     def read_runbook(self) -> str:
         """Read the team's conventions."""
         return self._ops.read_runbook()
+
+    def list_channels(self) -> str:
+        """List the chat channels."""
+        return self._ops.list_channels()
+
+    def list_tickets(self) -> str:
+        """List the open tickets."""
+        return self._ops.list_tickets()
+
+    def list_commits(self, service: str) -> str:
+        """List a service's commits.
+
+        Args:
+            service: The service.
+        """
+        return self._ops.list_commits(str(service))
+
+    def page(self, person: str, commit: str) -> str:
+        """Page someone about a commit.
+
+        Args:
+            person: The person.
+            commit: The commit.
+        """
+        return self._ops.page(str(person), str(commit))
 
     def create_ticket(self, service: str, label: str, priority: str, owner: str) -> str:
         """File a bug ticket.
@@ -117,7 +144,7 @@ WORKLOADS = {
 
 
 def _warmed(folder: Path) -> Path:
-    """The base model after a warm-up on the novice, in Qwen2.5's template. Made once, from other tasks than those timed."""
+    """The base model after the quickstart's warm-up, in Qwen2.5's template. Made once, from tasks not timed."""
     if not folder.exists():
         from drillyard.agent import Agent
         from drillyard.runs.folder import RunFolder
@@ -133,8 +160,7 @@ def _warmed(folder: Path) -> Path:
                 reward_funcs=triage_reward,
                 check=False,
                 chat_template=str(files("trl") / "chat_templates" / "qwen2_5.jinja"),
-                warmup={"steps": 30, "episodes_per_step": 4, "data": str(data), "learning_rate": 1e-3}
-                | {"warmup_steps": 2, "lr_scheduler_type": "linear"},
+                warmup=_WARMUP.model_dump() | {"data": str(data)},
                 grpo={"steps": 0},
                 eval={"episodes": 0},
             )
@@ -143,7 +169,7 @@ def _warmed(folder: Path) -> Path:
 
 
 def _demonstrations() -> list[list[dict[str, Any]]]:
-    plays = [(task, task.seed) for task in Ops().tasks("train")[1000:1120]]
+    plays = [(task, task.seed) for task in Ops().tasks("train")[1000 : 1000 + _WARMUP.steps * _WARMUP.episodes_per_step]]
     episodes = Rollout(make_env=Ops, policy=ScriptedPolicy("novice")).episodes(plays)
     # The last two messages are the call of `finish` and its result.
     return [[*episode.messages()[:-2], {"role": "assistant", "content": "Done."}] for episode in episodes]
