@@ -116,7 +116,7 @@ class _Server:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", "-B", "-X", "utf8", "-c", _START, str(Path(__file__).parents[1]), mode],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=environment | {"PYTHONHASHSEED": "0", "TZ": "UTC"},
                 start_new_session=True,

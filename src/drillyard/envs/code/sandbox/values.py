@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, MappingView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -46,7 +46,7 @@ def _flatten(value: Any) -> Any:
         return value if value.bit_length() < 2000 else {"int": hex(value)}  # Long decimal numbers are refused.
     if value is None or isinstance(value, str | float):
         return value
-    if isinstance(value, list | MappingView):
+    if isinstance(value, list | KeysView | ValuesView | ItemsView):
         return [_flatten(item) for item in value]
     if isinstance(value, dict):
         return {"dict": [[_flatten(key), _flatten(item)] for key, item in value.items()]}
