@@ -3,12 +3,17 @@
 import asyncio
 import inspect
 import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from drillyard.errors import RunError
+
+_Job = tuple[Callable[[], Any], asyncio.Future[Any], "_Tray"]
 
 
 class Worker:
@@ -18,7 +23,7 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
+        self._jobs: SimpleQueue[_Job | None] | None = None
 
     async def call(self, what: str, seconds: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         limit = asyncio.timeout(seconds)
@@ -26,7 +31,7 @@ class Worker:
             async with limit:
                 if inspect.iscoroutinefunction(function):
                     return await function(*args, **kwargs)
-                result = await asyncio.wrap_future(self._submit(lambda: function(*args, **kwargs)))
+                result = await self._submit(partial(function, *args, **kwargs))
                 return await result if inspect.isawaitable(result) else result
         except TimeoutError:
             if not limit.expired():
@@ -44,21 +49,47 @@ class Worker:
             self._jobs.put(None)
             self._jobs = None
 
-    def _submit(self, job: Callable[[], Any]) -> Future[Any]:
+    def _submit(self, job: Callable[[], Any]) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
         if self._jobs is None:
             self._jobs = SimpleQueue()
             threading.Thread(target=_work, args=(self._jobs,), name="drillyard-env", daemon=True).start()
-        future: Future[Any] = Future()
-        self._jobs.put((job, future))
+        future = loop.create_future()
+        self._jobs.put((job, future, _TRAYS.get(loop) or _TRAYS.setdefault(loop, _Tray())))
         return future
 
 
-def _work(jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
-    for job, future in iter(jobs.get, None):
-        if future.set_running_or_notify_cancel():
+class _Tray:
+    """Finished calls on their way to one event loop. They share a wake-up, which costs more than a small tool."""
+
+    def __init__(self) -> None:
+        self._finished: deque[tuple[asyncio.Future[Any], Callable[[Any], None], Any]] = deque()
+        self._rung = False
+
+    def put(self, future: asyncio.Future[Any], settle: Callable[[Any], None], value: Any) -> None:
+        self._finished.append((future, settle, value))
+        if not self._rung:
+            self._rung = True
+            with suppress(RuntimeError):  # The loop has closed, and nobody waits.
+                future.get_loop().call_soon_threadsafe(self._empty)
+
+    def _empty(self) -> None:
+        self._rung = False  # First, so that a call which finishes from here on is either seen below or rings again.
+        while self._finished:
+            future, settle, value = self._finished.popleft()
+            if not future.done():
+                settle(value)
+
+
+_TRAYS: WeakKeyDictionary[asyncio.AbstractEventLoop, _Tray] = WeakKeyDictionary()
+
+
+def _work(jobs: SimpleQueue[_Job | None]) -> None:
+    for job, future, tray in iter(jobs.get, None):
+        if not future.cancelled():
             try:
-                future.set_result(job())
+                tray.put(future, future.set_result, job())
             except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # None may pass through a future.
-                future.set_exception(RuntimeError(repr(error)))
+                tray.put(future, future.set_exception, RuntimeError(repr(error)))
             except Exception as error:
-                future.set_exception(error)
+                tray.put(future, future.set_exception, error)
