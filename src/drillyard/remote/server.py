@@ -82,14 +82,14 @@ def create_app(seats: Seats, token: str = "") -> FastAPI:
         unknown = body.keys() - {"action", "episode_id", "request_id", "timeout_s"}
         if unknown or not isinstance(body.get("action"), dict):
             raise Refused('A step is {"action": {...}}, with an optional "episode_id".')
-        key = body.get("episode_id") or episode_id or seats.latest
+        key = next((named for named in (body.get("episode_id"), episode_id) if named is not None), seats.latest)
         return _json(await seats.find(key).step(body["action"]) | {"episode_id": key})
 
     @app.get("/state")
     async def state(episode_id: str | None = None) -> Response:
         if episode_id is None and seats.latest not in seats:
             return _json({"episode_id": None, "step_count": 0, "done": False})
-        return _json(seats.find(episode_id or seats.latest).state())
+        return _json(seats.find(seats.latest if episode_id is None else episode_id).state())
 
     @app.post("/mcp", openapi_extra=_takes({"type": "object"}))
     async def json_rpc(request: Request) -> Response:
