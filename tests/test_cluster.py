@@ -121,7 +121,10 @@ def test_a_killed_rank_ends_the_run_which_resumes_on_another_number(recipe, alon
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_a_rank_with_nothing_to_play_or_learn_hangs_no_other(recipe, tmp_path, fsdp):
     sparse = recipe | {"env": "tests.test_cluster:OftenFlat", "eval": {"episodes": 1}}
-    sparse |= {"grpo": RECIPE["grpo"] | {"beta": 0.0, "steps": 12, "learning_rate": 2e-4}, "compute": RECIPE["compute"] | {"fsdp": fsdp}}
+    sparse |= {
+        "grpo": RECIPE["grpo"] | {"beta": 0.0, "steps": 12, "learning_rate": 2e-4},
+        "compute": RECIPE["compute"] | {"fsdp": fsdp},
+    }
     wanted = drillyard.train(sparse, out=tmp_path / "alone").folder
     assert {2 / 3, 1.0} <= {row.get("flat_groups") for row in RunFolder(wanted).metrics()}
     assert train_on(2, sparse, tmp_path / "run") == [0, 0]

@@ -86,7 +86,7 @@ def test_r2_a_run_whose_episodes_all_fail_stops_with_the_cause_and_its_checkpoin
             return super().reward() if Fading.graded <= 6 else BrokenGrader.reward(self)
 
     with pytest.raises(RunError, match=r"3 steps in a row.*the grader is down"):
-        train(env=Fading, grpo={"steps": 9}, eval={"episodes": 0})
+        train(env=Fading, check=False, grpo={"steps": 9}, eval={"episodes": 0})
     run = RunFolder(tmp_path / "run")
     assert [(row["reward"] is None, row["errors"]) for row in run.metrics()] == [(False, 0), (True, 6), (True, 6)]
     assert all(weight.isfinite().all() for weight in read_weights(run.checkpoints.latest()[1]).values())

@@ -1,6 +1,6 @@
 """One whole GRPO step in Drillyard, and the operations that its distinct tokens need."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -18,14 +18,19 @@ from drillyard.training.stage import Stage
 from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, Workload
 
 
+def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
+    """A recipe's GRPO stage, as a run would begin it, on the CPU in fp32."""
+    compute = {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False}
+    recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK, "eval.episodes": 0, "check": False})
+    agent = Agent.load(recipe, trainable=True)
+    return agent, plan_stages(agent, check_inputs(recipe))[0].begin()
+
+
 def begin(workload: Workload, model: str, tasks: int) -> tuple[Agent, Stage]:
     grpo = {"steps": 1, "tasks_per_step": tasks, "group_size": GROUP_SIZE, "learning_rate": LEARNING_RATE}
     grpo |= {"max_turn_tokens": workload.max_tokens, "max_turns": MAX_TURNS if workload.env else 1}
-    values = {"model": model, "env": workload.env, "train_dataset": workload.rows(tasks), "check": False}
-    values |= {"reward_funcs": workload.reward, "grpo": grpo, "lora.rank": LORA_RANK, "eval.episodes": 0}
-    recipe = load_recipe(values | {"compute": {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False}})
-    agent = Agent.load(recipe, trainable=True)
-    return agent, plan_stages(agent, check_inputs(recipe))[0].begin()
+    inputs = {"env": workload.env, "train_dataset": workload.rows(tasks), "reward_funcs": workload.reward}
+    return first_stage({"model": model, "grpo": grpo} | inputs)
 
 
 def step(workload: Workload, model: str, tasks: int) -> dict[str, Any]:

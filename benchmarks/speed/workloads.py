@@ -169,7 +169,9 @@ def _warmed(folder: Path) -> Path:
 
 
 def _demonstrations() -> list[list[dict[str, Any]]]:
-    plays = [(task, task.seed) for task in Ops().tasks("train")[1000 : 1000 + _WARMUP.steps * _WARMUP.episodes_per_step]]
+    plays = [
+        (task, task.seed) for task in Ops().tasks("train")[1000 : 1000 + _WARMUP.steps * _WARMUP.episodes_per_step]
+    ]
     episodes = Rollout(make_env=Ops, policy=ScriptedPolicy("novice")).episodes(plays)
     # The last two messages are the call of `finish` and its result.
     return [[*episode.messages()[:-2], {"role": "assistant", "content": "Done."}] for episode in episodes]

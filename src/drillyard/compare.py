@@ -10,6 +10,7 @@ from drillyard.errors import InputError
 from drillyard.evaluation.held_out import choose_plays, difference, result
 from drillyard.players import check_policy, rollout_for
 from drillyard.recipe import merge
+from drillyard.report.notebook import Evaluation
 from drillyard.report.terminal import Terminal
 from drillyard.runs.records import figures, record_of
 from drillyard.sources import Source
@@ -51,4 +52,4 @@ def evaluate(
         del rollout  # One model in memory at a time.
         records.append([record_of(episode) for episode in played])
         results.append({"policy": name} | figures(played) | result(records[-1]))
-    return {"results": results} | ({"difference": difference(*records)} if len(names) == 2 else {})
+    return Evaluation({"results": results} | ({"difference": difference(*records)} if len(names) == 2 else {}))

@@ -29,7 +29,8 @@ def random_tree(seed, count=9, longest=40):
 
 def loss_and_gradient(model, logprobs_of, samples, temperature):
     logprobs = logprobs_of(model, samples, temperature)
-    loss = (logprobs * (0.5 + torch.randn(len(logprobs), generator=torch.Generator().manual_seed(0)))).mean()
+    weights = 0.5 + torch.randn(len(logprobs), generator=torch.Generator().manual_seed(0))
+    loss = (logprobs * weights.to(logprobs.device)).mean()
     loss.backward()
     return logprobs.detach(), loss.item(), take_gradient(model)
 

@@ -59,7 +59,7 @@ def samples_of(played):
 
 def gap(model, played, temperature=1.0):
     with torch.no_grad():
-        own = plain_logprobs(model, samples_of(played), temperature)
+        own = plain_logprobs(model, samples_of(played), temperature).cpu()
     return (own - torch.tensor([value for _, values in played for value in values])).abs().max().item()
 
 

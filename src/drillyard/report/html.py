@@ -33,10 +33,10 @@ def write_report(folder: RunFolder, *, plots: bool = True) -> None:
     history = History.read(folder)
     heads = held_out_heads(folder, history)
     selection = Selection()
-    selection.add_held_out({stage: folder._episodes_file(stage, "eval") for stage in heads}, heads)
+    selection.add_held_out({stage: folder.episodes_file(stage, "eval") for stage in heads}, heads)
     for stage, rows in history.steps.items():
         kind = "teacher" if rows[0]["kind"] == "warmup" else "training"
-        selection.add_training(stage, kind, folder._episodes_file(stage, "train"), 1 / len(history.steps))
+        selection.add_training(stage, kind, folder.episodes_file(stage, "train"), 1 / len(history.steps))
     script, drawn = _asset("report.js"), charts(history)
     page = render(
         "report.jinja",
@@ -60,7 +60,7 @@ def write_report(folder: RunFolder, *, plots: bool = True) -> None:
 
 def held_out_heads(folder: RunFolder, history: History) -> dict[str, Heads]:
     names = [stage["name"] for stage in history.stages if stage["reward"]]
-    return {name: dict(read_heads(folder._episodes_file(name, "eval"))) for name in names}
+    return {name: dict(read_heads(folder.episodes_file(name, "eval"))) for name in names}
 
 
 def overall_gain(heads: Mapping[str, Heads]) -> dict[str, Any] | None:

@@ -135,17 +135,17 @@ class RunFolder:
         return list(_read(self._interim_file))
 
     def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Record]) -> None:
-        _append(self._episodes_file(metrics["stage"], "train"), episodes)
+        _append(self.episodes_file(metrics["stage"], "train"), episodes)
         _append(self._metrics_file, [metrics])
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(_read(self._metrics_file))
 
     def write_evaluation(self, stage: str, episodes: Iterable[Record]) -> None:
-        replace_file(self._episodes_file(stage, "eval"), to_jsonl(episodes))
+        replace_file(self.episodes_file(stage, "eval"), to_jsonl(episodes))
 
     def episodes(self, stage: str, split: str) -> Iterator[Record]:
-        return _read(self._episodes_file(stage, split))
+        return _read(self.episodes_file(stage, split))
 
     def log_sizes(self) -> dict[str, int]:
         """The bytes in each log, once they are safely on disk."""
@@ -167,7 +167,7 @@ class RunFolder:
         logs = (self._metrics_file, self._interim_file, *self.path.glob("episodes/*.train.jsonl"))
         return [path for path in logs if path.exists()]
 
-    def _episodes_file(self, stage: str, split: str) -> Path:
+    def episodes_file(self, stage: str, split: str) -> Path:
         return self.path / "episodes" / f"{stage}.{split}.jsonl"
 
 
