@@ -56,7 +56,7 @@ def show(name: str, result: dict[str, Any]) -> str:
     return "\n".join(
         [f"{name}: {', '.join(figures)}"]
         + [
-            f"  {label:24} {run['seconds']:6.1f} s ({run['sampling_seconds']:.1f} sampling)  {run['peak_gib']:.2f} GiB  "
+            f"  {label}: {run['seconds']:6.1f} s ({run['sampling_seconds']:.1f} sampling)  {run['peak_gib']:.2f} GiB  "
             f"tokens: {run['prompt_tokens']} prompt, {run['sampled_tokens']} sampled, {run['update_tokens']} updated  "
             f"reward {run['reward']:.3f}  flat groups {run['flat_groups']:.0%}"
             for label, run in runs.items()

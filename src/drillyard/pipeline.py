@@ -78,7 +78,7 @@ def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer |
     created = cluster.on_main(lambda: _check_folder(folder, recipe) or _start_from_earlier(folder, recipe))
     agent = Agent.load(recipe, trainable=True, run=folder if created else None, cluster=cluster)
     try:
-        run = TrainingRun(agent, inputs, observer and Scribe(folder, recipe.checkpoint, observer))
+        run = TrainingRun(agent, inputs, Scribe(folder, recipe.checkpoint, observer) if observer else None)
         if observer:
             for note in agent.notes():
                 observer.terminal.note(note)

@@ -36,6 +36,7 @@ _FREE_KEYS = (
     "compute.token_budget",
     "concurrency",
     "report_to",
+    "vllm.",
 )
 
 

@@ -70,7 +70,7 @@ class BlockPass:
         )
         queries = by_kv_head(query, kv_heads).split([count * group for count in self._query_counts], 2)
         outputs = [
-            _attend(layer, block, *held.transpose(0, 1)[None].chunk(2, 1), mask)
+            _attend(layer, block, held, mask)
             for block, held, mask in zip(queries, gathered, self._masks_for(layer, group, query.dtype), strict=True)
         ]
         return by_node(outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2), len(query))
@@ -100,18 +100,25 @@ def additive_mask(unseen: Tensor, group: int, dtype: torch.dtype) -> Tensor:
     return mask[:, None].expand(-1, group, -1).flatten(0, 1)
 
 
-def attend_by_products(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """What SDPA computes, with the layer's soft-cap if it has one."""
+def attend_by_products(layer: Layer, query: Tensor, pairs: Tensor, mask: Tensor) -> Tensor:
+    """What SDPA computes, with the layer's soft-cap if it has one. `query` is `by_kv_head`."""
+    key, value = _keys_and_values(pairs)
     scores = (query * layer.scale) @ key.mT
     if layer.softcap is not None:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
     return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
-def _attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def _attend(layer: Layer, query: Tensor, pairs: Tensor, mask: Tensor) -> Tensor:
     if layer.softcap is not None:
-        return attend_by_products(layer, query, key, value, mask)
+        return attend_by_products(layer, query, pairs, mask)
+    key, value = _keys_and_values(pairs)
     return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale)
+
+
+def _keys_and_values(pairs: Tensor) -> tuple[Tensor, ...]:
+    """[keys, 2 * kv heads, width], or a batch of those -> two of [batch, kv heads, keys, width]."""
+    return pairs.view(-1, *pairs.shape[-3:]).transpose(1, 2).chunk(2, 1)
 
 
 def _tree_attention(

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from drillyard.cluster import Cluster
 from drillyard.errors import InputError
@@ -38,7 +38,7 @@ def joined(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sliced(tensor) else tensor
 
 
-def sliced_like(whole: Tensor, weight: nn.Parameter | Any) -> Tensor:
+def sliced_like(whole: Tensor, weight: Any) -> Tensor:
     if not is_sliced(weight):
         return whole
     from torch.distributed.tensor import distribute_tensor

@@ -129,14 +129,14 @@ class Step:
 
     def attend(self, layer: Layer, query: Tensor, pairs: Tensor) -> Tensor:
         held = self._store[layer.index].index_copy_(0, self._slots, pairs)[: self._key_positions.shape[1]]
-        key, value = held.transpose(0, 1)[None].chunk(2, 1)
+        kv_heads = pairs.shape[1] // 2
         if layer.window not in self._masks:
             unseen = self._key_positions == _UNSEEN
             if layer.window is not None:
                 unseen |= self._positions[:, None] - self._key_positions >= layer.window
-            self._masks[layer.window] = additive_mask(unseen, query.shape[1] // key.shape[1], query.dtype)
+            self._masks[layer.window] = additive_mask(unseen, query.shape[1] // kv_heads, query.dtype)
         # Not SDPA, whose kernels leave most of a GPU idle when there are few queries and many keys.
-        output = attend_by_products(layer, by_kv_head(query, key.shape[1]), key, value, self._masks[layer.window])
+        output = attend_by_products(layer, by_kv_head(query, kv_heads), held, self._masks[layer.window])
         return by_node(output, len(query))
 
 

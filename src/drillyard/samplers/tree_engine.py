@@ -69,7 +69,7 @@ class TreeEngine:
 
     def _compute(self, rows: Sequence[Row]) -> dict[Row, list[Guess]]:
         """Put rows' newest tokens and drafts on the tree until the budget is spent, and compute them."""
-        tree, first, spans, chains = self._tree, len(self._tree), [], {}
+        tree, first, spans, chains = self._tree, len(self._tree), [], dict[Row, list[Guess]]()
         # A right guess saves its row's share of a pass; a wrong one wastes a token.
         distinct = len({(row.path[-1] if row.path else None, row.tokens[-1]) for row in rows})
         least_chance = distinct / (distinct + _PASS_COST)
