@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 
 import httpx
@@ -57,6 +58,7 @@ def real_url(folder, tmp_path_factory):
         port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len {LIMIT}"
     flags += " --gpu-memory-utilization 0.3 --logprobs-mode processed_logprobs --enable-lora --max-lora-rank 8"
+    flags += " --no-enable-chunked-prefill"
     # What `vllm serve` runs. That command itself fails in the CPU build, whose package has another name.
     command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", folder, *flags.split()]
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
@@ -105,11 +107,11 @@ def sample(agent, *requests):
 
 
 @torch.no_grad()
-def gap(agent, completion, temperature=0.7):
+def gap(agent, completion, temperature=0.7, prompt=PROMPT):
     """The largest difference from the log-probs of the trainer's model, as it is now."""
-    tokens = PROMPT + completion.tokens
+    tokens = prompt + completion.tokens
     own = plain_logprobs(
-        agent.model, [Sample(tokens=tokens, targets=tuple(range(len(PROMPT), len(tokens))))], temperature
+        agent.model, [Sample(tokens=tokens, targets=tuple(range(len(prompt), len(tokens))))], temperature
     )
     return (own.cpu() - torch.tensor(completion.logprobs)).abs().max().item()
 
@@ -147,6 +149,16 @@ def test_seeds_stop_tokens_and_cancelled_requests(recipe):
     agent.sampler.release()
     change_weights(agent.model, 1)
     assert gap(agent, sample(agent, request())[0]) < CLOSE
+
+
+def test_a_whole_step_of_requests_at_once(recipe):
+    agent = Agent.load(load_recipe(recipe, {"lora.rank": 0, "grpo.temperature": 1}), trainable=True)
+    # More prompt tokens than vLLM takes in one pass, and no prefix in common.
+    prompts = [(n, *PROMPT) for n in range(32)]
+    requests = [replace(request(temperature=1, max_tokens=1 + n % 2), tokens=prompts[n]) for n in range(32)]
+    completions = sample(agent, *requests)
+    assert [len(completion.tokens) for completion in completions] == [1, 2] * 16
+    assert all(gap(agent, c, 1.0, prompt) < CLOSE for c, prompt in zip(completions, prompts, strict=True))
 
 
 def test_under_4_bit_it_samples_from_the_rounded_weights(recipe, folder):

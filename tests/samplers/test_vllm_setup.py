@@ -214,6 +214,19 @@ def test_it_sleeps_between_steps_and_wakes_its_weights_before_a_sync(connect, en
     assert calls == [*step, ["weights", "kv_cache"], "add_request"]
 
 
+def test_under_a_launcher_the_engine_joins_the_job_once(connect, engine, monkeypatch):
+    monkeypatch.setattr("drillyard.samplers.vllm.colocated._kept", [])
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    connect(**{"vllm.mode": "colocate", "lora.rank": 0})
+    assert (
+        sys.modules["vllm"].EngineArgs.__init__.call_args.kwargs["distributed_executor_backend"] == "external_launcher"
+    )
+    with pytest.raises(InputError, match="only once"):
+        connect(**{"vllm.mode": "colocate"})
+    engine.engine_core.shutdown.assert_not_called()
+
+
 def test_the_engines_failures_are_messages(connect, engine):
     with pytest.raises(InputError, match="Did you mean 'enforce_eager'"):
         connect(**{"vllm.mode": "colocate", "vllm.engine_args": {"enforce_eagre": True}})

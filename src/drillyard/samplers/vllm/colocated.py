@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 # vLLM keeps its process groups and its sleeping memory in globals, so a process has room for one engine.
 _engines: weakref.WeakSet[Any] = weakref.WeakSet()
+# An engine that ends takes torch's process groups with it. One that shares a job's is kept until the process ends.
+_kept: list[Any] = []
 
 
 class Colocated:
@@ -102,11 +104,7 @@ class Colocated:
         known = [field.name for field in fields(vllm.EngineArgs)]
         if unknown := sorted(settings.engine_args.keys() - known):
             raise InputError(f"vllm.engine_args: unknown key {unknown[0]!r}. {suggest(unknown[0], known):.200}")
-        for engine in list(_engines):
-            engine.engine_core.shutdown()
-        _engines.clear()
-        gc.collect()
-        torch.cuda.empty_cache()
+        _make_room()
         self._sleeps = settings.sleep and current_platform.is_sleep_mode_available()
         write_config(model, self._folder / "model")
         arguments = {
@@ -122,10 +120,14 @@ class Colocated:
             "distributed_executor_backend": "external_launcher" if launched else "uni",
             "disable_log_stats": True,
         }
+        if model.device.type == "cpu":
+            arguments["enable_chunked_prefill"] = False  # There the engine dies on a seeded prompt that it splits.
         if rank := lora_rank(model):
             arguments |= {"enable_lora": True, "max_lora_rank": lora_slot(rank)}
         self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**arguments | settings.engine_args))
         _engines.add(self._engine)
+        if launched:
+            _kept.append(self._engine)
         self.description = f"vLLM {vllm.__version__} samples in this process" + (
             ", and sleeps during updates." if self._sleeps else ", and keeps its memory during updates."
         )
@@ -174,6 +176,16 @@ class Colocated:
         if self._sleeps and not self._asleep:
             self._engine.sleep(level=1)
             self._asleep = ["weights", "kv_cache"]
+
+
+def _make_room() -> None:
+    if _kept:
+        raise InputError("Under torchrun or accelerate a process can start vLLM only once. Launch each run by itself.")
+    for engine in list(_engines):
+        engine.engine_core.shutdown()
+    _engines.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _check_device(device: torch.device, kind: str, index: int) -> None:

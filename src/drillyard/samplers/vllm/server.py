@@ -20,7 +20,8 @@ from drillyard.samplers.vllm.backend import Generated, best_mode, lora_slot, par
 from drillyard.samplers.vllm.settings import KEY_VARIABLE
 from drillyard.samplers.vllm.weights import lora_rank, write_adapter, write_base
 
-ANSWER_SECONDS, CONNECT_SECONDS, LIST_SECONDS = 1800.0, 5.0, 20.0
+# Connecting gets long too: its clock runs on while a busy machine or an environment holds up the event loop.
+ANSWER_SECONDS, CONNECT_SECONDS, LIST_SECONDS = 1800.0, 120.0, 20.0
 RESET_PAUSES = (0.0, 0.1, 0.5, 2.0, 5.0)
 
 _ADAPTER = "drillyard-"
@@ -141,7 +142,7 @@ class Server:
     async def _send(self, route: str, body: dict[str, Any] | None = None, seconds: float = ANSWER_SECONDS) -> Any:
         """The answer's JSON, or None if it is text."""
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+        timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         try:
             url = httpx.URL(self._url + route)
             proxied = not _LOOPBACK.fullmatch(url.host)

@@ -25,8 +25,10 @@ def lora_rank(model: LanguageModel) -> int:
 
 
 def check_sendable(model: LanguageModel) -> None:
-    if any(hasattr(weight, "full_tensor") for weight in model.module.parameters()):
-        raise InputError('vLLM needs the whole model in each process, and FSDP splits it. Set vllm.mode to "off".')
+    if model.sharded:
+        raise InputError(
+            'vLLM needs the whole model in each process, and compute.fsdp splits it. Set vllm.mode to "off".'
+        )
     if lora_rank(model) > LARGEST_RANK:
         raise InputError(f"vLLM takes a lora.rank of at most {LARGEST_RANK}.")
     ends = model.module.get_input_embeddings(), model.module.get_output_embeddings()
