@@ -18,3 +18,9 @@ def choices(key: str, value: object, known: Sequence[str]) -> tuple[str, ...]:
         if name != "all" and name not in known:
             raise InputError(f"Unknown {key} {name!r}. {suggest(name, [*known, 'all'])}")
     return tuple(name for name in known if name in names or "all" in names)
+
+
+def whole(key: str, value: object, least: int, most: int) -> int:
+    if type(value) is not int or not least <= value <= most:
+        raise InputError(f"{key} must be a whole number from {least} to {most}, not {value!r:.60}.")
+    return value

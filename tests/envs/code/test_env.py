@@ -98,6 +98,26 @@ def test_five_attempts_and_the_best_one_counts_beyond_what_already_passed(data):
     assert env.done and not env.solved and sum(env.reward().values()) == pytest.approx(0.6 * 2 / 4)
 
 
+def test_attempts_is_an_option(data):
+    env = Code(data, attempts=2)
+    env.reset(env.tasks("train")[0])
+    assert env.max_turns == 2 and [bool(env.submit("")) and env.done for _ in range(2)] == [False, True]
+    with pytest.raises(InputError, match="attempts must be a whole number"):
+        Code(attempts=0)
+
+
+def test_a_constant_earns_nothing_where_the_given_code_does_not_even_load(tmp_path):
+    row = {
+        "description": "Is it small?",
+        "solution": "def small(n):\n    return n < 5",
+        "buggy": "def small(n)\n    return n < 5",
+        "tests": [f"assert small({n}) == {n < 5}" for n in range(7)],
+    }
+    data = write(tmp_path, row)
+    rewards = [earned("small", f"def small(n):\n    return {body}", data) for body in ("True", "0", "n < 6", "n < 5")]
+    assert rewards == pytest.approx([0, 0, 0.3, 1])
+
+
 def test_the_same_seed_gives_the_same_task_and_an_unknown_one_is_refused():
     first, second = (Code().reset(Task(id="any", seed=seed)) for seed in (3, 4))
     assert first == Code().reset(Task(id="any", seed=3)) != second
@@ -210,7 +230,8 @@ def test_the_reward_is_the_same_20_times_while_another_core_is_busy():
     assert rewards == {(1, 0): 20}
 
 
-def test_the_cpu_recipe_runs(tiny, tmp_path):
+def test_the_cpu_recipe_runs(tiny, tmp_path, capsys):
     grpo = {"steps": 1, "tasks_per_step": 1, "group_size": 2, "max_turn_tokens": 8}
     run = drillyard.train("code", out=tmp_path, model=tiny(), warmup={"steps": 1}, grpo=grpo, eval={"episodes": 2})
     assert [row["kind"] for row in RunFolder(run.folder).metrics()] == ["warmup", "grpo"]
+    assert "Raise grpo.max_turns" not in " ".join(capsys.readouterr().err.split())

@@ -51,13 +51,29 @@ def test_the_answer_may_be_the_tenth_step_but_not_the_eleventh(data, waste):
     assert late.env.done and not late.solved and len(late.seen) == 10
 
 
+def test_the_cpu_recipe_tells_the_player_the_steps_that_it_gets():
+    recipe = load_recipe("sql")
+    with closing(Sql(**recipe.env_args)) as env:
+        env.reset(env.tasks("train")[0])
+        assert "You have 4 steps" in env.system and (recipe.grpo.max_turns or env.max_turns) == 4
+        assert [bool(env.query("SELECT 1")) and env.done for _ in range(4)] == [False, False, False, True]
+
+
 def test_the_first_answer_is_final(data):
     assert not play(data, ("answer", "c"), ("answer", "a, b")).solved
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"difficulty": "hardest"}, {"max_rows": 0}, {"max_rows": "9"}, {"query_seconds": -1}, {"data": ""}, {"data": 3}],
+    [
+        {"difficulty": "hardest"},
+        {"max_rows": 0},
+        {"steps": 1},
+        {"max_rows": "9"},
+        {"query_seconds": -1},
+        {"data": ""},
+        {"data": 3},
+    ],
     ids=str,
 )
 def test_a_bad_option_is_named(options):

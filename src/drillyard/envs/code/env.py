@@ -12,29 +12,31 @@ from drillyard.envs.code.fences import fenced, python_blocks
 from drillyard.envs.code.mutations import apply, mutations
 from drillyard.envs.code.problems import LEVELS, MAX_CODE
 from drillyard.envs.code.sandbox.pool import shared_sandbox
-from drillyard.envs.options import choices
+from drillyard.envs.options import choices, whole
 from drillyard.envs.tools import tool
 from drillyard.episode import Split, Task
 from drillyard.errors import InputError
 
-ATTEMPTS = 5
-
 
 class Code(Env):
-    """Repair a broken Python function, or speed up a slow one, in five attempts."""
+    """Repair a broken Python function, or speed up a slow one, in a few attempts."""
 
     system = "Fix the Python code. Reply with the whole corrected code in a fenced block, or call submit."
-    max_turns = ATTEMPTS
     timeout = 3600.0  # The sandbox limits every run itself. Most of a call can be the wait for a free core.
 
     def __init__(
-        self, data: str | os.PathLike[str] | None = None, difficulty: str | Sequence[str] = "all", sandbox: bool = True
+        self,
+        data: str | os.PathLike[str] | None = None,
+        difficulty: str | Sequence[str] = "all",
+        sandbox: bool = True,
+        attempts: int = 5,
     ) -> None:
         if not (data is None or (isinstance(data, str | os.PathLike) and str(data) and str(data).isprintable())):
             raise InputError(f"data must be a file or the name of a Hub data set, not {data!r:.60}.")
         self._levels = choices("difficulty", difficulty, LEVELS)
         if not isinstance(sandbox, bool):
             raise InputError(f"sandbox must be true or false, not {sandbox!r:.60}.")
+        self.max_turns = whole("attempts", attempts, 1, 100)
         runner = shared_sandbox(sandbox)
         self._catalogue = built_in(runner) if data is None else load(runner, str(data)).catalogue
 
@@ -73,8 +75,9 @@ class Code(Env):
 
     def reward(self) -> dict[str, float]:
         """The best attempt counts. Tests and efficiency share 0.6, by what this task can measure."""
-        missing = len(self._puzzle.hidden) - self._given.passed
-        gained = max(grade.passed for grade in self._grades) - self._given.passed
+        free = max(self._given.passed, self._puzzle.guessable)
+        missing = len(self._puzzle.hidden) - free
+        gained = max(free, *(grade.passed for grade in self._grades)) - free
         efficiency = 0.6 if self._given.correct else 0.2 if self._puzzle.yardstick else 0.0
         return {
             "tests": (0.6 - efficiency) * (gained / missing if missing else self.solved),
@@ -110,6 +113,6 @@ class Code(Env):
 
     def _spend(self, error_log: str, test_results: str) -> str:
         self._attempts += 1
-        self.done = self.solved or self._attempts >= ATTEMPTS
+        self.done = self.solved or self._attempts >= self.max_turns
         self.error_log, self.test_results = error_log, test_results
         return f"{error_log}\n{test_results}".strip()

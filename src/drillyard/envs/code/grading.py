@@ -7,6 +7,7 @@ back plain values. A second process, which holds none of its code, then replays 
 import builtins
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from drillyard.envs.code.sandbox.values import shorten
 
 SOLUTION_SECONDS = 3.0
 _HEADROOM = 10
+_CONSTANTS_TRIED = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,15 @@ class Suite:
             stopped=run.stopped or ("exited early" if len(answers) < len(calls) else ""),
             errors=tuple(sorted(name for name in raised if isinstance(getattr(builtins, name, None), type))),
         )
+
+    def best_constant(self, chosen: Sequence[int]) -> int:
+        """The most of the chosen cases that one outcome, given for every call, passes. The commonest are tried."""
+        true = Counter(outcome for index in chosen for outcome in dict.fromkeys(self.cases[index].outcomes))
+        best = 0
+        for outcome, _ in true.most_common(_CONSTANTS_TRIED):
+            failures = self._judge({index: [outcome] * len(self.cases[index].calls) for index in chosen})
+            best = max(best, sum(not failures[index] for index in chosen))
+        return best
 
     def _judge(self, given: dict[int, list[str]]) -> list[str]:
         """Cases that were not chosen run too, on the true outcomes, because later ones may use what they define."""

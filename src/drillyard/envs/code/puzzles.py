@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations, islice
 
 from drillyard.envs.code.grading import Suite, Verdict
@@ -33,6 +34,11 @@ class Puzzle:
     code: str
     shown: tuple[int, ...]
     hidden: tuple[int, ...]
+
+    @cached_property
+    def guessable(self) -> int:
+        """The hidden tests that code can pass without reading its arguments."""
+        return self.suite.best_constant(self.hidden)
 
     def grade(self, code: str) -> Grade:
         """The example runs in a process of its own, so that its messages cannot carry the hidden inputs out."""

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from drillyard.envs.base import Env, Script
-from drillyard.envs.options import choices
+from drillyard.envs.options import choices, whole
 from drillyard.envs.sql import players
 from drillyard.envs.sql.answers import is_right, overlap
 from drillyard.envs.sql.catalog import Problem, load
@@ -18,7 +18,6 @@ from drillyard.envs.tools import tool
 from drillyard.episode import Split, Task
 from drillyard.errors import InputError
 
-MAX_STEPS = 10
 DIFFICULTIES = ("easy", "medium", "hard", "extra")
 
 # Progress is worth no more than answering at all, so no amount of exploring beats an answer.
@@ -29,9 +28,6 @@ _SAMPLE_ROWS = 3
 class Sql(Env):
     """Answer a question about a SQLite database, knowing at first only the names of its tables."""
 
-    system = f"Explore the SQLite database, then answer with the values, not the SQL. You have {MAX_STEPS} steps."
-    max_turns = MAX_STEPS
-
     question: str
     schema_info: str
 
@@ -41,15 +37,16 @@ class Sql(Env):
         difficulty: str | Sequence[str] = "all",
         max_rows: int = 50,
         query_seconds: float = 2.0,
+        steps: int = 10,
     ) -> None:
         if not (data is None or (isinstance(data, str | os.PathLike) and str(data).isprintable() and str(data))):
             raise InputError(f"data must be the path of a Spider folder or a question file, not {data!r:.60}.")
-        if type(max_rows) is not int or not 1 <= max_rows <= 1_000:
-            raise InputError(f"max_rows must be a whole number from 1 to 1000, not {max_rows!r:.60}.")
         if type(query_seconds) not in (int, float) or not 0 < query_seconds <= 600:
             raise InputError(f"query_seconds must be a number above 0 and at most 600, not {query_seconds!r:.60}.")
         self._levels = choices("difficulty", difficulty, DIFFICULTIES)
-        self._limits = Limits(max_rows=max_rows, query_seconds=float(query_seconds))
+        self.max_turns = whole("steps", steps, 2, 100)
+        self.system = f"Explore the SQLite database, then answer with the values, not the SQL. You have {steps} steps."
+        self._limits = Limits(max_rows=whole("max_rows", max_rows, 1, 1_000), query_seconds=float(query_seconds))
         self.catalog = load(None if data is None else Path(data).expanduser().absolute(), self._limits)
         self.timeout = Env.timeout + 10 * query_seconds
 
@@ -157,9 +154,9 @@ class Sql(Env):
         return result
 
     def _to_describe(self) -> list[str]:
-        return [self._tables[name] for name in self._needed[: MAX_STEPS - 2]]
+        return [self._tables[name] for name in self._needed[: self.max_turns - 2]]
 
     def _spend(self) -> None:
         """The limit is on calls as well as turns, because one turn may hold many calls."""
         self._steps += 1
-        self.done = self.done or self._steps >= MAX_STEPS
+        self.done = self.done or self._steps >= self.max_turns
