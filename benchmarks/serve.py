@@ -34,7 +34,7 @@ from drillyard import Env, Task, tool
 
 SERVERS = ("drillyard", "openenv")
 KINDS = {"sync": "Tally", "async": "AsyncTally", "tool": "Tally"}
-TOOL_SHARE = 0.2  # Of the steps, for both servers: openenv takes milliseconds over each.
+TOOL_SHARE = 0.1  # Of the steps, for both servers: openenv takes milliseconds over each.
 PATIENCE = 120
 
 

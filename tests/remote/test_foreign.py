@@ -5,8 +5,10 @@ import json
 import pytest
 
 import drillyard
+from drillyard import preflight
 from drillyard.episode import Reply
 from drillyard.errors import InputError
+from drillyard.recipe import Recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.sources import Source
 from tests.remote.kit import calling, play, results
@@ -114,14 +116,22 @@ def test_a_model_trains_on_an_mcp_server(picker, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("env", "arguments", "said"),
+    ("env", "said"),
     [
-        pytest.param(Unseeded, {}, "ignore its seed, so the members of a group would play different tasks", id="s5"),
-        pytest.param(Unpaid, {}, "got a reward, so nothing could be learned", id="s7"),
-        pytest.param(Unpaid, {"unfinished_reward": 0}, "got a reward, so nothing could be learned", id="s7-default"),
+        pytest.param(Unseeded, "ignore its seed, so the members of a group would play different tasks", id="s5"),
+        pytest.param(Unpaid, "got a reward, so nothing could be learned", id="s7"),
     ],
 )
-def test_a_server_that_cannot_teach_is_refused_before_training(env, arguments, said, tiny, tmp_path):
+def test_a_server_that_cannot_teach_is_refused_before_a_model_is_loaded(env, said, monkeypatch):
+    monkeypatch.setattr(preflight, "_SURVEY_SECONDS", 600)  # However busy the machine is, the survey is whole.
     with peer(env) as host, pytest.raises(InputError, match=said):
-        drillyard.train(model=tiny(), env=host.url, env_args=arguments, out=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+        preflight.check_inputs(Recipe(model="unused", env=host.url))
+
+
+def test_s7_with_no_time_for_a_survey_it_is_still_said_and_never_scored(monkeypatch, capsys):
+    monkeypatch.setattr(preflight, "_SURVEY_SECONDS", 0)
+    with peer(Unpaid) as host:
+        preflight.check_inputs(Recipe(model="unused", env=host.url))
+        assert "so nothing could be learned" in " ".join(capsys.readouterr().err.split())
+        (played,) = play(host.url, calling("pick", digit=9), unfinished_reward=0)
+        assert played.score is None and "reward is None" in played.error

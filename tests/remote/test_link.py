@@ -1,5 +1,6 @@
 """Lost, slow and full servers, which are openenv's own."""
 
+import asyncio
 import signal
 import threading
 import time
@@ -105,6 +106,23 @@ def test_s4_no_session_outlives_ctrl_c_or_a_crash_of_the_player(ending, steps):
             assert play(host.url, add(5))[0].score.solved
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_s4_an_episode_cancelled_just_as_a_session_frees_does_not_take_it():
+    async def cancel_in_the_queue(url):
+        inside, queued = (link.Link(Address.parse(url), 20) for _ in "ab")
+        await inside.open()
+        opening = asyncio.create_task(queued.open())
+        await asyncio.sleep(0.5)
+        inside._drop()
+        await asyncio.sleep(0)
+        opening.cancel()
+        await asyncio.wait([opening])
+        await queued.close()
+        return opening.cancelled()
+
+    with peer(Adder) as host:
+        assert link.start(cancel_in_the_queue(host.url)).result()
 
 
 def test_a_server_that_stays_full_or_down_is_given_up_on(monkeypatch):

@@ -183,5 +183,5 @@ def _lean(action: Mapping[str, Any]) -> dict[str, Any]:
 
 def _text_field(action: Mapping[str, Any]) -> str:
     fields = _lean(action)["properties"]
-    name, field = next(iter(fields.items()), ("", {}))
-    return name if len(fields) == 1 and field.get("type") == "string" and "enum" not in field else ""
+    texts = [name for name, field in fields.items() if field.get("type") == "string" and "enum" not in field]
+    return texts[0] if len(fields) == len(texts) == 1 else ""

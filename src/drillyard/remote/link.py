@@ -99,7 +99,8 @@ class Link:
                 if monotonic() - max(since, line.moved) > allowed:
                     raise RunError(f"{self._address.http} {trouble}")
                 try:
-                    await asyncio.wait_for(line.freed.wait(), delay)
+                    async with asyncio.timeout(delay):  # Python 3.11's `wait_for` can swallow a cancellation.
+                        await line.freed.wait()
                     delay = 0.02
                 except TimeoutError:
                     delay = min(2 * delay, 2.0)
