@@ -7,7 +7,7 @@ quickstart: .venv/.installed
 	.venv/bin/drillyard train ops --out runs/quickstart
 
 test: .venv/.installed-dev
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

@@ -23,15 +23,17 @@ def our_step(name: str, model: str, tasks: int) -> dict[str, Any]:
     return step(WORKLOADS[name], model, tasks)
 
 
-def trl_step(name: str, model: str, tasks: int, continuous_batching: bool) -> dict[str, Any]:
+def trl_step(name: str, model: str, tasks: int, continuous_batching: bool, micro_batch: int) -> dict[str, Any]:
     from speed.theirs import step
 
-    return step(WORKLOADS[name], model, tasks, continuous_batching=continuous_batching)
+    return step(WORKLOADS[name], model, tasks, continuous_batching=continuous_batching, micro_batch=micro_batch)
 
 
-def measure(name: str, tasks: int, cache: Path, with_trl: bool) -> dict[str, Any]:
-    model = alone(prepare, name, cache)["model"]
+def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    model, tasks = alone(prepare, name, options.cache)["model"], options.tasks
     rate, ours = alone(matrix_rate), alone(our_step, name, model, tasks)
+    if ours["flat_groups"]:
+        raise SystemExit(f"{name} had a flat group, which Drillyard skips and TRL does not. The work is not the same.")
     flops = rate["gflops"] * 1e9
     result = {
         "matrix_gflops": rate["gflops"],
@@ -40,10 +42,12 @@ def measure(name: str, tasks: int, cache: Path, with_trl: bool) -> dict[str, Any
         "sampling_share": ours["sampling_flop"] / ours["sampling_seconds"] / flops,
         "drillyard": ours,
     }
-    if not with_trl:
+    if options.no_trl:
         return result
     settings = {"trl_generate": False, "trl_continuous_batching": True}
-    theirs = {label: alone(trl_step, name, model, tasks, batching) for label, batching in settings.items()}
+    theirs = {
+        label: alone(trl_step, name, model, tasks, batching, options.trl_batch) for label, batching in settings.items()
+    }
     # TRL gets the better of its two settings for time, and again for memory.
     speedup = min(run["seconds"] for run in theirs.values()) / ours["seconds"]
     memory_ratio = ours["peak_gib"] / min(run["peak_gib"] for run in theirs.values())
@@ -68,13 +72,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="Default: all three.")
     parser.add_argument("--tasks", type=int, default=4, help="Groups in a step.")
+    parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
     parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard.")
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="Where the warmed model is kept.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     results = {}
     for name in options.workload or WORKLOADS:
-        results[name] = measure(name, options.tasks, options.cache, not options.no_trl)
+        results[name] = measure(name, options)
         print(show(name, results[name]), file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(results, indent=2))

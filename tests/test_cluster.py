@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ import drillyard
 from drillyard.errors import InputError, RunError
 from drillyard.runs.folder import RunFolder
 from drillyard.training.checkpoint import read_weights
-from tests.cli.kit import ROOT, environment
+from tests.cli.kit import ROOT, environment, free_port
 from tests.toys import Letters
 
 RECIPE = {
@@ -43,11 +42,6 @@ class OftenFlat(Letters):
     def reset(self, task):
         self.lively = task.seed % 4 == 0
         return super().reset(task)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def be_rank(rank, size, port, recipe, out, dies_after):
@@ -140,6 +134,14 @@ def test_fsdp_trains_all_weights_as_one_process_does_and_resumes_with_or_without
     assert train_on(2, sliced, tmp_path / "run", dies_after=3) == [3, -signal.SIGKILL]
     drillyard.train(sliced, out=tmp_path / "run")
     assert_same_run(tmp_path / "run", wanted)
+
+
+def test_loss_scaling_works_on_a_rank_that_never_had_a_sample(recipe, tmp_path):
+    half = {
+        "compute": {"device": "cpu", "dtype": "float16"},
+        "grpo": RECIPE["grpo"] | {"steps": 1, "tasks_per_step": 1},
+    }
+    assert train_on(2, recipe | half, tmp_path / "run") == [0, 0]
 
 
 def test_the_main_process_refuses_for_all(recipe, alone):

@@ -169,6 +169,8 @@ def test_a_new_run_starts_from_an_earlier_ones_model_and_outlives_it(recipe, str
     earlier = shutil.copytree(straight, tmp_path / "earlier")
     run = drillyard.train(recipe, out=tmp_path / "next", model=str(earlier), warmup={"steps": 0}, lora={"rank": 2})
     assert run.summary["stages"][0]["reward"] == RunFolder(straight).stages()[-1]["reward"]
+    with pytest.raises(InputError, match="4 bits would undo"):
+        drillyard.train(recipe, out=tmp_path / "rounded", model=str(earlier), compute={"load_in_4bit": True})
     shutil.rmtree(earlier)
     found = drillyard.evaluate("tests.toys:Letters", run.folder, episodes=4)
     assert found["results"][0]["reward"] == run.summary["stages"][-1]["reward"]

@@ -36,14 +36,14 @@ class _Observed(GRPOTrainer):
         return batch
 
 
-def step(workload: Workload, model: str, tasks: int, *, continuous_batching: bool) -> dict[str, Any]:
+def step(workload: Workload, model: str, tasks: int, *, continuous_batching: bool, micro_batch: int) -> dict[str, Any]:
     with TemporaryDirectory() as scratch:
         config = GRPOConfig(
             scratch,
             max_steps=1,
             num_generations=GROUP_SIZE,
-            per_device_train_batch_size=GROUP_SIZE,  # TRL's default, 8.
-            gradient_accumulation_steps=tasks,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=tasks * GROUP_SIZE // micro_batch,
             max_completion_length=workload.max_tokens,
             max_tool_calling_iterations=MAX_TURNS - 1,
             learning_rate=LEARNING_RATE,

@@ -122,7 +122,7 @@ def _story_row(number: int) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """`max_tokens` counts all that follows the prompt, tool results too, as TRL's `max_completion_length` does."""
+    """TRL holds all that follows the prompt to `max_tokens`. Drillyard holds each turn to it, so never does less."""
 
     row: Callable[[int], dict[str, Any]]
     reward: Callable[..., list[float]]

@@ -102,10 +102,15 @@ def _start_from_earlier(folder: RunFolder, recipe: Recipe) -> bool:
         return False
     if earlier.path.resolve() == folder.path.resolve():
         raise InputError(f"A run cannot start from its own folder, {folder.path}. Give another --out.")
+    if recipe.compute.load_in_4bit:
+        raise InputError(
+            f"Rounding {earlier.path}'s model to 4 bits would undo much of its training. "
+            "Set compute.load_in_4bit to false."
+        )
     first = Agent.from_run(earlier)
     _create(folder, recipe)
     with new_folder(folder.start) as start:
-        first.save(start, merge=True)
+        first.save(start, merge=True, dtype="float32")
     return True
 
 

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -18,3 +19,8 @@ def drillyard(*arguments, stdin="", **variables):
     """Run the command as a user would, from the checkout so that `tests.toys:Name` is found."""
     options = {"capture_output": True, "encoding": "utf-8", "errors": "replace", "timeout": 300}
     return subprocess.run(command(*arguments), input=stdin, cwd=ROOT, env=environment(**variables), **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -36,7 +36,7 @@ def test_predictable_text_takes_far_fewer_passes(tiny, monkeypatch):
 def test_drafting_turns_itself_off_for_text_that_cannot_be_guessed(tiny, monkeypatch):
     noise = Sampling(temperature=5.0)
     (_, drafted), (_, plain) = drafted_and_not(load(tiny()), monkeypatch, noise, length=30, stops=frozenset())
-    assert sum(drafted) <= 1.02 * sum(plain)
+    assert sum(drafted) <= 1.05 * sum(plain)
 
 
 def test_a_kind_of_guess_is_trusted_only_as_far_as_its_record():

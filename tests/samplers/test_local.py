@@ -111,6 +111,7 @@ def test_episodes_wait_for_room_in_the_store(tiny, monkeypatch):
 
 def test_each_distinct_token_is_computed_once_across_turns_and_groups(tiny, monkeypatch):
     model = load(tiny())
+    model.set_budget(replace(model.budget, cache_tokens=380))  # Room for the tree, but not for each episode apart.
     computed = watch_passes(monkeypatch)
     samples = samples_of(converse(LocalSampler(model, "single"), range(8), Sampling(top_k=2)))
     assert sum(computed) == len({sample.inputs[: end + 1] for sample in samples for end in range(len(sample.inputs))})

@@ -14,11 +14,15 @@ from drillyard.runs.folder import RunFolder
 
 _SECRET = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 
+_FOUR_BITS = """from transformers import BitsAndBytesConfig
+
+four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+"""
 _USE = """from {library} import {loader}
 from transformers import AutoTokenizer
-
+{set_up}
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)
-model = {loader}.from_pretrained(FOLDER)
+model = {loader}.from_pretrained(FOLDER{options})
 prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=256)[0]))"""
 
@@ -26,6 +30,8 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=256)[0]))"""
 def model_card(run: RunFolder, recipe: Recipe, checkpoint: str, *, merged: bool) -> str:
     public = _public(tomllib.loads(recipe.to_toml()))
     library, loader = ("transformers", "AutoModelForCausalLM") if merged else ("peft", "AutoPeftModelForCausalLM")
+    quantized = recipe.compute.load_in_4bit and not merged
+    set_up, options = (_FOUR_BITS, ", quantization_config=four_bits") if quantized else ("", "")
     metadata = ModelCardData(
         base_model=None if Path(recipe.model).is_absolute() else recipe.model,
         library_name=library,
@@ -40,7 +46,7 @@ def model_card(run: RunFolder, recipe: Recipe, checkpoint: str, *, merged: bool)
         _results(run, checkpoint),
         "## Use",
         "The tokenizer holds the chat template that the model was trained in, tool format included.",
-        _fenced("python", _USE.format(library=library, loader=loader)),
+        _fenced("python", _USE.format(library=library, loader=loader, set_up=set_up, options=options)),
         "## Recipe",
         _fenced("toml", tomli_w.dumps(public).strip()),
     ]

@@ -103,10 +103,11 @@ def additive_mask(unseen: Tensor, group: int, dtype: torch.dtype) -> Tensor:
 def attend_by_products(layer: Layer, query: Tensor, pairs: Tensor, mask: Tensor) -> Tensor:
     """What SDPA computes, with the layer's soft-cap if it has one. `query` is `by_kv_head`."""
     key, value = _keys_and_values(pairs)
-    scores = (query * layer.scale) @ key.mT
+    with torch.autocast(query.device.type, enabled=False):  # Qwen2's scores are too large to round to 16 bits.
+        scores = (query.float() * layer.scale) @ key.float().mT
     if layer.softcap is not None:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
-    return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    return (scores + mask).softmax(-1).to(value.dtype) @ value
 
 
 def _attend(layer: Layer, query: Tensor, pairs: Tensor, mask: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class FlexPass:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         nodes = sum(span.count for span in spans)
-        size = nodes + -nodes % _TILE
+        size = max(nodes + -nodes % _TILE, 2 * _TILE)  # A single tile would be compiled as a case of its own.
         ends, positions = np.arange(1, size + 1), np.zeros(size, dtype=np.int64)  # Padding sees only itself.
         for span in spans:
             ends[span.path] = span.path[-1] + 1
@@ -66,4 +66,7 @@ class FlexPass:
 @cache
 def _kernel(device_type: str) -> Callable[..., Any]:
     """Off a GPU it is left uncompiled: slow, and with no backward pass, but enough to test the masks."""
-    return torch.compile(flex_attention, fullgraph=True) if device_type == "cuda" else flex_attention
+    if device_type != "cuda":
+        return flex_attention
+    # Each dtype, window and gradient mode is a variant, and torch's own limit of 8 would end the run.
+    return torch._dynamo.config.patch(recompile_limit=128)(torch.compile(flex_attention, fullgraph=True))

@@ -46,6 +46,7 @@ class LanguageModel:
         self.fused = self.flex = False
         self.cluster = cluster
         self.sharded = any(map(is_sliced, module.parameters()))
+        self.graphs = self.device.type == "cuda" and not self.sharded  # Until a capture fails.
         self._idle = False
         if self.sharded:
             module.get_decoder().register_forward_pre_hook(self._call_others, prepend=True)

@@ -35,7 +35,7 @@ def load_model(
     name: str, *, lora: LoraSettings | None, compute: ComputeSettings, seed: int = 0, cluster: Cluster = ALONE
 ) -> LanguageModel:
     """With no `lora` the model is only played, not trained."""
-    device = _device(compute.device)
+    device = _device(compute.device, alone=cluster.size == 1)
     dtype = _dtype(compute.dtype, device)
     quantization = _four_bit(lora, dtype) if compute.load_in_4bit else {}
     all_weights, sharded = lora is not None and lora.rank == 0, compute.fsdp and cluster.size > 1
@@ -85,9 +85,9 @@ def _unloadable(name: str, error: Exception) -> InputError:
     )
 
 
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+def _device(name: str, *, alone: bool) -> torch.device:
+    if name == "auto":  # Processes cannot add up tensors that are on MPS.
+        name = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

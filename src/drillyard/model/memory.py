@@ -1,5 +1,6 @@
 """Sizes chosen from free memory and the model's shape, so that users do no batch arithmetic."""
 
+import gc
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     try:  # In a container, the machine's figure is not ours to spend.

@@ -62,7 +62,7 @@ def _try_fused(model: LanguageModel) -> None:
 
 def _try_flex(model: LanguageModel) -> None:
     """Trees of two sizes, with and without a gradient, so that each kernel a run will need is compiled here."""
-    for samples in (_small_tree(model, 40), _small_tree(model, 70)):
+    for samples in (_small_tree(model, 20), _small_tree(model, 70)):
         model.flex = False
         logprobs, gradient = _logprobs_and_gradient(model, samples)
         model.flex = True

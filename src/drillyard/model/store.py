@@ -17,9 +17,12 @@ class NodeStore:
         return self._tensors[name]
 
     def reserve(self, nodes: int) -> None:
-        """Make room for this many, rounded up to a power of two."""
+        """Make room for this many, rounded up to a quarter over a power of two.
+
+        The sampler's budget is a power of two, and drafts and bursts go a little past it.
+        """
         if nodes > self.capacity:
-            self.capacity = 1 << max(nodes - 1, 1023).bit_length()
+            self.capacity = 5 << max((nodes - 1) // 5, 255).bit_length()
             for name, held in self._tensors.items():
                 self._tensors[name] = self._allocate(held)
                 self._tensors[name][: len(held)] = held

@@ -23,6 +23,13 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def follow(self, path: list[int], tokens: Sequence[int]) -> None:
+        """Lengthen `path` along the rest of `tokens`, as far as the tree already has them."""
+        for token in tokens[len(path) :]:
+            if (node := self._children.get((path[-1] if path else ROOT, token))) is None:
+                return
+            path.append(node)
+
     def extend(self, path: list[int], tokens: Sequence[int]) -> int:
         """Walk `tokens` down from the end of `path`, appending each node to it. Return how many nodes are new."""
         before = len(self.tokens)

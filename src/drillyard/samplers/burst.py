@@ -34,7 +34,6 @@ class Bursts:
         self._store = store
         self._steps: dict[tuple[int, int, Sampling], Step] = {}
         self._capacity = 0
-        self._graphs = model.device.type == "cuda" and not model.sharded
 
     def run(self, tree: TokenTree, rows: Sequence[Row]) -> None:
         """Add up to `BURST_TOKENS` to each row, all of whose tokens are on the tree and computed."""
@@ -75,13 +74,13 @@ class Bursts:
     def _take(self, step: "Step") -> Tensor:
         """A shape's first two steps run plainly, which warms it up and spares a rare shape the cost of a graph."""
         step.taken += 1
-        if self._graphs and step.taken == 3:
+        if self._model.graphs and step.taken == 3:
             try:
                 step.replay = _captured(step.compute)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
-                self._graphs = False
+                self._model.graphs = False
                 warnings.warn(f"This model samples without CUDA graphs. {describe(error):.200}", stacklevel=1)
         (step.replay or step.compute)()
         return step.drawn
@@ -143,6 +142,7 @@ class Step:
 def _captured(compute: Callable[[], None]) -> Callable[[], None]:
     """Capturing records the kernels and runs none."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    # The outer context puts the stream back even when a failed capture does not.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
         compute()
     return graph.replay

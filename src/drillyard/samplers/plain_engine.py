@@ -18,7 +18,7 @@ class PlainEngine:
     def advance(self, rows: Sequence[Row]) -> None:
         """Finish as many of the rows as the cache has room for."""
         model, module = self._model, self._model.module
-        rows = _batch(rows, model.budget.cache_tokens)
+        rows = _batch(rows, model.budget.cache_tokens, getattr(model.config, "max_position_embeddings", None))
         length = max(len(row.tokens) for row in rows)
         tokens = torch.tensor([[0] * (length - len(row.tokens)) + row.tokens for row in rows], device=model.device)
         real = torch.arange(length) >= torch.tensor([[length - len(row.tokens)] for row in rows])
@@ -56,7 +56,9 @@ class PlainEngine:
             module.generation_config = stored
 
 
-def _batch(rows: Sequence[Row], room: int) -> list[Row]:
-    """Rows that fit together. A finished row runs on with the rest, and must stay within some request's length."""
-    batch = [row for row in rows if row.request.max_tokens == rows[0].request.max_tokens]
-    return batch[: max(1, room // max(len(row.tokens) + row.request.max_tokens for row in batch))]
+def _batch(rows: Sequence[Row], room: int, positions: int | None) -> list[Row]:
+    """Rows that fit together. A finished row runs on with the rest, and must stay within the model's positions."""
+    batch = list(rows)
+    if positions and max(len(row.tokens) for row in rows) + max(row.room for row in rows) > positions:
+        batch = [row for row in rows if row.room == rows[0].room]
+    return batch[: max(1, room // (max(len(row.tokens) for row in batch) + max(row.room for row in batch)))]

@@ -44,16 +44,19 @@ class TreeEngine:
     def _admit(self, rows: Sequence[Row]) -> list[Row]:
         """The rows that the store has room for, oldest first. The first always has, however long it is."""
         room = self._model.budget.cache_tokens
-        if len(self._tree) + sum(len(row.tokens) - len(row.path) + 1 for row in rows) <= room:
+        for row in rows:
+            if not row.path:
+                self._tree.follow(row.path, row.tokens)
+        if len(self._tree) + sum(len(row.tokens) - len(row.path) for row in rows) <= room:
             return list(rows)
         # A quarter is left for them to grow into, so that this is not needed again at the next token.
-        tree, admitted = TokenTree(), list[Row]()
+        tree, admitted, needed = TokenTree(), list[Row](), 0
         for row in rows:
             tree.extend([], row.tokens)
             if admitted and len(tree) > room * 3 // 4:
                 break
-            admitted.append(row)
-        if len(self._tree) + sum(len(row.tokens) - len(row.path) + 1 for row in admitted) > room:
+            admitted, needed = [*admitted, row], len(tree)
+        if len(self._tree) + needed - len({node for row in admitted for node in row.path}) > room:
             self._evict(admitted, rows)
         return admitted
 

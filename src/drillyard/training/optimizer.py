@@ -88,6 +88,7 @@ class Optimizer:
 
     def _accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float) -> float:
         self._adamw.zero_grad()
+        self._scaler.scale(torch.zeros((), device=self._model.device))  # Starts it, in a process with no samples too.
         total = 0.0
         for logprobs in passes(self._model, samples, temperature):
             share = torch.stack([loss(index, values) for index, values in logprobs.items()]).sum()
