@@ -171,7 +171,8 @@ def test_under_4_bit_it_samples_from_the_rounded_weights(recipe, folder):
 
 @pytest.mark.parametrize("rank", [0, 4])
 def test_training_takes_steps_and_its_run_plays_without_vllm(recipe, rank, tmp_path, monkeypatch):
-    grpo = {"steps": 3, "tasks_per_step": 2, "group_size": 3, "max_turn_tokens": 6, "learning_rate": 0.003}
+    # Groups large enough that a step is not all flat, which would leave it no gradient and no gap to check.
+    grpo = {"steps": 3, "tasks_per_step": 2, "group_size": 8, "max_turn_tokens": 6, "learning_rate": 0.003}
     found = drillyard.train(recipe, out=tmp_path / "run", grpo=grpo, lora={"rank": rank}, eval={"episodes": 2})
     run = RunFolder(found.folder)
     assert [row["step"] for row in run.metrics()] == [1, 2, 3]
