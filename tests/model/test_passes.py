@@ -184,6 +184,36 @@ def test_a_pass_stays_within_its_budget_unless_one_sample_exceeds_it(budget):
         assert len(nodes) <= budget or len(group) == 1
 
 
+def with_system_prompt(samples, length=50):
+    prompt = tuple(Random(9).choices(range(200), k=length))
+    return [Sample(tokens=prompt + s.tokens, targets=tuple(length + t for t in s.targets)) for s in samples]
+
+
+@pytest.mark.parametrize("threads", [1, 3, 4])
+@pytest.mark.parametrize("options", [{}, {"rank": 0}, {"target_modules": ["down_proj"]}])
+def test_a_prefix_of_every_sample_is_computed_once_for_all_passes(tiny, options, threads):
+    model, fed = load(tiny("mistral" if threads == 1 else "qwen3"), token_budget=110, **options), []
+    samples = with_system_prompt(random_tree(0))
+    plain_logprobs(model, samples, 1.0).sum().backward()
+    wanted = take_gradient(model)
+    model.module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    torch.set_num_threads(threads)  # The lean backward pass divides its work by this.
+    try:
+        for part in passes(model, samples):
+            torch.cat(list(part.values())).sum().backward()
+    finally:
+        torch.set_num_threads(1)
+    assert relative(take_gradient(model), wanted) < 1e-4
+    assert fed[0] == 50 and len(fed) >= 3 and max(fed[1:]) <= 110 - 50
+
+
+def test_a_pass_ends_between_tasks_rather_than_within_one():
+    samples = [
+        Sample(tokens=(task,) * 50 + (member,) * 11, targets=(60,)) for task in (10, 11, 12) for member in range(4)
+    ]
+    assert split(samples, 160, shared=True) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+
+
 def test_half_precision_stays_close_to_full(tiny):
     samples = random_tree(0)
     full, half = (load(tiny(), dtype=dtype) for dtype in ("float32", "bfloat16"))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from drillyard.model.store import NodeStore
+from drillyard.model.fused.blocks import lean_attention
 from drillyard.model.tree import Span, plan_blocks
 
 TREE_ATTENTION = "drillyard_tree"
@@ -42,15 +42,22 @@ class TreePass(Protocol):
         """query [nodes, heads, width]; pairs [nodes, 2 * kv heads, width], keys then values. Shaped as the query."""
 
 
-class BlockPass:
-    """SDPA on each block of relatives, with only their ancestors as keys. The new nodes start at node `first`."""
+class Store(Protocol):
+    def write(self, name: object, first: int, rows: Tensor) -> Tensor:
+        """Take the rows of the nodes from `first` on, and return those of all nodes."""
 
-    def __init__(self, spans: Sequence[Span], first: int, store: NodeStore | None, device: torch.device) -> None:
+
+class BlockPass:
+    """SDPA on each block of relatives, with only their ancestors as keys. Nodes before `first` are in the `store`."""
+
+    def __init__(
+        self, spans: Sequence[Span], first: int, store: Store | None, device: torch.device, *, lean: bool = False
+    ) -> None:
+        self._lean = lean
         most_queries, call_cost = (128, 1_000) if device.type == "cpu" else (1024, 1_000_000)
         blocks = plan_blocks(spans, most_queries=most_queries, call_cost=call_cost)
         self._first = first
         self._store = store
-        self._query_counts = [len(block.distance) for block in blocks]
         self._key_counts = [len(block.keys) for block in blocks]
         self._keys = torch.from_numpy(np.concatenate([block.keys for block in blocks])).to(device)
         self._block_keys = self._keys.split(self._key_counts)
@@ -62,16 +69,18 @@ class BlockPass:
         group = query.shape[1] // kv_heads
         if self._store is not None:
             pairs = self._store.write(layer.index, self._first, pairs)
+        rows, masks = by_kv_head(query, kv_heads), self._masks_for(layer, group, query.dtype)
+        if self._lean:
+            return by_node(lean_attention(rows, pairs, self._block_keys, masks, layer.scale), len(query))
         # One gather has one cheap backward pass; a gather for each block stays in the processor's cache.
         gathered = (
             pairs.index_select(0, self._keys).split(self._key_counts)
             if pairs.requires_grad
             else (pairs.index_select(0, keys) for keys in self._block_keys)
         )
-        queries = by_kv_head(query, kv_heads).split([count * group for count in self._query_counts], 2)
+        queries = rows.split([len(mask) for mask in masks], 2)
         outputs = [
-            _attend(layer, block, held, mask)
-            for block, held, mask in zip(queries, gathered, self._masks_for(layer, group, query.dtype), strict=True)
+            _attend(layer, block, held, mask) for block, held, mask in zip(queries, gathered, masks, strict=True)
         ]
         return by_node(outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2), len(query))
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 class Head(nn.Module):
     """The output layer with what the model does after it: Granite divides, Cohere multiplies, Gemma soft-caps."""
 
-    def __init__(self, linear: nn.Module, config: Any) -> None:
+    def __init__(self, linear: Any, config: Any) -> None:
         super().__init__()
         self.linear = linear
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
@@ -26,16 +26,15 @@ class Head(nn.Module):
     def logprobs(self, hidden: Tensor, nodes: Tensor, tokens: Tensor, temperature: float, chunk: int) -> Tensor:
         """The log-prob of `tokens[i]` after node `nodes[i]`. hidden [nodes, width]; the rest and the result [targets].
 
-        A node that predicts several tokens is computed once. Only `chunk` rows of logits exist at a time: the backward
-        pass computes each chunk again.
+        Every node predicts at least one token. Only `chunk` rows of logits exist at a time: the backward pass computes
+        each chunk again.
         """
-        distinct, rows = nodes.unique(return_inverse=True)
-        rows, order = rows.sort(stable=True)
+        rows, order = nodes.sort(stable=True)
         counts = torch.bincount(rows // chunk).tolist()
         pieces = [
             checkpoint(self._chunk, states, local, wanted, temperature, use_reentrant=False, preserve_rng_state=False)
             for states, local, wanted in zip(
-                hidden[distinct].split(chunk), (rows % chunk).split(counts), tokens[order].split(counts), strict=True
+                hidden.split(chunk), (rows % chunk).split(counts), tokens[order].split(counts), strict=True
             )
         ]
         return torch.cat(pieces)[order.argsort()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from drillyard.model.fused.frozen_head import frozen_logprobs
 from drillyard.model.head import pick_logprobs
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.tree import Span, TokenTree, shared_length
+from drillyard.model.trunk import Trunk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,58 +33,90 @@ class Sample:
 def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0) -> Iterator[dict[int, Tensor]]:
     """Yield, a pass at a time, {index of a sample: log-probs of its targets}. Run `backward` before taking the next.
 
-    A sample is never divided, so any loss that sums over samples has the same gradient however the passes fall.
+    A sample is never divided, so any loss that sums over samples has the same gradient however the passes fall. That
+    gradient is whole only once the iterator is used up.
     """
     on_tree = model.plain_reason is None
-    for indices in split(samples, model.budget.tokens, shared=on_tree):
+    groups, trunk = split(samples, model.budget.tokens, shared=on_tree), None
+    # Checkpointing would write the trunk twice, FlexAttention takes only whole trees, and FSDP counts passes.
+    if on_tree and len(groups) > 1 and not (model.budget.checkpointing or model.flex or model.sharded):
+        trunk = _grow_trunk(model, samples)
+    for indices in groups:
         chosen = [samples[index] for index in indices]
-        logprobs = (tree_logprobs if on_tree else plain_logprobs)(model, chosen, temperature)
+        logprobs = (
+            tree_logprobs(model, chosen, temperature, trunk) if on_tree else plain_logprobs(model, chosen, temperature)
+        )
         yield dict(zip(indices, logprobs.split([len(sample.targets) for sample in chosen]), strict=True))
+    if trunk:
+        trunk.backward()
     model.catch_up()
 
 
 def split(samples: Sequence[Sample], budget: int, *, shared: bool) -> list[list[int]]:
     """Indices of the samples of each pass. A pass holds at most `budget` tokens, or one sample that is longer.
 
-    With `shared` a common prefix counts once, and sorting puts relatives together. Without, padding counts.
+    With `shared` a common prefix counts once, and a pass ends where the next has least to compute again. Without,
+    padding counts.
     """
     inputs = [sample.inputs for sample in samples]
-    groups: list[list[int]] = []
-    size = 0
-    for index in sorted(range(len(samples)), key=lambda i: inputs[i] if shared else (len(inputs[i]),)):
-        tokens = inputs[index]
-        if groups:
-            last = groups[-1]
-            size = (
-                size + len(tokens) - shared_length(inputs[last[-1]], tokens)
-                if shared
-                else (len(last) + 1) * len(tokens)
-            )
-            if size <= budget:
-                last.append(index)
-                continue
-        groups.append([index])
-        size = len(tokens)
+    order = sorted(range(len(samples)), key=lambda i: inputs[i] if shared else (len(inputs[i]),))
+    lengths = [len(inputs[index]) for index in order]
+    common = [0, *(shared_length(inputs[a], inputs[b]) if shared else 0 for a, b in pairwise(order)), 0]
+    groups, start = [], 0
+    while start < len(order):
+        sizes = {start + 1: lengths[start]}  # By where the pass would end.
+        for end in range(start + 1, len(order)):
+            size = sizes[end] + lengths[end] - common[end] if shared else (end + 1 - start) * lengths[end]
+            if size > budget:
+                break
+            sizes[end + 1] = size
+        ends = [end for end in reversed(sizes) if 3 * sizes[end] >= budget or end == len(sizes) + start]
+        end = min(ends, key=common.__getitem__)
+        groups.append(order[start:end])
+        start = end
     return groups
 
 
-def tree_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:
+def tree_logprobs(
+    model: LanguageModel, samples: Sequence[Sample], temperature: float, trunk: Trunk | None = None
+) -> Tensor:
     """Every sample's target log-probs, joined: [targets]. Each distinct token is computed once."""
     tree, spans, paths = TokenTree(), [], [list[int]() for _ in samples]
+    first = tree.extend([], samples[0].tokens[: trunk.length]) if trunk else 0
     for sample, path in sorted(zip(samples, paths, strict=True), key=lambda pair: pair[0].inputs):
         if count := tree.extend(path, sample.inputs):
             spans.append(Span(path=np.array(path), count=count))
     before = [path[target - 1] for sample, path in zip(samples, paths, strict=True) for target in sample.targets]
-    nodes, tokens = torch.tensor(before, device=model.device), _target_tokens(model, samples)
-    tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, 0, None, model.device)
-    model.prepare(tree=True, training=torch.is_grad_enabled())
-    if fused := model.for_training():
-        wanted, rows = nodes.unique(return_inverse=True)
-        hidden = fused(*model.inputs(tree), tree_pass, wanted) / (temperature or 1.0)
-        return frozen_logprobs(hidden, model.module.get_output_embeddings().weight, rows, tokens)
+    wanted, rows = (torch.tensor(before, device=model.device) - first).unique(return_inverse=True)
+    hidden, tokens = _hidden(model, tree, spans, trunk, wanted), _target_tokens(model, samples)
+    if model.for_training():
+        return frozen_logprobs(hidden / (temperature or 1.0), model.head.linear.weight, rows, tokens)
     with model.autocast():
-        hidden = model.own_decoder(*model.inputs(tree), tree_pass)
-        return model.head.logprobs(hidden, nodes, tokens, temperature, model.budget.head_chunk)
+        return model.head.logprobs(hidden, rows, tokens, temperature, model.budget.head_chunk)
+
+
+def _grow_trunk(model: LanguageModel, samples: Sequence[Sample]) -> Trunk | None:
+    """It stops short of any node that predicts a target."""
+    prompts = [sample.tokens[: sample.targets[0] - 1] for sample in samples]
+    if not (length := shared_length(min(prompts), max(prompts))):
+        return None
+    tree, trunk = TokenTree(), Trunk(length)
+    tree.extend([], prompts[0][:length])
+    _hidden(model, tree, [Span(path=np.arange(length), count=length)], trunk, torch.tensor([0], device=model.device))
+    return trunk
+
+
+def _hidden(model: LanguageModel, tree: TokenTree, spans: list[Span], trunk: Trunk | None, wanted: Tensor) -> Tensor:
+    """Compute the nodes of the spans, which are the tree's last, and return the final states of those `wanted`."""
+    first, fused = len(tree) - sum(span.count for span in spans), model.for_training()
+    model.prepare(tree=True, training=torch.is_grad_enabled())
+    tree_pass = (
+        FlexPass(spans, model.device) if model.flex else BlockPass(spans, first, trunk, model.device, lean=bool(fused))
+    )
+    if fused:
+        return fused(*model.inputs(tree, first), tree_pass, wanted)
+    with model.autocast():
+        return model.own_decoder(*model.inputs(tree, first), tree_pass).index_select(0, wanted)
 
 
 def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:

@@ -1,0 +1,22 @@
+"""The tokens that every sample of a step begins with, computed once however many passes the step takes."""
+
+import torch
+from torch import Tensor
+
+
+class Trunk:
+    """Each layer's keys and values. Passes add their gradients to a detached copy, and `backward` takes the sum on."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self._pairs: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def write(self, name: object, first: int, rows: Tensor) -> Tensor:
+        if first:
+            return torch.cat([self._pairs[name][1], rows])
+        self._pairs[name] = rows, rows.detach().requires_grad_(rows.requires_grad)
+        return rows
+
+    def backward(self) -> None:
+        if reached := [(rows, copy.grad) for rows, copy in self._pairs.values() if copy.grad is not None]:
+            torch.autograd.backward(*zip(*reached, strict=True))
