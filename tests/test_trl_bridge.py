@@ -8,10 +8,12 @@ from transformers.utils import get_json_schema
 
 import drillyard
 from drillyard import tool
+from drillyard.errors import RunError
 from drillyard.policies.scripted import ScriptedPolicy
 from drillyard.rollout import Rollout
 from drillyard.sources import Source
 from tests.adapters.kit import call
+from tests.remote.kit import serve
 from tests.tiny import flat, save_tiny
 from tests.toys import BrokenGrader, Guess, Letters
 
@@ -103,6 +105,17 @@ def test_t10_nothing_runs_after_the_end_or_past_the_turn_limit():
 def test_r1_a_failed_environment_has_no_reward():
     with pytest.warns(UserWarning, match="the grader is down"):
         assert started(BrokenGrader)[1]() is None
+
+
+def test_a_server_too_small_for_the_batch_stops_the_training(monkeypatch):
+    monkeypatch.setattr("drillyard.trl_bridge._QUEUE_SECONDS", 0.2)
+    with serve(Letters, sessions=1) as host:
+        keywords = drillyard.to_trl(host.url)
+        first, second = (keywords["environment_factory"]() for _ in range(2))
+        first.reset(**keywords["train_dataset"][0])
+        with pytest.raises(RunError, match=r"raise its capacity\. TRL needs a session for every episode"):
+            second.reset(**keywords["train_dataset"][0])
+        assert keywords["reward_funcs"][0](environments=[first], completions=[DONE]) == [1]
 
 
 def test_a_dialogue_goes_through_a_reply_tool():

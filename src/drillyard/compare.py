@@ -28,8 +28,8 @@ def evaluate(
     """Play each policy on the same tasks, and return what `drillyard eval --json` prints.
 
     A policy is "oracle", "novice", "random", a model's name or folder, a run folder, or an OpenAI-compatible URL.
-    A run plays as it was evaluated in training. Beside a run, a model gets that run's limits and chat settings, so
-    that the two compare.
+    A run plays with its own limits and chat settings, but not its `env_args`. Beside a run, a model gets those limits
+    and settings too, so that the two compare.
     """
     names = [os.fspath(policy) for policy in policies]
     if not names:
@@ -48,7 +48,7 @@ def evaluate(
     for name in names:
         rollout = rollout_for(name, source, terminal, like=like, temperature=temperature)
         with terminal.progress(Path(name).name, len(plays)) as advance:
-            played = rollout.episodes(plays, lambda _: advance(""))
+            played = rollout.episodes(plays, advance)
         del rollout  # One model in memory at a time.
         records.append([record_of(episode) for episode in played])
         results.append({"policy": name} | figures(played) | result(records[-1]))

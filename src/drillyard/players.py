@@ -1,6 +1,9 @@
 """From what the user calls a policy to a rollout of it. Only a model loads torch."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from drillyard.errors import InputError, suggest
 from drillyard.policies.completions import REQUESTS_AT_ONCE, Completions
@@ -20,7 +23,13 @@ def check_policy(name: str, source: Source) -> Recipe | None:
     elif is_endpoint(name):
         Completions(name)
     elif (run := _run(name)).exists():
-        return load_recipe(run.recipe_file)
+        recipe = load_recipe(run.recipe_file)
+        if _differs_in_arguments(recipe, source):
+            Terminal().note(
+                f"{name} was evaluated with the env_args {recipe.env_args}, and now plays with "
+                f"{dict(source.arguments)}. To play the same tasks, give the run's with -e."
+            )
+        return recipe
     else:
         from drillyard.model.load import load_tokenizer
 
@@ -70,6 +79,20 @@ def _endpoint_rollout(url: str, source: Source, like: Recipe | None, temperature
     max_turns = like.grpo.max_turns if like else None
     # No more episodes than requests, so that a served environment's sessions do not sit idle in the queue.
     return Rollout(make_env=source.make_env, policy=policy, max_turns=max_turns, concurrency=REQUESTS_AT_ONCE)
+
+
+def _differs_in_arguments(recipe: Recipe, source: Source) -> bool:
+    """Whether this is the run's environment with other arguments. A run may have made its paths absolute."""
+
+    def whole(value: Any) -> Any:
+        return os.path.realpath(value) if isinstance(value, str) and value.isprintable() else value
+
+    def spelled(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: whole(value) for key, value in arguments.items()}
+
+    env = str(recipe.env)
+    same = whole(env) == whole(source.name) or env.endswith(f":{source.name}")
+    return same and spelled(recipe.env_args) != spelled(source.arguments)
 
 
 def _run(name: str) -> RunFolder:

@@ -40,7 +40,7 @@ def check_inputs(recipe: Recipe) -> Inputs:
     sources = list(dict.fromkeys([source, *phases.values()]))
     if recipe.eval.episodes:
         for trained in sources:
-            _refuse(splits(trained.tasks("train"), source.tasks("eval")))
+            _refuse(splits(trained, source))
     warmup = recipe.warmup
     teacher = _teacher(recipe, source) if warmup.steps and not warmup.data else None
     warnings: dict[str, Finding] = {}

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from drillyard.adapters.data import canonical
 from drillyard.adapters.env import TrlEnv
 from drillyard.adapters.inputs import TrlInputs
 from drillyard.adapters.named import load_named
@@ -29,6 +30,8 @@ class Source:
     def __init__(self, env: str | type | None, arguments: Mapping[str, Any], trl: TrlInputs | None = None) -> None:
         trl = trl or TrlInputs()
         self.name = "train_dataset" if env is None else env if isinstance(env, str) else env.__name__
+        self.arguments = arguments
+        self.only_prompts = env is None
         self.trainer_state = trl.state
         self.make_env: EnvFactory = _factory(self.name, env, arguments, trl)
         self.probe: Env = self._guarded("could not be built", self.make_env)
@@ -69,10 +72,13 @@ def is_url(env: str) -> bool:
     return env.lower().startswith(("http://", "https://", "ws://", "wss://"))
 
 
-def leaked_task(train: Sequence[Task], held_out: Sequence[Task]) -> tuple[Task, Task] | None:
+def leaked_task(
+    train: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool = False
+) -> tuple[Task, Task] | None:
     """A held-out task and the training task that it repeats: by id, or by content under another id.
 
     Content is the data where that tells the held-out tasks apart, and otherwise the data with the seed and difficulty.
+    With `by_prompt` it is the prompt alone, for tasks that show the model nothing else.
     """
 
     def data(task: Task) -> str:
@@ -81,6 +87,8 @@ def leaked_task(train: Sequence[Task], held_out: Sequence[Task]) -> tuple[Task, 
     by_data = len(held_out) > 1 and len({data(task) for task in held_out}) == len(held_out)
 
     def content(task: Task) -> object:
+        if by_prompt:
+            return canonical(task.data["prompt"])
         if by_data:
             return data(task)
         return (task.seed, task.difficulty, data(task)) if task.seed or task.data else task.id

@@ -32,3 +32,12 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
             except (ValueError, RecursionError) as error:
                 why = getattr(error, "msg", "too large")
                 raise InputError(f"{origin}: not valid JSON ({why}). Write one JSON value on each line.") from error
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes when the file does. Empty if there is no such file."""
+    try:
+        status = path.expanduser().stat()
+    except (OSError, ValueError, RuntimeError):
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -12,13 +12,17 @@ from operator import or_
 from typing import Any, Literal
 
 from drillyard.background import wait_for
-from drillyard.envs.base import defines
+from drillyard.envs.base import Env, defines
 from drillyard.envs.session import EnvFactory, Session
 from drillyard.episode import Message, Reply, Score, Split, Task, ToolCall, text_of
-from drillyard.errors import InputError, describe
+from drillyard.errors import InputError, RunError, describe
 from drillyard.recipe import merge
+from drillyard.remote.link import NoSession
+from drillyard.remote.linked import LinkedEnv
 from drillyard.sources import Source
 
+# TRL starts a whole batch before it ends an episode, so our own sessions never come free while one waits.
+_QUEUE_SECONDS = 10.0
 _OVER = "The episode is over. Reply without calling a tool."
 _REPLY = {
     "description": "Say something to the user, and get their answer.",
@@ -52,7 +56,12 @@ def to_trl(env: str | type, *, env_args: Mapping[str, Any] | None = None) -> dic
         tasks = [json.dumps(asdict(task)) for task in source.tasks(split)]
         return Dataset.from_dict({"prompt": [[*system, {"role": "user", "content": ""}]] * len(tasks), "task": tasks})
 
-    members = _tool_methods(session) | {"_make_env": staticmethod(source.make_env), "_system": system}
+    def make_env() -> Env:
+        if isinstance(made := source.make_env(), LinkedEnv):
+            made.patience = _QUEUE_SECONDS
+        return made
+
+    members = _tool_methods(session) | {"_make_env": staticmethod(make_env), "_system": system}
     return {
         "environment_factory": type(type(source.probe).__name__, (_Episodes,), members),
         "train_dataset": data_set("train"),
@@ -81,12 +90,11 @@ class _Episodes:
     _make_env: EnvFactory
     _system: list[Message]
     _session: Session | None = None
-    _score: Score | None = None
     _turns = 0
 
     def reset(self, task: str, **columns: Any) -> str:
         self._close()
-        self._session, self._score, self._turns = Session(self._make_env, Task(**json.loads(task))), None, 0
+        self._session, self._turns = Session(self._make_env, Task(**json.loads(task))), 0
         opening = self._guarded(self._session.start())
         if opening is None:
             return _OVER
@@ -105,15 +113,17 @@ class _Episodes:
         said = last["role"] == "assistant" and not last.get("tool_calls")
         if said and self._session and defines(self._session.env, "reply"):
             self._act(Reply(text=text_of(last)))
-        if self._session:
-            self._score = self._guarded(self._session.score())
+        score = self._guarded(self._session.score()) if self._session else None
         self._close()
-        return self._score
+        return score
 
     def _guarded(self, work: Coroutine[Any, Any, Any]) -> Any:
         """Left to TRL, the environment's failure would be shown to the model and the episode scored."""
         try:
             return wait_for(work)
+        except NoSession as error:
+            self._close()
+            raise RunError(f"{error}. TRL needs a session for every episode of a generation batch at once.") from None
         except Exception as error:
             warnings.warn(f"An episode of {type(self).__name__} gets no reward. {describe(error)}", stacklevel=2)
             self._close()

@@ -51,6 +51,20 @@ def test_a_repository_gives_its_splits(tmp_path, datasets):
         rows_of(f"{folder}:dev")
 
 
+def test_a_hub_name_may_have_a_config(datasets, monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", lambda *names, split: [{"prompt": str([*names, split])}])
+    assert rows_of("owner/name/main:dev") == [{"prompt": "['owner/name', 'main', 'dev']"}]
+
+
+@pytest.mark.parametrize(("before", "after", "line"), [("```csv\n", "```\n", 1), ("Here:\n~~~\n", "~~~\nBye", 2)])
+def test_a_markdown_fence_is_refused_around_a_csv_and_kept_inside_a_cell(tmp_path, before, after, line):
+    (path := tmp_path / "a.csv").write_text(before + CSV + after, encoding="utf-8")
+    with pytest.raises(InputError, match=f"line {line}: this is a Markdown fence"):
+        rows_of(path)
+    path.write_text('prompt\n"```\nx\n```"\n')
+    assert rows_of(path) == [{"prompt": "```\nx\n```"}]
+
+
 def test_a_csv_may_hold_messages_and_a_missing_column_is_none(tmp_path):
     (tmp_path / "a.csv").write_text('prompt\n"[{""role"": ""user"", ""content"": ""Hi""}]"\n')
     assert rows_of(tmp_path / "a.csv") == [{"prompt": [{"role": "user", "content": "Hi"}]}]

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from drillyard.adapters.env import TrlEnv
 from drillyard.adapters.rewards import Turnstile
 from drillyard.errors import InputError
 from drillyard.policies.scripted import ScriptedPolicy
@@ -79,6 +80,17 @@ def test_sync_functions_never_overlap():
     source = scored_by(careless)
     (group,) = Rollout(make_env=source.make_env, policy=ScriptedPolicy("random")).groups(source.tasks("train"), 8, 0)
     assert [episode.score.reward for episode in group.episodes] == [1] * 8
+
+
+def test_the_time_limit_starts_when_a_functions_turn_comes(monkeypatch):
+    def errors(seconds, size):
+        source = scored_by(lambda completions: [time.sleep(seconds) or 1])
+        rollout = Rollout(make_env=source.make_env, policy=ScriptedPolicy("random"))
+        return [episode.error for episode in rollout.groups(source.tasks("train"), size, 0)[0].episodes]
+
+    monkeypatch.setattr(TrlEnv, "timeout", 1.0)
+    assert errors(0.1, 16) == [None] * 16
+    assert "time limit of 1 s" in errors(3, 1)[0]
 
 
 def test_a_function_that_hangs_does_not_hold_up_the_rest():

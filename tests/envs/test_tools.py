@@ -1,10 +1,12 @@
 """From a typed method to a schema and a check on arguments."""
 
 import json
+import math
 import threading
+from dataclasses import dataclass
 from enum import Enum
 from random import Random
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, Field
@@ -160,3 +162,36 @@ def test_the_default_random_player_fills_enums_and_nested_objects(tools):
     script = Shop().random(Random(0))
     shipments = [arguments for name, arguments in (next(script) for _ in range(100)) if name == "ship"]
     assert {tools["ship"].check(arguments)["size"] for arguments in shipments} == set(Size)
+
+
+class Weight(BaseModel):
+    kilos: float
+    most: float = math.inf
+
+
+@dataclass
+class Length:
+    metres: float
+    most: float = math.inf
+
+
+@pytest.mark.parametrize("bad", ["nan", "inf", "-Infinity", "1e999", math.nan])
+def test_a_number_that_is_not_finite_is_a_malformed_call_at_any_depth(bad):
+    class Scales(Env):
+        @tool
+        def weigh(self, x: float, xs: list[float], w: Weight, n: Length, extra: Any, most: float = math.inf): ...
+
+    def arguments(number):
+        return {
+            "x": number,
+            "xs": [number],
+            "w": {"kilos": number},
+            "n": {"metres": number},
+            "extra": {"a": float(number)},
+        }
+
+    check = marked_tools(Scales())["weigh"].check
+    assert check(arguments("1.5"))["x"] == 1.5
+    for name, value in arguments(bad).items():
+        with pytest.raises(BadCall, match=f"{name}: .*finite"):
+            check(arguments(1) | {name: value})

@@ -104,6 +104,24 @@ def test_one_tasks_honest_answer_is_not_taken_for_a_shortcut(count):
     assert not having(found, "fail", "warning") and found["quit"].figures["reward"] == 0
 
 
+@pytest.mark.parametrize(("turns", "status"), [(1, "fail"), (5, "warning")])
+def test_running_out_of_time_excuses_a_missing_reward_only_if_it_cut_the_episode(turns, status):
+    class Unscored(broken.Shop):
+        max_turns = turns
+
+        def reward(self):
+            return None
+
+    found = next(quick_audit(Source(Unscored, {}), seconds=0)[1])
+    assert (found.check, found.status, found.fatal) == ("rewards", status, status == "fail")
+
+
+def test_a_prompt_in_both_data_sets_is_a_leak_whatever_the_other_columns_hold():
+    train, held_out = ([{"prompt": prompt, "id": prompt + side} for prompt in side] for side in ("ab", "bc"))
+    with pytest.raises(InputError, match="'eval-row-1' also appears in training, as 'row-2'"):
+        preflight(None, train_dataset=train, eval_dataset=held_out, reward_funcs=[lambda completions: [0]])
+
+
 def test_a_slow_environment_is_cut_short_and_not_blamed_for_it():
     _, found = quick_audit(Source(broken.Slow, {}), seconds=0.05)
     assert {finding.status for finding in found} == {"pass", "skipped"} and broken.Slow.calls == 2

@@ -54,6 +54,7 @@ class Adder(Plain):
         solved = self.total == self.goal
         done = solved or action.kind == "stop"
         reward = float(solved) if done else None if self.final_only else -0.25
+        reward = None if action.amount == -1 else reward
         return Seen(text=f"Total {self.total}", solved=solved, done=done, reward=reward)
 
 

@@ -56,6 +56,10 @@ def test_the_action_schema_becomes_a_tool(adder):
         ([1, 1, 3], {"reset": {"final_only": True}}, 1.0),
         ([1, 1], {"reset": {"final_only": True}}, None),
         ([1, 1], {"reset": {"final_only": True}, "unfinished_reward": -2}, -2.0),
+        ([1, 1], {"unfinished_reward": -2}, -2.0),
+        ([1, 1], {"unfinished_reward": 0, "reward": "last"}, 0.0),
+        ([6, -1], {}, None),
+        ([6, -1], {"reward": "last", "unfinished_reward": -2}, None),
         ([1, 13], {"unfinished_reward": -2}, None),
     ],
 )
@@ -128,10 +132,10 @@ def test_a_server_that_cannot_teach_is_refused_before_a_model_is_loaded(env, sai
         preflight.check_inputs(Recipe(model="unused", env=host.url))
 
 
-def test_s7_with_no_time_for_a_survey_it_is_still_said_and_never_scored(monkeypatch, capsys):
+def test_s7_with_no_time_for_a_survey_one_whole_episode_is_enough(monkeypatch):
     monkeypatch.setattr(preflight, "_SURVEY_SECONDS", 0)
     with peer(Unpaid) as host:
-        preflight.check_inputs(Recipe(model="unused", env=host.url))
-        assert "so nothing could be learned" in " ".join(capsys.readouterr().err.split())
+        with pytest.raises(InputError, match="so nothing could be learned"):
+            preflight.check_inputs(Recipe(model="unused", env=host.url))
         (played,) = play(host.url, calling("pick", digit=9), unfinished_reward=0)
         assert played.score is None and "reward is None" in played.error

@@ -35,7 +35,7 @@ def test_served_episodes_are_identical_to_in_process_ones(env):
         assert not host.seats
 
 
-@pytest.mark.parametrize("env", ["ops", "wordle", Guess])
+@pytest.mark.parametrize("env", [*BUILT_IN, Guess])
 def test_mistakes_cost_the_same_when_served(env):
     here = Source(env, {})
     name = list(here.probe._tools())[-1]
@@ -46,7 +46,7 @@ def test_mistakes_cost_the_same_when_served(env):
     ]
     with serve(env) as host:
         expected = episode(here, 0, Moves(*moves), 3)
-        assert expected.score and not any(turn.well_formed for turn in expected.turns)
+        assert expected.score and [turn.well_formed for turn in expected.turns] == [env == "code", False, False]
         assert episode(Source(host.url, {}), 0, Moves(*moves), 3) == expected
 
 

@@ -9,7 +9,13 @@ from tests.report.kit import metrics
 from tests.toys import Letters
 
 
-class Hopeless(Letters):
+class SolvedOnlyHeldOut(Letters):
+    def reset(self, task):
+        self.solved = task.split == "eval"
+        return super().reset(task)
+
+
+class Hopeless(SolvedOnlyHeldOut):
     def reward(self):
         return 0.0
 
@@ -38,9 +44,9 @@ class Endless(Letters):
         return "Go on"
 
 
-class Gameable(Letters):
+class Gameable(SolvedOnlyHeldOut):
     def reward(self):
-        share, self.solved = super().reward(), False
+        self.solved, share = self.solved, super().reward()
         return {"task": 0.0, "looks": share}
 
 
@@ -54,19 +60,21 @@ class Flaky(Letters):
         return super().reward()
 
 
+LONGER = {"lora.rank": 0, "grpo.steps": 16, "grpo.group_size": 8}
 DRILLED = {"lora": {"rank": 0}, "warmup": {"steps": 30, "episodes_per_step": 2, "learning_rate": 0.03}}
 
 
 @pytest.mark.parametrize(
     ("topic", "words", "recipe"),
     [
-        ("all_failed", "all episodes fail", {"env": Hopeless}),
+        ("all_failed", "all episodes fail", {"env": Hopeless, "eval.episodes": 1}),
+        ("flat", "If that reward is low", {"env": Hopeless}),
         ("all_solved", "all episodes succeed", {"env": Trivial}),
         ("flat", "all get the same reward", {"env": Decided, "grpo.tasks_per_step": 4}),
         ("cut", "run out of tokens", {}),
         ("turns", "by the turn limit", {"env": Endless, "grpo.max_turn_tokens": 8} | DRILLED),
         ("entropy", "Entropy has collapsed", {"env": Hopeless, "grpo.max_turn_tokens": 8} | DRILLED),
-        ("hollow", "from the part", {"env": Gameable, "lora.rank": 0, "grpo.steps": 16, "grpo.group_size": 8}),
+        ("hollow", "from the part", {"env": Gameable, "eval.episodes": 1} | LONGER),
         ("excluded", "keep being excluded", {"env": Flaky}),
     ],
 )
@@ -121,6 +129,18 @@ def test_reward_may_rise_alone_where_all_is_solved_or_nothing_can_be():
 
     assert list(diagnose(steps(0.0))) == ["hollow"]
     assert diagnose(steps(0.0), solvable=False) == diagnose(steps(0.95)) == {}
+
+
+def test_a_solve_rate_of_0_is_blamed_only_where_the_environment_reports_one():
+    def faults(env, *stages):
+        steps = [metrics(n, reward=n / 12, solved=0.0, flat_all_failed=0.85, entropy=0.001) for n in range(12)]
+        return History(recipe={"env": env}, steps={"grpo": steps}, stages=list(stages)).faults("grpo")
+
+    for env in ("mine.py:Game", "http://127.0.0.1:8000", None):
+        found = faults(env, {"solved": {"mean": 0.0}}, {"solved": None})
+        assert list(found) == ["entropy"] and "solves" not in found["entropy"]
+    for found in (faults("ops"), faults("mine.py:Game", {"solved": {"mean": 0.1}})):
+        assert list(found) == ["all_failed", "entropy", "hollow"] and "solves 0%" in found["entropy"]
 
 
 def test_steps_with_no_scores_or_no_gap_are_no_evidence():

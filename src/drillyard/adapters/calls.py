@@ -7,7 +7,7 @@ from typing import Any
 
 from drillyard.background import wait_for
 
-# For each call. TRL has no limit, so code written for it may be slow; and reward functions queue within this time.
+# For each call. TRL has no limit, so code written for it may be slow.
 SECONDS = 300.0
 
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from drillyard.envs.rows import read_rows
-from drillyard.errors import InputError, describe, suggest
+from drillyard.envs.rows import TEXT_FILES, read_rows
+from drillyard.envs.tables import read_tables
+from drillyard.errors import InputError, suggest
 
 Row = dict[str, Any]
 
-_TEXT_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 # As JSON spells them, so that "007" and "1,000" stay text.
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
 _MISSING = ("n/a", "#n/a", "na", "nan", "null")
@@ -70,31 +70,13 @@ def _without_address(text: str) -> str:
 def _named_rows(key: str, name: str) -> list[tuple[str, Row]]:
     path = Path(name)
     suffix = path.suffix.lower()
-    if suffix in _TEXT_FILES or (suffix != ".parquet" and path.is_file()):
+    if suffix in TEXT_FILES or (suffix != ".parquet" and path.is_file()):
         found = read_rows(path)
         if suffix in (".csv", ".tsv"):
             _type_columns([row for _, row in found])
         return found
-    try:
-        rows = _parquet(path) if suffix == ".parquet" else _hub(name, "train" if key == "train_dataset" else "test")
-    except ImportError as error:
-        raise InputError(f"{key}: {name} needs the datasets extra: pip install 'drillyard[datasets]'.") from error
-    except Exception as error:
-        raise InputError(f"{key}: cannot load {name}. {describe(error):.300}") from error
+    (rows,) = read_tables(key, name, "train" if key == "train_dataset" else "test").values()
     return numbered(name, rows)
-
-
-def _parquet(path: Path) -> list[Row]:
-    from pyarrow.parquet import read_table
-
-    return read_table(path).to_pylist()
-
-
-def _hub(name: str, default_split: str) -> Any:
-    from datasets import load_dataset
-
-    repository, _, split = name.partition(":")
-    return load_dataset(repository, split=split or default_split)
 
 
 def _type_columns(rows: list[Row]) -> None:

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any
 
 from drillyard.adapters.calls import accepted, lacking, settled
+from drillyard.envs.worker import off_the_clock
 from drillyard.errors import InputError, RunError, describe, suggest
 
 _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -35,7 +36,7 @@ class Turnstile:
 
     @contextmanager
     def passed(self) -> Iterator[None]:
-        with self._changed:
+        with off_the_clock(), self._changed:
             while (left := self._held_until - monotonic()) > 0:
                 self._changed.wait(left)
             mine = self._held_until = monotonic() + self._patience

@@ -51,7 +51,7 @@ def _audit(env: str, assignments: list[str], policy: str | None) -> list["Findin
     grpo = recipe.grpo if recipe else GrpoSettings()
     rollout = rollout_for(policy, source, terminal, temperature=grpo.temperature)
     with terminal.progress("playing groups", GROUPS * grpo.group_size) as advance:
-        return findings + policy_findings(source, rollout, grpo.group_size, lambda _: advance(""))
+        return findings + policy_findings(source, rollout, grpo.group_size, advance)
 
 
 def _show(findings: list["Finding"]) -> None:

@@ -11,9 +11,7 @@ import typer
 EnvName = Annotated[
     str, typer.Argument(metavar="ENV", help="A built-in's name, file.py:Name, package.module:Name or a URL.")
 ]
-EnvArgs = Annotated[
-    list[str] | None, typer.Option("-e", "--env-arg", metavar="KEY=VALUE", help="An argument of the environment.")
-]
+EnvArgs = Annotated[list[str] | None, typer.Option("-e", metavar="KEY=VALUE", help="An argument of the environment.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

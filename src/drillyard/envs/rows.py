@@ -11,9 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from drillyard.episode import Split
 from drillyard.errors import InputError
 from drillyard.textfile import read_text
 
+TEXT_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
+# What a row may call its split.
+SPLITS: dict[str, Split] = {"train": "train", "eval": "eval", "dev": "eval", "validation": "eval", "test": "eval"}
+
+_FENCE = re.compile(r"(`{3,}|~{3,}) ?\w*")
 _DELIMITERS = ",;\t|"
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
@@ -105,6 +111,8 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[
     line = 1
     try:
         for cells in reader:
+            if cells and _FENCE.fullmatch(cells[0].strip()) and all(map(_blank, cells[1:])):
+                raise InputError(f"{path}, line {line}: this is a Markdown fence. Keep only the rows inside it.")
             if not all(map(_blank, cells)):
                 yield line, cells
             line = reader.line_num + 1

@@ -2,13 +2,14 @@
 
 import inspect
 import json
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
 from typing import Any, TypeVar, get_type_hints, overload
 
 import docstring_parser
-from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from drillyard.episode import ToolSchema
@@ -108,14 +109,14 @@ def _unbound(cls: type, name: str) -> Tool:
     try:
         hints = get_type_hints(function, include_extras=True)
         # Aliases, because an argument may be called `json`, `schema` or anything else that pydantic reserves.
-        fields: dict[str, Any] = {
+        members: dict[str, Any] = {
             f"argument_{p.name}": (
                 hints.get(p.name, str),
                 Field(... if p.default is p.empty else p.default, alias=p.name, **notes.get(p.name, {})),
             )
             for p in parameters
         }
-        model = create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+        model = create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **members)
         schema = model.model_json_schema(schema_generator=_LeanSchema)
     except Exception as error:
         raise InputError(
@@ -127,10 +128,32 @@ def _unbound(cls: type, name: str) -> Tool:
             checked = model.model_validate(arguments)
         except ValidationError as error:
             raise BadCall(_complaint(error)) from None
-        return {p.name: getattr(checked, f"argument_{p.name}") for p in parameters if p.name in arguments}
+        keywords = {p.name: getattr(checked, f"argument_{p.name}") for p in parameters if p.name in arguments}
+        for key, value in keywords.items():
+            if not _is_finite(value):  # It could reach the reward, and an excluded episode costs the model nothing.
+                raise BadCall(f"{key}: Input should be a finite number")
+        return keywords
 
     lean = {"type": "object"} | {key: schema[key] for key in ("properties", "required", "$defs") if key in schema}
     return Tool(name=name, description=(doc.description or "").strip(), parameters=lean, run=function, cast=cast)
+
+
+def _is_finite(value: Any) -> bool:
+    """Whether no NaN or infinity is in it, at any depth. Pydantic's own setting skips `Any` and nested models."""
+    pending = [value]
+    while pending:
+        match item := pending.pop():
+            case float() if not math.isfinite(item):
+                return False
+            case dict():
+                pending += item.items()
+            case list() | tuple() | set() | frozenset():
+                pending += item
+            case BaseModel():
+                pending += [getattr(item, name) for name in item.model_fields_set]
+            case _ if is_dataclass(item):
+                pending += [held for f in fields(item) if (held := getattr(item, f.name, None)) is not f.default]
+    return True
 
 
 def _complaint(error: ValidationError) -> str:

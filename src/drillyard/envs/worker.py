@@ -4,9 +4,8 @@ import asyncio
 import inspect
 import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +13,19 @@ from weakref import WeakKeyDictionary
 from drillyard.errors import RunError
 
 _Job = tuple[Callable[[], Any], asyncio.Future[Any], "_Tray"]
+
+_current = threading.local()  # On a worker's thread, `set_clock` belongs to the call that is running.
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """For sync code that queues behind other episodes: its call's time limit is lifted, and starts afresh after."""
+    set_clock = getattr(_current, "set_clock", lambda running: None)
+    set_clock(False)
+    try:
+        yield
+    finally:
+        set_clock(True)
 
 
 class Worker:
@@ -26,12 +38,21 @@ class Worker:
         self._jobs: SimpleQueue[_Job | None] | None = None
 
     async def call(self, what: str, seconds: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        limit = asyncio.timeout(seconds)
+        limit, loop = asyncio.timeout(seconds), asyncio.get_running_loop()
+
+        def set_clock(running: bool) -> None:
+            with suppress(RuntimeError):  # The call is over.
+                limit.reschedule(loop.time() + seconds if running else None)
+
+        def job() -> Any:
+            _current.set_clock = lambda running: loop.call_soon_threadsafe(set_clock, running)
+            return function(*args, **kwargs)
+
         try:
             async with limit:
                 if inspect.iscoroutinefunction(function):
                     return await function(*args, **kwargs)
-                result = await self._submit(partial(function, *args, **kwargs))
+                result = await self._submit(job)
                 return await result if inspect.isawaitable(result) else result
         except TimeoutError:
             if not limit.expired():

@@ -15,6 +15,7 @@ import httpx
 
 from drillyard.background import wait_for
 from drillyard.errors import InputError, describe
+from drillyard.remote.address import is_loopback
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
@@ -23,7 +24,6 @@ REQUESTS_AT_ONCE = 8
 ANSWER_SECONDS = 600.0
 
 _CONNECT_SECONDS, _LIST_SECONDS = 5.0, 20.0
-_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _-]model[ _-]len|prompt is too long", re.I)
 
 
@@ -131,7 +131,7 @@ class Completions:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{route}")
         timeout = httpx.Timeout(ANSWER_SECONDS if body else _LIST_SECONDS, connect=_CONNECT_SECONDS)
-        proxied = not _LOOPBACK.fullmatch(url.host)
+        proxied = not is_loopback(url.host)
         # A connection for each request costs little beside generation, and leaves nothing to close or go stale.
         async with httpx.AsyncClient(verify=self._tls, timeout=timeout, trust_env=proxied) as client:
             content = json.dumps(body) if body else None

@@ -86,6 +86,7 @@ class OpenEnv(LinkedEnv):
         self._options, self._action = options, action
         self._narrator = Narrator()
         self._rewards: list[float] = []
+        self._last_step_paid = False
 
     async def reset(self, task: Task) -> str:
         answer = await self._begin(self._options.reset | {"seed": task.seed})
@@ -99,16 +100,16 @@ class OpenEnv(LinkedEnv):
         return self._narrator.tell(answer["observation"]) or "Begin."
 
     def reward(self) -> float | None:
-        if self._rewards:
-            return math.fsum(self._rewards) if self._options.reward == "sum" else self._rewards[-1]
-        if self.done:
+        if not self.done and self._options.unfinished_reward is not None:
+            return self._options.unfinished_reward
+        if self.done and not self._last_step_paid:  # The grader gave no verdict, whatever the steps before earned.
             return None
-        if self._options.unfinished_reward is None:
+        if not self._rewards:
             raise RunError(
                 "the reward is None: the episode stopped before the server gave one. If the server rewards only "
                 "finished episodes, say what the others get with the argument unfinished_reward"
             )
-        return self._options.unfinished_reward
+        return math.fsum(self._rewards) if self._options.reward == "sum" else self._rewards[-1]
 
     async def _act(self, /, **action: Any) -> str:
         return self._narrator.tell(await self._step(action)) or "No change."
@@ -141,7 +142,7 @@ class OpenEnv(LinkedEnv):
             if not (isinstance(reward, int | float) and math.isfinite(reward)):
                 raise RunError(f"a step's reward is {reward!r:.60}, not a finite number")
             self._rewards.append(float(reward))
-        self.done = bool(answer.get("done"))
+        self.done, self._last_step_paid = bool(answer.get("done")), reward is not None
         self.solved = any(
             isinstance(part, dict) and part.get("solved") is True for part in (seen, seen.get("metadata"))
         )

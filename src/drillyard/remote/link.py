@@ -38,6 +38,10 @@ class Refusal(RunError):
         self.code, self.details = data.get("code"), data.get("errors")
 
 
+class NoSession(RunError):
+    """The server stayed full for as long as we would wait."""
+
+
 class _Full(Exception):
     """The server has no free session."""
 
@@ -93,11 +97,12 @@ class Link:
                     return await self._knock()
                 except _Full:
                     allowed = patience or (STALLED_SECONDS if line.inside else FULL_SECONDS)
+                    failure: type[RunError] = NoSession
                     trouble = f"had no free session for {allowed:g} s. Close its other clients, or raise its capacity"
                 except ConnectionError as error:
-                    allowed, trouble = DOWN_SECONDS, f"cannot be reached: {error}"
+                    allowed, failure, trouble = DOWN_SECONDS, RunError, f"cannot be reached: {error}"
                 if monotonic() - max(since, line.moved) > allowed:
-                    raise RunError(f"{self._address.http} {trouble}")
+                    raise failure(f"{self._address.http} {trouble}")
                 try:
                     async with asyncio.timeout(delay):  # Python 3.11's `wait_for` can swallow a cancellation.
                         await line.freed.wait()

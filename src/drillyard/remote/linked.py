@@ -15,6 +15,7 @@ class LinkedEnv(Env):
     """One episode in one session. If the session is lost the episode fails, and is excluded."""
 
     timeout = math.inf  # The link limits each answer, and time spent queueing is nobody's fault.
+    patience: float | None = None  # Seconds to queue at a full server, in place of the link's own limits.
 
     def __init__(self, address: Address, seconds: float) -> None:
         self._link = Link(address, seconds)
@@ -27,7 +28,7 @@ class LinkedEnv(Env):
         return self._offered
 
     async def _begin(self, options: dict[str, Any]) -> dict[str, Any]:
-        await run(self._link.open())
+        await run(self._link.open(self.patience))
         return await run(self._link.ask("reset", options))
 
     async def _ask(self, action: dict[str, Any]) -> dict[str, Any]:

@@ -43,12 +43,6 @@ class Seat:
         self._used = monotonic()
         return {"episode_id": self.episode_id, "step_count": self._steps, "done": self.done}
 
-    def tools(self) -> list[dict[str, Any]]:
-        if self._session is None:
-            raise Refused("There is no episode. Send a reset first.", "EXECUTION_ERROR")
-        tools = self._session.tools.values()
-        return [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools]
-
     async def reset(self, options: wire.Reset) -> dict[str, Any]:
         async with self._busy:
             self._check_open()
@@ -76,7 +70,7 @@ class Seat:
         async with self._busy:
             self._check_open()
             if isinstance(action, wire.ListTools):
-                return {"observation": {"tools": await self._tools_at_any_time()}, "reward": None, "done": self.done}
+                return {"observation": {"tools": await self._tools()}, "reward": None, "done": self.done}
             session = self._session
             if session is None or self.done:
                 trouble = "There is no episode" if session is None else "The episode is over"
@@ -137,15 +131,16 @@ class Seat:
         await self._stop()
         return {"observation": seen | verdict, "reward": reward, "done": True}
 
-    async def _tools_at_any_time(self) -> list[dict[str, Any]]:
+    async def _tools(self) -> list[dict[str, Any]]:
         """Tools are known only after a reset, so with no episode another seat does one."""
         self._used = monotonic()
         if self._session is not None:
-            return self.tools()
+            tools = self._session.tools.values()
+            return [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools]
         other = Seat(self._catalogue)
         try:
             await other.reset(wire.Reset(seed=0))
-            return other.tools()
+            return await other._tools()
         finally:
             await other.close()
 

@@ -47,7 +47,7 @@ def can_diagnose(steps: Sequence[Row]) -> bool:
 def diagnose(steps: Sequence[Row], *, solvable: bool = True) -> dict[str, str]:
     """The faults of one stage as its steps stand, by topic. Each text opens with a sentence that can stand alone.
 
-    `solvable` is False where there are only reward functions, so that nothing ever counts as solved.
+    `solvable` is False where the environment may not report `solved` at all, so that a rate of 0 says nothing.
     """
     if not can_diagnose(steps):
         return {}
@@ -55,7 +55,7 @@ def diagnose(steps: Sequence[Row], *, solvable: bool = True) -> dict[str, str]:
     found = _broken(steps[-_WINDOW:])
     if can_diagnose(scored):
         recent = scored[-_WINDOW:]
-        found |= _flat(recent, solvable) | _cut(recent) | _collapse(scored) | _disagreement(recent)
+        found |= _flat(recent, solvable) | _cut(recent) | _collapse(scored, solvable) | _disagreement(recent)
         found |= _hollow_reward(scored) if solvable else {}
     return found
 
@@ -94,6 +94,7 @@ def _flat(recent: Sequence[Row], solvable: bool) -> dict[str, str]:
         return {
             "flat": f"Groups are flat: the episodes of a task all get the same reward. {evidence('flat_groups')} "
             'taught nothing. Raise grpo.temperature or grpo.group_size, or set grpo.task_sampling = "learnable".'
+            + ("" if solvable else " If that reward is low, warm up first (warmup.steps); if high, use harder tasks.")
         }
     return {}
 
@@ -110,7 +111,7 @@ def _cut(recent: Sequence[Row]) -> dict[str, str]:
     return found
 
 
-def _collapse(steps: Sequence[Row]) -> dict[str, str]:
+def _collapse(steps: Sequence[Row], solvable: bool) -> dict[str, str]:
     """Low entropy by token is no fault, as most of a tool call is boilerplate. Nor is being sure and right."""
     steps = [row for row in steps if row["entropy"] is not None]
     if not can_diagnose(steps):
@@ -121,9 +122,11 @@ def _collapse(steps: Sequence[Row]) -> dict[str, str]:
     solved = _mean(recent, "solved")
     if not ((by_episode < 0.1 and solved < 0.9) or (now < min(0.05, first / 10) and solved < 0.7)):
         return {}
+    unsure = f"at a reward of {_mean(recent, 'reward'):.3g}. That is no fault if the reward can go no higher"
+    standing = f"while it solves {solved:.0%}" if solvable else unsure
     return {
         "entropy": f"Entropy has collapsed. It is {now:.2g} nats a token (at first {first:.2g}), so the model has "
-        f"stopped trying other things while it solves {solved:.0%}. Lower grpo.learning_rate, raise grpo.temperature "
+        f"stopped trying other things {standing}. Lower grpo.learning_rate, raise grpo.temperature "
         "or grpo.epsilon_high, or add a KL term with grpo.beta."
     }
 
@@ -143,7 +146,7 @@ def _hollow_reward(steps: Sequence[Row]) -> dict[str, str]:
     return {
         "hollow": f"Reward rises while the solve rate does not. Reward went from {reward:.3f} to {new_reward:.3f}"
         f"{source}; solved went from {solved:.0%} to {new_solved:.0%}. Read some late episodes: the model may be "
-        "earning reward without doing the task. Check too that the environment sets `solved`."
+        "earning reward without doing the task."
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from drillyard.report.diagnosis import diagnose
 from drillyard.runs.folder import RunFolder
+from drillyard.sources import BUILT_IN
 from drillyard.textfile import read_text
 
 Row = dict[str, Any]
@@ -44,10 +45,18 @@ class History:
         return sorted(rows, key=lambda row: order.index(row["stage"]))
 
     def faults(self, stage: str) -> dict[str, str]:
-        return diagnose(self.steps.get(stage, ()), solvable="env" in self.recipe)
+        return diagnose(self.steps.get(stage, ()), solvable=self._reports_solved())
 
     def fault_lines(self) -> list[str]:
         return [f"{stage}: {text}" for stage in self.steps for text in self.faults(stage).values()]
+
+    def _reports_solved(self) -> bool:
+        """Only a built-in is known to set `solved`. Any other environment shows it by doing so once."""
+        return (
+            self.recipe.get("env") in BUILT_IN
+            or any(row.get("solved") for rows in self.steps.values() for row in rows)
+            or any(row["solved"]["mean"] for row in (*self.stages, *self.interim) if row.get("solved"))
+        )
 
 
 def bins(items: Sequence[T], most: int) -> list[Sequence[T]]:

@@ -65,13 +65,13 @@ class Terminal:
             self.note(f"Warning: {text}", style="yellow")
 
     @contextmanager
-    def progress(self, label: str, total: int) -> Iterator[Callable[[str], None]]:
-        """Yield a function to call, with a status, as each episode ends."""
+    def progress(self, label: str, total: int) -> Iterator[Callable[[object], None]]:
+        """Yield a function to call with each episode as it ends."""
         pace = Pace(label, total, at_once=_USUAL_CONCURRENCY)
 
-        def advance(status: str) -> None:
+        def advance(_: object) -> None:
             pace.advance()
-            self.line(pace, status)
+            self.line(pace)
 
         with self.live(lambda: self.bar(pace)):
             yield advance

@@ -36,6 +36,8 @@ def named(function, **more):
         (DOUBLE, 6),
         (DOUBLE | {"tests": "\n".join(ASSERTS)}, 6),
         (DOUBLE | {"tests": [test.removeprefix("assert ") for test in ASSERTS]}, 6),
+        (DOUBLE | {"tests": "\n".join(ASSERTS).replace("assert ", "")}, 6),
+        (DOUBLE | {"tests": CHECK.replace("assert ", "") + "check(double)"}, 6),
         (DOUBLE | {"tests": f"def test_it():\n    {'; '.join(ASSERTS)}\ntest_it()"}, 6),
         ({"text": "Double.", "code": SOLUTION.replace("\n", "\r\n"), "test_setup_code": "", "test_list": ASSERTS}, 6),
         (
@@ -95,6 +97,12 @@ def test_rows_are_skipped_and_counted_by_reason(tmp_path, caplog):
     found = loaded(write(tmp_path, DOUBLE, *skips.values()))
     assert found.skipped == dict.fromkeys(skips, 1) and list(found.catalogue) == ["double"]
     assert "skipped 15 of 16 rows" in caplog.text and "rows.jsonl, line 2)" in caplog.text
+
+
+def test_rows_that_a_stub_passes_are_skipped(tmp_path):
+    weak = ["print(double(3))", "double(1) == 2\ndouble(1.0) == 2", "double(1) != 4\ndouble(2) != 2"]
+    rows = [DOUBLE | {"tests": tests, "buggy": "def double(n)"} for tests in weak]
+    assert loaded(write(tmp_path, DOUBLE, *rows)).skipped == {"a constant answer passes every test": 3}
 
 
 def test_a_conversation_whose_own_example_is_wrong_is_skipped(tmp_path):

@@ -1,7 +1,5 @@
 """Users' rows as tasks. Every row is tried in the sandbox when it is loaded."""
 
-import logging
-import re
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -15,19 +13,20 @@ from typing import Any
 from drillyard.envs.code.catalogue import Catalogue, entry
 from drillyard.envs.code.grading import suite
 from drillyard.envs.code.growth import yardstick
-from drillyard.envs.code.layouts import SPLITS, read_problem
+from drillyard.envs.code.layouts import read_problem
 from drillyard.envs.code.problems import Problem, Unusable
 from drillyard.envs.code.puzzles import Puzzle, given_puzzle, mutants
 from drillyard.envs.code.sandbox.pool import CORES, Sandbox
-from drillyard.envs.rows import read_rows
+from drillyard.envs.rows import SPLITS, TEXT_FILES, read_rows
+from drillyard.envs.skips import report_skips
+from drillyard.envs.tables import HUB_NAME, read_tables
 from drillyard.episode import Split, Task
-from drillyard.errors import InputError, describe
+from drillyard.errors import InputError
 from drillyard.seeds import derive
+from drillyard.textfile import stamp
 
 VARIANTS = 3
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+))?(?::(\w+))?")
-_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet")
 _LOADING = threading.Lock()
 
 
@@ -42,40 +41,30 @@ class Loaded:
 
 def load(sandbox: Sandbox, data: str) -> Loaded:
     """Once in a process, unless the file changes."""
-    try:
-        status = Path(data).expanduser().stat()
-        stamp: object = (status.st_ino, status.st_size, status.st_mtime_ns)
-    except (OSError, RuntimeError):
-        stamp = None
     with _LOADING:  # Episodes start on many threads at once.
-        return _load(sandbox, data, stamp)
+        return _load(sandbox, data, stamp(Path(data)))
 
 
 @lru_cache(maxsize=8)
-def _load(sandbox: Sandbox, data: str, stamp: object) -> Loaded:
-    if not (rows := _rows(data, exists=stamp is not None)):
+def _load(sandbox: Sandbox, data: str, version: tuple[int, ...]) -> Loaded:
+    if not (rows := _rows(data, exists=bool(version))):
         raise InputError(f"data: {data} has no rows.")
     pool = ThreadPoolExecutor(CORES)
     try:
         results = list(pool.map(lambda found: _try(sandbox, *found), rows))
     finally:
         pool.shutdown(cancel_futures=True)
-    skipped: dict[str, list[str]] = {}
+    skips: list[tuple[str, str]] = []
     usable: dict[tuple[str, str | None], list[Puzzle]] = {}
     # Held-out rows come first, so that it is the training copy of a repeated row that goes.
     for (origin, _), result in sorted(zip(rows, results, strict=True), key=lambda pair: not _is_held_out(pair[1])):
         if isinstance(result, str):
-            skipped.setdefault(result, []).append(origin)
+            skips.append((result, origin))
         elif usable.setdefault((result[0].suite.problem.solution, result[0].suite.problem.buggy), result) is not result:
-            skipped.setdefault("repeats another row", []).append(origin)
-    counts = Counter({reason: len(origins) for reason, origins in skipped.items()})
-    if counts:
-        lines = [f"\n  {reason}: {count} (first at {skipped[reason][0]})" for reason, count in counts.most_common()]
-        report = f"code: skipped {counts.total()} of {len(rows)} rows in {data}.{''.join(lines)}"
-        if not usable:
-            raise InputError(f"{report}\nA row needs a description, a solution and tests; or example calls in a chat.")
-        logging.getLogger("drillyard").warning(report)
-    return Loaded(catalogue=_catalogue(list(usable.values())), rows=len(rows), skipped=dict(counts.most_common()))
+            skips.append(("repeats another row", origin))
+    advice = "A row needs a description, a solution and tests; or example calls in a chat."
+    skipped = report_skips("code", skips, len(rows), f"rows in {data}", advice)
+    return Loaded(catalogue=_catalogue(list(usable.values())), rows=len(rows), skipped=skipped)
 
 
 def _try(sandbox: Sandbox, origin: str, row: Mapping[str, Any]) -> list[Puzzle] | str:
@@ -83,6 +72,8 @@ def _try(sandbox: Sandbox, origin: str, row: Mapping[str, Any]) -> list[Puzzle] 
     try:
         problem = read_problem(sandbox, origin, row)
         tests = suite(sandbox, problem)
+        if tests.best_constant(range(len(tests.cases))) == len(tests.cases):
+            return "a constant answer passes every test"
         measure = yardstick(sandbox, problem) if problem.workload else None
         if problem.buggy:
             puzzles = [given_puzzle(tests, measure, problem.buggy)]
@@ -133,17 +124,12 @@ def _held_out_functions(problems: list[Problem]) -> set[str]:
 def _rows(data: str, *, exists: bool) -> list[tuple[str, dict[str, Any]]]:
     path = Path(data).expanduser() if exists else Path(data)
     suffix = path.suffix.lower()
-    hub = None if exists or suffix in _FILES else _HUB_NAME.fullmatch(data)
+    hub = None if exists or suffix in (*TEXT_FILES, ".parquet") else HUB_NAME.fullmatch(data)
     if not (exists or hub):
         raise InputError(f"data: there is no file {data:.200}. Give a file, or a Hub data set as OWNER/NAME.")
     if not (hub or path.is_dir() or suffix == ".parquet"):
         return read_rows(path)
-    try:
-        splits = _data_set(*hub.groups()) if hub else _data_set(str(path)) if path.is_dir() else _parquet(path)
-    except ImportError as error:
-        raise InputError(f"data: {data} needs the datasets extra: pip install 'drillyard[datasets]'.") from error
-    except Exception as error:
-        raise InputError(f"data: cannot load {data}. {describe(error):.300}") from error
+    splits = read_tables("data", data)
     divided = len({SPLITS[name] for name in splits if name in SPLITS}) == 2
     return [
         (
@@ -153,16 +139,3 @@ def _rows(data: str, *, exists: bool) -> list[tuple[str, dict[str, Any]]]:
         for name, rows in splits.items()
         for number, row in enumerate(rows, 1)
     ]
-
-
-def _data_set(name: str, config: str | None = None, split: str | None = None) -> Mapping[str, Any]:
-    from datasets import load_dataset
-
-    found = load_dataset(name, config, split=split)
-    return {split: found} if split else found
-
-
-def _parquet(path: Path) -> Mapping[str, Any]:
-    from pyarrow.parquet import read_table
-
-    return {"": read_table(path).to_pylist()}

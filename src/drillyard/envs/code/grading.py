@@ -14,7 +14,7 @@ from typing import Any
 
 from drillyard.envs.code.problems import Problem, Unusable
 from drillyard.envs.code.sandbox.pool import Run, Sandbox
-from drillyard.envs.code.sandbox.values import shorten
+from drillyard.envs.code.sandbox.values import encode, shorten
 
 SOLUTION_SECONDS = 3.0
 _HEADROOM = 10
@@ -79,10 +79,10 @@ class Suite:
         )
 
     def best_constant(self, chosen: Sequence[int]) -> int:
-        """The most of the chosen cases that one outcome, given for every call, passes. The commonest are tried."""
+        """The most chosen cases that pass with one outcome for every call. None and the commonest are tried."""
         true = Counter(outcome for index in chosen for outcome in dict.fromkeys(self.cases[index].outcomes))
         best = 0
-        for outcome, _ in true.most_common(_CONSTANTS_TRIED):
+        for outcome in {encode(["returned", None]), *dict(true.most_common(_CONSTANTS_TRIED))}:
             failures = self._judge({index: [outcome] * len(self.cases[index].calls) for index in chosen})
             best = max(best, sum(not failures[index] for index in chosen))
         return best

@@ -8,13 +8,10 @@ from typing import Any
 from drillyard.envs.code.conversations import from_conversation, turns_of
 from drillyard.envs.code.problems import LEVELS, MAX_CODE, Problem, Unusable, called, level_of, parse, tidy
 from drillyard.envs.code.sandbox.pool import Sandbox
-from drillyard.envs.rows import field
-from drillyard.episode import Split
+from drillyard.envs.rows import SPLITS, field
 from drillyard.errors import InputError
 
 Row = Mapping[str, Any]
-
-SPLITS: dict[str, Split] = {"train": "train", "eval": "eval", "dev": "eval", "validation": "eval", "test": "eval"}
 
 _SETUP = ("test_imports", "test_setup_code")
 _TESTS = ("tests", "test", "test_list", "challenge_test_list")
@@ -81,8 +78,6 @@ def _statements(value: Any) -> list[ast.stmt]:
     match tree.body:
         case [ast.Expr(value=ast.List() as items)]:
             return _statements(ast.literal_eval(items))
-        case [ast.Expr(value=ast.Compare() as comparison)]:  # Without `assert`, any result would pass.
-            return [ast.Assert(test=comparison, msg=None)]
     return tree.body
 
 
@@ -92,11 +87,17 @@ def _unwrapped(statement: ast.stmt, tests: list[ast.stmt], function: str) -> Ite
         case ast.FunctionDef(args=ast.arguments(args=parameters), body=body) if _is_wrapper(statement):
             # The function is looked up at each call, because each test is given its own stand-in.
             yield from (f"{p.arg} = lambda *a, **k: {function}(*a, **k)" for p in parameters if p.arg != function)
-            yield from map(ast.unparse, body)
+            yield from map(_asserted, body)
         case ast.Expr(value=ast.Call(func=ast.Name(id=name))) if any(_is_wrapper(other, name) for other in tests):
             return
         case _:
-            yield ast.unparse(statement)
+            yield _asserted(statement)
+
+
+def _asserted(statement: ast.stmt) -> str:
+    """The source, with `assert` before a bare comparison, which any result would otherwise pass."""
+    bare = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare)
+    return ("assert " if bare else "") + ast.unparse(statement)
 
 
 def _is_wrapper(statement: ast.stmt, name: str | None = None) -> bool:

@@ -1,6 +1,5 @@
 """From questions to tasks: loaded once in a process, split, and named."""
 
-import logging
 import re
 import threading
 from collections import Counter
@@ -9,12 +8,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from drillyard.envs.skips import report_skips
 from drillyard.envs.sql.generated import generated_questions
 from drillyard.envs.sql.questions import Question, question_files, read_questions
-from drillyard.envs.sql.vetting import Limits, Verdict, stamp, vet, vet_cached
+from drillyard.envs.sql.vetting import Limits, vet, vet_cached
 from drillyard.episode import Split, Task
-from drillyard.errors import InputError
 from drillyard.seeds import derive
+from drillyard.textfile import stamp
 
 _HELD_OUT_SHARE = 0.2
 _LOADING = threading.Lock()
@@ -65,13 +65,9 @@ def _load(data: Path | None, limits: Limits, _stamps: object) -> Catalog:
             data={"database": question.database, "question": question.text},
         )
         problems[split][task.id] = Problem(task=task, sql=question.sql, source=question.source, ordered=verdict.ordered)
-    skipped = Counter(verdict.skipped for verdict in verdicts if verdict.skipped)
-    if skipped:
-        report = _report(data, questions, verdicts, skipped)
-        if skipped.total() == len(questions):
-            raise InputError(report)
-        logging.getLogger("drillyard").warning(report)
-    return Catalog(problems=problems, skipped=dict(skipped.most_common()))
+    skips = [(v.skipped, question.origin) for question, v in zip(questions, verdicts, strict=True) if v.skipped]
+    skipped = report_skips("sql", skips, len(questions), f"questions in {data}" if data else "questions")
+    return Catalog(problems=problems, skipped=skipped)
 
 
 def _splitter(questions: Sequence[Question]) -> Callable[[Question], Split]:
@@ -100,11 +96,3 @@ def _name(question: Question) -> str:
 
 def _plain(text: str) -> str:
     return " ".join(text.casefold().split()).rstrip(" ?.;")
-
-
-def _report(data: Path | None, questions: Sequence[Question], verdicts: Sequence[Verdict], counts: Counter[str]) -> str:
-    first = {verdict.skipped: question for question, verdict in zip(questions[::-1], verdicts[::-1], strict=True)}
-    lines = [f"\n  {why}: {count} (first at {first[why].origin})" for why, count in counts.most_common()]
-    return (
-        f"sql: skipped {counts.total()} of {len(questions)} questions{f' in {data}' if data else ''}.{''.join(lines)}"
-    )

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from drillyard.envs.rows import field, read_rows
+from drillyard.envs.rows import SPLITS, field, read_rows
 from drillyard.episode import Split
 from drillyard.errors import InputError
 
@@ -18,7 +18,6 @@ _FIELDS = {
     "sql": ("sql", "gold_sql", "query", "gold"),
     "database": ("database", "db_id", "db", "database_name"),
 }
-_SPLITS: dict[str, Split] = {"train": "train", "eval": "eval", "dev": "eval", "validation": "eval", "test": "eval"}
 _SUFFIXES = (".sqlite", ".db", ".sqlite3")
 
 
@@ -79,9 +78,9 @@ def _text(origin: str, row: dict[str, Any], name: str) -> str:
 
 def _split(origin: str, row: dict[str, Any]) -> Split | None:
     value = field(row, "split")
-    if value is not None and str(value).strip().lower() not in _SPLITS:
+    if value is not None and str(value).strip().lower() not in SPLITS:
         raise InputError(f"{origin}: split is {value!r:.40}. Write train or eval, or leave it empty.")
-    return _SPLITS.get(str(value).strip().lower())
+    return SPLITS.get(str(value).strip().lower())
 
 
 def _find_database(folder: Path, name: str) -> tuple[str, Path | None]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from drillyard.envs.sql.database import Database, QueryError, TooSlow, log_of
 from drillyard.envs.sql.display import fits
 from drillyard.envs.sql.questions import Question
+from drillyard.textfile import stamp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,15 +60,6 @@ def vet_cached(data: Path, questions: Sequence[Question], limits: Limits) -> lis
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(f"{_digest(key, body)}\n{body}", "ascii")  # A torn write fails the seal.
     return verdicts
-
-
-def stamp(file: Path) -> tuple[int, ...]:
-    """Changes when the file does."""
-    try:
-        status = file.stat()
-    except (OSError, ValueError):
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _verdict(database: Database, sql: str, max_rows: int) -> Verdict:

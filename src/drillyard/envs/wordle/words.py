@@ -12,6 +12,7 @@ from drillyard.envs.wordle.wordfile import MAX_BYTES, read_words
 from drillyard.episode import Split
 from drillyard.errors import InputError
 from drillyard.seeds import derive
+from drillyard.textfile import stamp
 
 BUILT_IN_LENGTHS = range(4, 9)
 
@@ -61,7 +62,7 @@ def _file(key: str, name: object) -> _File | None:
         raise InputError(f"{key}: {path} is not a regular file. Give a file with one word on each line.")
     if status.st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES // 10**6} MB, the limit for a word list. Shorten it.")
-    return _File(path=path, stamp=(status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size))
+    return _File(path=path, stamp=stamp(path))
 
 
 @lru_cache(maxsize=16)

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
 from time import monotonic
 from typing import Any
@@ -36,11 +36,15 @@ class _Acting:
 
 @dataclass(frozen=True)
 class Limited:
-    """`policy`, until it has had `turns` or the clock passes `deadline`. It always gets one turn."""
+    """`policy`, until it has had `turns` or the clock passes `deadline`. It always gets one turn.
+
+    `late` gathers the ids of the tasks whose episode the deadline cut short.
+    """
 
     policy: Policy
     turns: float = math.inf
     deadline: float = math.inf
+    late: set[str] = field(default_factory=set)
 
     def join(self, session: Session, seed: int) -> Player:
         try:
@@ -51,7 +55,10 @@ class Limited:
 
         async def act(messages: Sequence[Message]) -> Turn:
             nonlocal taken
-            if taken and (taken >= self.turns or monotonic() > self.deadline):
+            if taken >= self.turns:
+                raise Stop(Outcome.OUT_OF_TURNS)
+            if taken and monotonic() > self.deadline:
+                self.late.add(session.task.id)
                 raise Stop(Outcome.OUT_OF_TURNS)
             taken += 1
             return await player.act(messages)

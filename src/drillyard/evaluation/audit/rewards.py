@@ -32,8 +32,9 @@ def rewards(survey: Survey, others: Sequence[Episode] = ()) -> Finding:
         message = f"None of {len(episodes)} episodes got a reward, so nothing could be learned: {_cause(lost)}."
         # A grader of a data set's rows may rightly have no verdict on nonsense, which is all that it has been shown.
         rows = all(episode.task.data and not episode.tools for episode in episodes)
-        if survey.hurried or (rows and not survey.has_oracle):
-            why = "The environment was too slow to try in full" if survey.hurried else "Only nonsense was sent"
+        none_whole = survey.cut and len(episodes) == 1
+        if none_whole or (rows and not survey.has_oracle):
+            why = "The environment was too slow to try in full" if none_whole else "Only nonsense was sent"
             advice = f"{why}. See that a model's play is scored: a run and `--policy` both count the excluded episodes."
             return found(Status.WARNING, message, advice)
         return found(Status.FAIL, message, "Make the environment give a number when an episode ends.", fatal=True)
@@ -69,7 +70,7 @@ def oracle(survey: Survey) -> Finding:
         advice = "The reward must prefer good play. Look at its sign and its parts, and watch the oracle with `play`."
         status = Status.FAIL if count >= min(_ENOUGH_TASKS, len(survey.source.tasks("train"))) else Status.WARNING
         return Finding("oracle", status, message, advice, figures=figures)
-    if solved < 0.9 and not survey.hurried:
+    if solved < 0.9:
         advice = "Set `self.solved` when a task is accomplished, and see that the oracle can finish within `max_turns`."
         return Finding("oracle", Status.WARNING, message, advice, figures=figures)
     return Finding("oracle", Status.PASS, message, figures=figures)

@@ -18,7 +18,7 @@ _QUICK_TASKS = 12
 
 def audit(source: Source) -> Iterator[Finding]:
     """Every check that needs no policy. A slow environment plays fewer tasks."""
-    yield splits(source.tasks("train"), source.tasks("eval"))
+    yield splits(source, source)
     played = survey(source, _TASKS, _SURVEY_SECONDS)
     yield (started := starts(source, played.episodes))
     if started.status == Status.FAIL:

@@ -27,12 +27,16 @@ PLAYERS: dict[str, Policy] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
-    """`played` holds each player's episodes, on the first of `tasks`. A `hurried` survey cut its last episode short."""
+    """`played` holds each player's episodes, on the first of `tasks`.
+
+    A `hurried` survey ran out of time. If that stopped its last episode between two turns, it is also `cut`.
+    """
 
     source: Source
     tasks: Sequence[Task]
     played: dict[str, list[Episode]]
     hurried: bool
+    cut: bool
     used_global_generator: bool
 
     @property
@@ -64,10 +68,13 @@ def survey(source: Source, count: int, seconds: float, *, hurry: bool = False) -
     }
     tasks: list[Task] = []
     started = False
+    late: set[str] = set()
     for task in sample(source, count):
         tasks.append(task)
         for name, episodes in played.items():
-            episodes += play(source, Limited(PLAYERS[name], deadline=deadline if hurry else math.inf), [task])
+            episodes += play(
+                source, Limited(PLAYERS[name], deadline=deadline if hurry else math.inf, late=late), [task]
+            )
             started |= bool(episodes[-1].opening)
             if not episodes[-1].opening or (hurry and monotonic() > deadline):
                 break
@@ -79,6 +86,7 @@ def survey(source: Source, count: int, seconds: float, *, hurry: bool = False) -
         tasks=tasks,
         played=played,
         hurried=hurry and monotonic() > deadline,
+        cut=bool(late),
         used_global_generator=any(after[name] != state for name, state in before.items()),
     )
 

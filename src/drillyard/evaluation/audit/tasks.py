@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from drillyard.envs.base import defines
-from drillyard.episode import Episode, Task
+from drillyard.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Saying, replies_of
 from drillyard.evaluation.audit.repeatability import difference
@@ -33,8 +33,9 @@ def starts(source: Source, episodes: Sequence[Episode]) -> Finding:
     return Finding("starts", Status.WARNING, message, advice)
 
 
-def splits(train: Sequence[Task], held_out: Sequence[Task]) -> Finding:
-    if leak := leaked_task(train, held_out):
+def splits(trained: Source, evaluated: Source) -> Finding:
+    train, held_out = trained.tasks("train"), evaluated.tasks("eval")
+    if leak := leaked_task(train, held_out, by_prompt=evaluated.only_prompts):
         alias = "" if leak[0].id == leak[1].id else f", as {leak[1].id!r}"
         message = f"Held-out task {leak[0].id!r} also appears in training{alias}, so evaluation would prove nothing."
         return Finding("splits", Status.FAIL, message, "Remove it from one split.", fatal=True)
