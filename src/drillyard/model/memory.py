@@ -1,6 +1,8 @@
 """Sizes chosen from free memory and the model's shape, so that users do no batch arithmetic."""
 
+import ctypes
 import gc
+import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -76,6 +78,12 @@ def free_bytes(device: torch.device) -> int:
         return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     except (OSError, ValueError):
         return free
+
+
+def return_freed_pages() -> None:
+    """glibc keeps what a thread has freed for that thread, so the sampler's memory would be of no use to the update."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _round_down(number: int, *, least: int) -> int:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from drillyard.model.language_model import LanguageModel
+from drillyard.model.memory import return_freed_pages
 from drillyard.samplers.base import Completion, Request
 from drillyard.samplers.drafts import Drafter
 from drillyard.samplers.plain_engine import PlainEngine
@@ -43,7 +44,8 @@ class LocalSampler:
 
     def release(self) -> None:
         # On the model's thread, so that it also waits for work that a cancelled episode left running.
-        self._thread.submit(self._drop).result()
+        if self._thread.submit(self._drop).result():
+            return_freed_pages()
 
     async def _drive(self) -> None:
         while live := {row: future for row, future in self._waiting.items() if not future.done()}:
@@ -78,7 +80,9 @@ class LocalSampler:
             self._drop()  # Its tree may be half written.
             raise
 
-    def _drop(self) -> None:
-        self._engine = None
+    def _drop(self) -> bool:
+        """Whether there was anything to drop."""
+        held, self._engine = self._engine is not None, None
         for row in list(self._waiting):
             row.path = []
+        return held
