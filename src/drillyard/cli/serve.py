@@ -1,3 +1,4 @@
+import gc
 from contextlib import suppress
 from typing import Annotated
 
@@ -36,4 +37,7 @@ def command(
             terminal.warn_once(host, f"Anyone who can reach this port can play. Set {TOKEN_VARIABLE} to prevent that.")
         shown = f"[{host}]" if ":" in host else host
         terminal.note(f"Serving {source.name} at http://{shown}:{listener.getsockname()[1]}. Ctrl-C stops it.")
+        # With many sessions in flight, the default collects garbage every few steps and finds little.
+        gc.freeze()
+        gc.set_threshold(50_000)
         server.run([listener])
