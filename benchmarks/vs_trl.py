@@ -12,6 +12,9 @@ from typing import Any
 from speed.machine import alone, matrix_rate
 from speed.workloads import WORKLOADS
 
+# Ample for a process to import TRL and load the model.
+START_SECONDS = 30
+
 
 def prepare(name: str, cache: Path) -> dict[str, Any]:
     return {"model": WORKLOADS[name].model(cache)}
@@ -23,10 +26,10 @@ def our_step(name: str, model: str, tasks: int) -> dict[str, Any]:
     return step(WORKLOADS[name], model, tasks)
 
 
-def trl_step(name: str, model: str, tasks: int, continuous_batching: bool, micro_batch: int) -> dict[str, Any]:
+def trl_step(name: str, model: str, tasks: int, micro_batch: int, continuous_batching: bool) -> dict[str, Any]:
     from speed.theirs import step
 
-    return step(WORKLOADS[name], model, tasks, continuous_batching=continuous_batching, micro_batch=micro_batch)
+    return step(WORKLOADS[name], model, tasks, micro_batch, continuous_batching=continuous_batching)
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -44,19 +47,21 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     }
     if options.no_trl:
         return result
-    settings = {"trl_generate": False, "trl_continuous_batching": True}
-    theirs = {
-        label: alone(trl_step, name, model, tasks, batching, options.trl_batch) for label, batching in settings.items()
+    theirs = alone(trl_step, name, model, tasks, options.trl_batch, False)
+    # TRL gets the faster of its two ways to sample. The second is stopped once it has clearly lost.
+    patience = theirs["sampling_seconds"] + START_SECONDS
+    batching = alone(trl_step, name, model, tasks, options.trl_batch, True, seconds=patience).get("sampling_seconds")
+    saved = max(theirs["sampling_seconds"] - batching, 0) if batching else 0
+    ratios = {
+        "speedup": (theirs["seconds"] - saved) / ours["seconds"],
+        "memory_ratio": ours["peak_gib"] / theirs["peak_gib"],
     }
-    # TRL gets the better of its two settings for time, and again for memory.
-    speedup = min(run["seconds"] for run in theirs.values()) / ours["seconds"]
-    memory_ratio = ours["peak_gib"] / min(run["peak_gib"] for run in theirs.values())
-    return {"speedup": speedup, "memory_ratio": memory_ratio} | result | theirs
+    return ratios | result | {"trl": theirs, "trl_continuous_batching_seconds": batching}
 
 
 def show(name: str, result: dict[str, Any]) -> str:
     runs = {label: run for label, run in result.items() if isinstance(run, dict)}
-    figures = [f"{key} {value:.3g}" for key, value in result.items() if key not in runs]
+    figures = [f"{key} {value:.3g}" for key, value in result.items() if key not in runs and value is not None]
     return "\n".join(
         [f"{name}: {', '.join(figures)}"]
         + [

@@ -4,17 +4,27 @@ import multiprocessing
 import resource
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from functools import partial
+from multiprocessing.connection import Connection
 from timeit import repeat
 from typing import Any
 
 
-def alone(work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    """The result of `work` in a new process, with that process's `peak_gib`."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measured, work, *arguments).result()
+def alone(work: Callable[..., dict[str, Any]], *arguments: Any, seconds: float | None = None) -> dict[str, Any]:
+    """The result of `work` in a new process, with that process's `peak_gib`. Empty if it takes over `seconds`."""
+    context = multiprocessing.get_context("spawn")
+    results, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_measure, args=(sender, work, *arguments))
+    process.start()
+    sender.close()
+    try:
+        return results.recv() if results.poll(seconds) else {}
+    except EOFError:
+        raise SystemExit(f"{work.__name__} failed, or was killed for its memory.") from None
+    finally:
+        process.kill()
+        process.join()
 
 
 def peak_gib() -> float:
@@ -35,6 +45,6 @@ def matrix_rate() -> dict[str, float]:
     return {"gflops": 2 * size**3 / seconds / 1e9, "threads": torch.get_num_threads()}
 
 
-def _measured(work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+def _measure(results: Connection, work: Callable[..., dict[str, Any]], *arguments: Any) -> None:
     with redirect_stdout(sys.stderr):
-        return work(*arguments) | {"peak_gib": peak_gib()}
+        results.send(work(*arguments) | {"peak_gib": peak_gib()})

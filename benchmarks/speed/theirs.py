@@ -1,4 +1,4 @@
-"""One whole GRPO step in TRL."""
+"""One whole GRPO step in TRL, and its sampling again by continuous batching."""
 
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -20,6 +20,10 @@ class _Clock(TrainerCallback):
         self.ended = perf_counter()
 
 
+class _Sampled(Exception):
+    pass
+
+
 class _Observed(GRPOTrainer):
     """Notes what was sampled, and changes nothing."""
 
@@ -33,10 +37,13 @@ class _Observed(GRPOTrainer):
             "sampled_tokens": int((completions * batch.get("tool_mask", 1)).sum()),
             "update_tokens": int(batch["prompt_mask"].sum() + completions.sum()),
         }
+        if self.args.use_transformers_continuous_batching:
+            raise _Sampled
         return batch
 
 
-def step(workload: Workload, model: str, tasks: int, *, continuous_batching: bool, micro_batch: int) -> dict[str, Any]:
+def step(workload: Workload, model: str, tasks: int, micro_batch: int, *, continuous_batching: bool) -> dict[str, Any]:
+    """With `continuous_batching` the step ends once it has sampled, because the update would be the same."""
     with TemporaryDirectory() as scratch:
         config = GRPOConfig(
             scratch,
@@ -69,7 +76,10 @@ def step(workload: Workload, model: str, tasks: int, *, continuous_batching: boo
             environment_factory=workload.env,
             callbacks=[clock],
         )
-        trainer.train()
+        try:
+            trainer.train()
+        except _Sampled:
+            return trainer.seen
     logged = trainer.state.log_history[0]
     outcome = {"reward": logged["reward"], "flat_groups": logged["frac_reward_zero_std"]}
     return {"seconds": clock.ended - clock.started} | trainer.seen | outcome

@@ -19,4 +19,4 @@ class Trunk:
 
     def backward(self) -> None:
         if reached := [(rows, copy.grad) for rows, copy in self._pairs.values() if copy.grad is not None]:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            torch.autograd.backward([rows for rows, _ in reached], [gradient for _, gradient in reached])
