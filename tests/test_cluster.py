@@ -18,18 +18,13 @@ from drillyard.training.checkpoint import read_weights
 from tests.cli.kit import ROOT, environment, free_port
 from tests.toys import Letters
 
+# At the default epsilon, AdamW turns the rounding in a gradient near 1e-8 into a step of up to the learning rate.
+ADAMW = {"learning_rate": 1e-3, "adam_epsilon": 1e-5}
 RECIPE = {
     "env": "tests.toys:Letters",
     "compute": {"device": "cpu", "token_budget": 64},
-    "warmup": {"steps": 2, "learning_rate": 1e-3, "episodes_per_step": 3},
-    "grpo": {
-        "steps": 4,
-        "tasks_per_step": 3,
-        "group_size": 4,
-        "max_turn_tokens": 6,
-        "learning_rate": 1e-3,
-        "beta": 0.1,
-    },
+    "warmup": {"steps": 2, "episodes_per_step": 3} | ADAMW,
+    "grpo": {"steps": 4, "tasks_per_step": 3, "group_size": 4, "max_turn_tokens": 6, "beta": 0.1} | ADAMW,
     "eval": {"episodes": 5},
     "checkpoint": {"every": 1},
 }
@@ -116,7 +111,7 @@ def test_a_killed_rank_ends_the_run_which_resumes_on_another_number(recipe, alon
 def test_a_rank_with_nothing_to_play_or_learn_hangs_no_other(recipe, tmp_path, fsdp):
     sparse = recipe | {"env": "tests.test_cluster:OftenFlat", "eval": {"episodes": 1}}
     sparse |= {
-        "grpo": RECIPE["grpo"] | {"beta": 0.0, "steps": 12, "learning_rate": 2e-4},
+        "grpo": RECIPE["grpo"] | {"beta": 0.0, "steps": 12},
         "compute": RECIPE["compute"] | {"fsdp": fsdp},
     }
     wanted = drillyard.train(sparse, out=tmp_path / "alone").folder

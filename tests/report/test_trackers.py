@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -8,16 +9,11 @@ from drillyard.report import trackers
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    """trackio's real local store, in a folder of its own. trackio reads the variable when it is first imported."""
-    folder = tmp_path_factory.mktemp("trackio")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRACKIO_DIR", str(folder))
-        for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL"):
-            patch.delenv(name, raising=False)
-        storage = pytest.importorskip("trackio.sqlite_storage").SQLiteStorage
-        assert storage.get_project_db_path("drillyard").is_relative_to(folder)
-        yield storage
+def store():
+    """trackio's real local store, in the folder that tests/conftest.py gave it."""
+    storage = pytest.importorskip("trackio.sqlite_storage").SQLiteStorage
+    assert storage.get_project_db_path("drillyard").is_relative_to(os.environ["TRACKIO_DIR"])
+    return storage
 
 
 def test_trackio_holds_one_run_with_every_step_across_a_resume(train, store):

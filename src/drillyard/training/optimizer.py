@@ -25,7 +25,12 @@ class Optimizer:
         self._weights = list(model.trainable().values())
         batched = not model.trains_slices()  # Kernels that take many tensors refuse sliced and whole together.
         self._adamw = torch.optim.AdamW(
-            self._weights, self._peak_rate, weight_decay=settings.weight_decay, fused=batched, foreach=False
+            self._weights,
+            self._peak_rate,
+            eps=settings.adam_epsilon,
+            weight_decay=settings.weight_decay,
+            fused=batched,
+            foreach=False,
         )
         self._scaler = torch.amp.GradScaler(
             model.device.type, enabled=model.dtype == torch.float16, backoff_factor=0.25

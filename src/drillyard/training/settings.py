@@ -17,6 +17,7 @@ class OptimizerSettings(Settings):
     )
     warmup_steps: int = Field(0, ge=0, description="Steps over which the learning rate rises to its full value.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay.")
+    adam_epsilon: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are scaled down to this norm.")
 
 
