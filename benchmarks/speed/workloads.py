@@ -28,7 +28,10 @@ _PLACES = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Tbilisi", 
 
 
 class Triage:
-    """Easy `ops` with all its tools but `finish`: a reply ends the episode, because that is how TRL's loop ends."""
+    """Easy `ops` with all its tools but `finish`: a reply ends the episode, because that is how TRL's loop ends.
+
+    The tools have no return types. TRL would add those to their schemas, and so have longer prompts than Drillyard.
+    """
 
     max_turns = MAX_TURNS
 
@@ -36,19 +39,19 @@ class Triage:
         self._ops = Ops()
         return self._ops.reset(Task(id=str(seed), seed=seed))
 
-    def read_runbook(self) -> str:
+    def read_runbook(self):
         """Read the team's conventions."""
         return self._ops.read_runbook()
 
-    def list_channels(self) -> str:
+    def list_channels(self):
         """List the chat channels."""
         return self._ops.list_channels()
 
-    def list_tickets(self) -> str:
+    def list_tickets(self):
         """List the open tickets."""
         return self._ops.list_tickets()
 
-    def list_commits(self, service: str) -> str:
+    def list_commits(self, service: str):
         """List a service's commits.
 
         Args:
@@ -56,7 +59,7 @@ class Triage:
         """
         return self._ops.list_commits(str(service))
 
-    def page(self, person: str, commit: str) -> str:
+    def page(self, person: str, commit: str):
         """Page someone about a commit.
 
         Args:
@@ -65,7 +68,7 @@ class Triage:
         """
         return self._ops.page(str(person), str(commit))
 
-    def create_ticket(self, service: str, label: str, priority: str, owner: str) -> str:
+    def create_ticket(self, service: str, label: str, priority: str, owner: str):
         """File a bug ticket.
 
         Args:
@@ -76,7 +79,7 @@ class Triage:
         """
         return self._ops.create_ticket(str(service), str(label), str(priority), str(owner))
 
-    def post_message(self, channel: str, text: str) -> str:
+    def post_message(self, channel: str, text: str):
         """Post in a channel.
 
         Args:
