@@ -34,13 +34,14 @@ def trl_step(name: str, model: str, tasks: int, micro_batch: int, continuous_bat
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     model, tasks = alone(prepare, name, options.cache)["model"], options.tasks
-    rate, ours = alone(matrix_rate), alone(our_step, name, model, tasks)
+    # A shared machine's rate drifts by a tenth within a minute, so it is taken on both sides of the step.
+    before, ours, after = alone(matrix_rate), alone(our_step, name, model, tasks), alone(matrix_rate)
     if ours["flat_groups"]:
         raise SystemExit(f"{name} had a flat group, which Drillyard skips and TRL does not. The work is not the same.")
-    flops = rate["gflops"] * 1e9
+    flops = (before["gflops"] + after["gflops"]) / 2 * 1e9
     result = {
-        "matrix_gflops": rate["gflops"],
-        "threads": rate["threads"],
+        "matrix_gflops": flops / 1e9,
+        "threads": before["threads"],
         "update_share": ours["update_flop"] / (ours["seconds"] - ours["sampling_seconds"]) / flops,
         "sampling_share": ours["sampling_flop"] / ours["sampling_seconds"] / flops,
         "drillyard": ours,

@@ -63,7 +63,7 @@ def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family):
     for weight in model.module.parameters():  # Norms start at 1 and biases at 0, which would hide a slip in either.
         if weight.ndim == 1:
             weight += 0.3 * torch.randn(weight.shape, generator=generator)
-    assert model.for_training() is not None
+    assert model.trains_fused()
     for seed in range(3):
         assert_passes_agree(model, random_tree(seed), temperature=(1.0, 0.7, 1.3)[seed])
     assert_passes_agree(model, random_tree(3, count=4, longest=450))
@@ -72,12 +72,12 @@ def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family):
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], [f"{name}_proj" for name in NAMES] + ["lm_head"]])
 def test_an_adapter_on_other_layers_trains_in_the_models_own(tiny, targets):
     model = load(tiny(), target_modules=targets)
-    assert model.for_training() is None
+    assert not model.trains_fused()
     assert_passes_agree(model, random_tree(0))
 
 
 def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch):
-    monkeypatch.setattr("drillyard.model.fused.decoder.SwiGlu.forward", lambda _, both: both.chunk(2, 1)[0])
+    monkeypatch.setattr("drillyard.model.fused.elementwise.Norm._scale", lambda _, inputs: 1.0)
     with pytest.warns(UserWarning, match="fused pass differs"):
         assert not load(tiny()).fused
 

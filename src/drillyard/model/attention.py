@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from drillyard.model.fused.blocks import lean_attention
 from drillyard.model.tree import Span, plan_blocks
 
 TREE_ATTENTION = "drillyard_tree"
@@ -50,10 +49,7 @@ class Store(Protocol):
 class BlockPass:
     """SDPA on each block of relatives, with only their ancestors as keys. Nodes before `first` are in the `store`."""
 
-    def __init__(
-        self, spans: Sequence[Span], first: int, store: Store | None, device: torch.device, *, lean: bool = False
-    ) -> None:
-        self._lean = lean
+    def __init__(self, spans: Sequence[Span], first: int, store: Store | None, device: torch.device) -> None:
         most_queries, call_cost = (128, 1_000) if device.type == "cpu" else (1024, 1_000_000)
         blocks = plan_blocks(spans, most_queries=most_queries, call_cost=call_cost)
         self._first = first
@@ -61,7 +57,7 @@ class BlockPass:
         self._key_counts = [len(block.keys) for block in blocks]
         self._keys = torch.from_numpy(np.concatenate([block.keys for block in blocks])).to(device)
         self._block_keys = self._keys.split(self._key_counts)
-        self._distances = [torch.from_numpy(block.distance).to(device) for block in blocks]
+        self._blocks = blocks
         self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
 
     def attend(self, layer: Layer, query: Tensor, pairs: Tensor) -> Tensor:
@@ -70,8 +66,6 @@ class BlockPass:
         if self._store is not None:
             pairs = self._store.write(layer.index, self._first, pairs)
         rows, masks = by_kv_head(query, kv_heads), self._masks_for(layer, group, query.dtype)
-        if self._lean:
-            return by_node(lean_attention(rows, pairs, self._block_keys, masks, layer.scale), len(query))
         # One gather has one cheap backward pass; a gather for each block stays in the processor's cache.
         gathered = (
             pairs.index_select(0, self._keys).split(self._key_counts)
@@ -88,7 +82,7 @@ class BlockPass:
         """An additive mask [queries * group, keys] for each block, shared by all the layers."""
         window = layer.window
         if (window, group, dtype) not in self._masks:
-            hidden = [(d < 0) if window is None else (d < 0) | (d >= window) for d in self._distances]
+            hidden = [torch.from_numpy(block.unseen(window)).to(self._keys.device) for block in self._blocks]
             self._masks[window, group, dtype] = [additive_mask(unseen, group, dtype) for unseen in hidden]
         return self._masks[window, group, dtype]
 

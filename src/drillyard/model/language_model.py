@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from drillyard.cluster import Cluster
 from drillyard.errors import RunError
 from drillyard.model.attention import TREE_ATTENTION, TreePass
-from drillyard.model.fused.adapted import AdaptedLinears
 from drillyard.model.fused.decoder import FusedDecoder
-from drillyard.model.fused.elementwise import Same
 from drillyard.model.fused.packed import PackedLinears
 from drillyard.model.head import Head
 from drillyard.model.memory import Budget, is_out_of_memory
@@ -129,18 +127,15 @@ class LanguageModel:
         """The fastest form of the weights as they are now."""
         if not self.fused:
             return self.own_decoder, self.head
-        head = Head(PackedLinears(Same(), [self.head.linear]), self.config)
-        return FusedDecoder(self.module.get_decoder(), PackedLinears), head
+        return FusedDecoder(self.module.get_decoder()), Head(PackedLinears(self.head.linear), self.config)
 
-    def for_training(self) -> FusedDecoder | None:
-        """It needs an adapter on every linear layer of the decoder, and nothing else to train."""
+    def trains_fused(self) -> bool:
+        """That needs an adapter on every linear layer of the decoder, and nothing else to train."""
         decoder = self.module.get_decoder()
         if not (self.fused and self.adapter) or self.budget.checkpointing:
-            return None
+            return False
         adapted = sum(isinstance(layer, LoraLinear) for layer in decoder.layers.modules())
-        if not len(self.trainable()) == 2 * adapted == 14 * len(decoder.layers):
-            return None
-        return FusedDecoder(decoder, AdaptedLinears)
+        return len(self.trainable()) == 2 * adapted == 14 * len(decoder.layers)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}

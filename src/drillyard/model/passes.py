@@ -11,6 +11,8 @@ from torch import Tensor
 from drillyard.model.attention import BlockPass
 from drillyard.model.flex import FlexPass
 from drillyard.model.fused.frozen_head import frozen_logprobs
+from drillyard.model.fused.pages import Pages
+from drillyard.model.fused.trainer import fused_hidden
 from drillyard.model.head import pick_logprobs
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.tree import Span, TokenTree, shared_length
@@ -37,14 +39,16 @@ def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float =
     gradient is whole only once the iterator is used up.
     """
     on_tree = model.plain_reason is None
-    groups, trunk = split(samples, model.budget.tokens, shared=on_tree), None
+    groups, trunk, pages = split(samples, model.budget.tokens, shared=on_tree), None, Pages()
     # Checkpointing would write the trunk twice, FlexAttention takes only whole trees, and FSDP counts passes.
     if on_tree and len(groups) > 1 and not (model.budget.checkpointing or model.flex or model.sharded):
-        trunk = _grow_trunk(model, samples)
+        trunk = _grow_trunk(model, samples, pages)
     for indices in groups:
         chosen = [samples[index] for index in indices]
         logprobs = (
-            tree_logprobs(model, chosen, temperature, trunk) if on_tree else plain_logprobs(model, chosen, temperature)
+            tree_logprobs(model, chosen, temperature, trunk, pages)
+            if on_tree
+            else plain_logprobs(model, chosen, temperature)
         )
         yield dict(zip(indices, logprobs.split([len(sample.targets) for sample in chosen]), strict=True))
     if trunk:
@@ -78,7 +82,11 @@ def split(samples: Sequence[Sample], budget: int, *, shared: bool) -> list[list[
 
 
 def tree_logprobs(
-    model: LanguageModel, samples: Sequence[Sample], temperature: float, trunk: Trunk | None = None
+    model: LanguageModel,
+    samples: Sequence[Sample],
+    temperature: float,
+    trunk: Trunk | None = None,
+    pages: Pages | None = None,
 ) -> Tensor:
     """Every sample's target log-probs, joined: [targets]. Each distinct token is computed once."""
     tree, spans, paths = TokenTree(), [], [list[int]() for _ in samples]
@@ -88,33 +96,35 @@ def tree_logprobs(
             spans.append(Span(path=np.array(path), count=count))
     before = [path[target - 1] for sample, path in zip(samples, paths, strict=True) for target in sample.targets]
     wanted, rows = (torch.tensor(before, device=model.device) - first).unique(return_inverse=True)
-    hidden, tokens = _hidden(model, tree, spans, trunk, wanted), _target_tokens(model, samples)
-    if model.for_training():
-        return frozen_logprobs(hidden / (temperature or 1.0), model.head.linear.weight, rows, tokens)
+    tokens, pages = _target_tokens(model, samples), pages or Pages()
+    hidden = _hidden(model, tree, spans, trunk, wanted, pages)
+    if model.trains_fused():
+        return frozen_logprobs(hidden / (temperature or 1.0), model.head.linear.weight, rows, tokens, pages)
     with model.autocast():
         return model.head.logprobs(hidden, rows, tokens, temperature, model.budget.head_chunk)
 
 
-def _grow_trunk(model: LanguageModel, samples: Sequence[Sample]) -> Trunk | None:
+def _grow_trunk(model: LanguageModel, samples: Sequence[Sample], pages: Pages) -> Trunk | None:
     """It stops short of any node that predicts a target."""
     prompts = [sample.tokens[: sample.targets[0] - 1] for sample in samples]
     if not (length := shared_length(min(prompts), max(prompts))):
         return None
     tree, trunk = TokenTree(), Trunk(length)
     tree.extend([], prompts[0][:length])
-    _hidden(model, tree, [Span(path=np.arange(length), count=length)], trunk, torch.tensor([0], device=model.device))
+    chain = Span(path=np.arange(length), count=length)
+    _hidden(model, tree, [chain], trunk, torch.tensor([0], device=model.device), pages)
     return trunk
 
 
-def _hidden(model: LanguageModel, tree: TokenTree, spans: list[Span], trunk: Trunk | None, wanted: Tensor) -> Tensor:
+def _hidden(
+    model: LanguageModel, tree: TokenTree, spans: list[Span], trunk: Trunk | None, wanted: Tensor, pages: Pages
+) -> Tensor:
     """Compute the nodes of the spans, which are the tree's last, and return the final states of those `wanted`."""
-    first, fused = len(tree) - sum(span.count for span in spans), model.for_training()
+    first = len(tree) - sum(span.count for span in spans)
     model.prepare(tree=True, training=torch.is_grad_enabled())
-    tree_pass = (
-        FlexPass(spans, model.device) if model.flex else BlockPass(spans, first, trunk, model.device, lean=bool(fused))
-    )
-    if fused:
-        return fused(*model.inputs(tree, first), tree_pass, wanted)
+    if model.trains_fused() and not model.flex:
+        return fused_hidden(model.module.get_decoder(), model.inputs(tree, first), spans, trunk, wanted, pages)
+    tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, first, trunk, model.device)
     with model.autocast():
         return model.own_decoder(*model.inputs(tree, first), tree_pass).index_select(0, wanted)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +62,10 @@ class Block:
     keys: NDArray[np.int64]
     distance: NDArray[np.int32]
 
+    def unseen(self, window: int | None) -> NDArray[np.bool_]:
+        """[queries, keys], true where a key is hidden. With a `window`, a query sees that many positions."""
+        return self.distance < 0 if window is None else (self.distance < 0) | (self.distance >= window)
+
 
 def plan_blocks(spans: Sequence[Span], *, most_queries: int, call_cost: int) -> list[Block]:
     """Group spans so that a shared prefix is read once, while unrelated branches do not attend across each other.
@@ -94,8 +99,9 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 def _pieces(spans: Sequence[Span], size: int) -> Iterator[Span]:
     for span in spans:
-        for start in range(len(span.path) - span.count, len(span.path), size):
-            path = span.path[: start + size]
+        even = ceil(span.count / ceil(span.count / size))
+        for start in range(len(span.path) - span.count, len(span.path), even):
+            path = span.path[: start + even]
             yield Span(path=path, count=len(path) - start)
 
 

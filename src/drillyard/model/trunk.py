@@ -11,9 +11,12 @@ class Trunk:
         self.length = length
         self._pairs: dict[object, tuple[Tensor, Tensor]] = {}
 
+    def __getitem__(self, name: object) -> Tensor:
+        return self._pairs[name][1]
+
     def write(self, name: object, first: int, rows: Tensor) -> Tensor:
         if first:
-            return torch.cat([self._pairs[name][1], rows])
+            return torch.cat([self[name], rows])
         self._pairs[name] = rows, rows.detach().requires_grad_(rows.requires_grad)
         return rows
 

@@ -1,4 +1,4 @@
-"""Frozen linear layers with LoRA, for training. Only their input is kept for the backward pass."""
+"""Frozen linear layers with LoRA, forward and backward, on tensors that the caller provides."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,50 +6,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.model.fused.elementwise import Elementwise
-from drillyard.model.fused.pages import empty
-
 
 class AdaptedLinears:
-    """Each of `layers` is peft's LoRA layer around an `nn.Linear`."""
+    """Each of `layers` is peft's LoRA layer around an `nn.Linear`, and all read the same input."""
 
-    def __init__(self, before: Elementwise, layers: Sequence[Any]) -> None:
-        self.before = before
-        self.layers = layers
-        self.widths = [layer.out_features for layer in layers]
+    def __init__(self, *layers: Any) -> None:
+        self.widths: list[int] = [layer.out_features for layer in layers]
+        downs, self._ups = (
+            [getattr(layer, name)["default"].weight for layer in layers] for name in ("lora_A", "lora_B")
+        )
+        self.factors: list[Tensor] = [*downs, *self._ups]
+        self._frozen = [(layer.weight, layer.bias) for layer in layers]
+        self._scales = [layer.scaling["default"] for layer in layers]
+        self._downs = torch.cat([down.detach() * scale for down, scale in zip(downs, self._scales, strict=True)])
+        self._sums: list[Tensor] = []
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        downs = torch.cat([layer.lora_A["default"].weight * layer.scaling["default"] for layer in self.layers])
-        return _Product.apply(self, inputs, downs, *(layer.lora_B["default"].weight for layer in self.layers))
+    def forward(self, inputs: Tensor, outputs: Sequence[Tensor]) -> Tensor:
+        """Add to each layer's output [nodes, its width]. Return `low` [nodes, layers * rank], which `backward` needs."""
+        low = inputs @ self._downs.T
+        for (weight, bias), up, narrow, output in zip(
+            self._frozen, self._ups, low.chunk(len(outputs), 1), outputs, strict=True
+        ):
+            output.addmm_(narrow, up.T).addmm_(inputs, weight.T)
+            if bias is not None:
+                output += bias
+        return low
 
+    def backward(self, inputs: Tensor, low: Tensor, of_outputs: Sequence[Tensor], of_inputs: Tensor | None) -> None:
+        """Add to the factors' gradients, and fill `of_inputs`, which may be `inputs` itself."""
+        self._sums = self._sums or [torch.zeros_like(self._downs), *(up.new_zeros(up.T.shape) for up in self._ups)]
+        of_low = torch.cat([part @ up for part, up in zip(of_outputs, self._ups, strict=True)], 1)
+        self._sums[0].addmm_(of_low.T, inputs)
+        for total, narrow, part in zip(self._sums[1:], low.chunk(len(of_outputs), 1), of_outputs, strict=True):
+            total.addmm_(narrow.T, part)
+        if of_inputs is not None:
+            torch.mm(of_low, self._downs, out=of_inputs)
+            for (weight, _), part in zip(self._frozen, of_outputs, strict=True):
+                of_inputs.addmm_(part, weight)
 
-class _Product(torch.autograd.Function):
-    """`downs` [layers * rank, width] stacks the adapters' scaled first factors; each of `ups` is [outputs, rank]."""
-
-    @staticmethod
-    def forward(context: Any, linears: AdaptedLinears, inputs: Tensor, downs: Tensor, *ups: Tensor) -> Tensor:
-        ready = linears.before.forward(inputs)
-        low = ready @ downs.T
-        outputs = empty(len(inputs), sum(linears.widths))
-        parts = zip(linears.layers, outputs.split(linears.widths, 1), low.chunk(len(ups), 1), ups, strict=True)
-        for layer, output, narrow, up in parts:
-            torch.mm(ready, layer.weight.T, out=output).addmm_(narrow, up.T)
-            if layer.bias is not None:
-                output += layer.bias
-        context.linears = linears
-        context.save_for_backward(inputs, low, downs, *ups)
-        return outputs
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        linears, (inputs, low, downs, *ups) = context.linears, context.saved_tensors
-        parts = gradient.split(linears.widths, 1)
-        of_low = torch.cat([part @ up for part, up in zip(parts, ups, strict=True)], 1)
-        of_ups = [part.T @ narrow for part, narrow in zip(parts, low.chunk(len(ups), 1), strict=True)]
-        of_downs = of_low.T @ linears.before.forward(inputs)
-        if not context.needs_input_grad[1]:
-            return None, None, of_downs, *of_ups
-        of_ready = of_low @ downs
-        for layer, part in zip(linears.layers, parts, strict=True):
-            of_ready.addmm_(part, layer.weight)
-        return None, linears.before.backward(inputs, of_ready), of_downs, *of_ups
+    def take_gradients(self) -> list[Tensor]:
+        """Those of `factors`, summed over the calls of `backward` since they were last taken."""
+        (of_downs, *of_ups), self._sums = self._sums, []
+        scaled = [part * scale for part, scale in zip(of_downs.chunk(len(of_ups)), self._scales, strict=True)]
+        return [*scaled, *(part.T for part in of_ups)]

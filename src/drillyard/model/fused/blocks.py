@@ -1,64 +1,83 @@
-"""Attention by blocks for training on a CPU. SDPA would keep every block's gathered keys; this gathers them again."""
+"""Attention for a tile of nodes, a block at a time, forward and backward. Nothing is kept for a pair of nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from ctypes import CDLL
 from math import gcd
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from drillyard.model.attention import Layer, additive_mask, by_kv_head, by_node
+from drillyard.model.fused.kernels import NativeBlock
+from drillyard.model.tree import Block
 
 # The kernels behind SDPA on a CPU.
 _FORWARD, _BACKWARD = (f"_scaled_dot_product_flash_attention_for_cpu{way}" for way in ("", "_backward"))
 
 
-def lean_attention(
-    query: Tensor, pairs: Tensor, keys: Sequence[Tensor], masks: Sequence[Tensor], scale: float
-) -> Tensor:
-    """query [1, kv heads, rows, width]; pairs [nodes, 2 * kv heads, width]; a block's mask is [its rows, its keys]."""
-    return _Blocks.apply(query, pairs, keys, masks, scale)
+class SdpaBlock:
+    """A query is [nodes, heads, width], `log_sums` [nodes, heads, 1], and pairs [all nodes, 2 * kv heads, width]."""
 
+    def __init__(self, block: Block, layer: Layer, kv_heads: int, group: int) -> None:
+        self._keys = torch.from_numpy(block.keys)
+        self._mask = additive_mask(torch.from_numpy(block.unseen(layer.window)), group, torch.float32)
+        self._scale, self._kv_heads = layer.scale, kv_heads
 
-def _in_parts(rows: Tensor, parts: int) -> Tensor:
-    """[1, kv heads, rows, ...] -> [parts, kv heads, rows / parts, ...]."""
-    return rows[0].unflatten(1, (parts, -1)).transpose(0, 1)
+    def forward(self, query: Tensor, pairs: Tensor, out: Tensor, log_sums: Tensor) -> None:
+        """Fill `out`, which is shaped as the query, and `log_sums`."""
+        rows, kernel = by_kv_head(query, self._kv_heads), getattr(torch.ops.aten, _FORWARD)
+        mixed, sums = kernel(rows, *self._gathered(pairs, 1), attn_mask=self._mask, scale=self._scale)
+        out.copy_(by_node(mixed, len(query)))
+        log_sums.copy_(by_node(sums[..., None], len(query)))
 
-
-def _gathered(pairs: Tensor, keys: Tensor, parts: int) -> tuple[Tensor, ...]:
-    return pairs.index_select(0, keys).transpose(0, 1).expand(parts, -1, -1, -1).chunk(2, 1)
-
-
-class _Blocks(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, query: Tensor, pairs: Tensor, keys: Sequence[Tensor], masks: Sequence[Tensor], scale: float
-    ) -> Tensor:
-        kernel = getattr(torch.ops.aten, _FORWARD)
-        results = [
-            kernel(rows, *_gathered(pairs, seen, 1), attn_mask=mask, scale=scale)
-            for rows, seen, mask in zip(query.split([len(mask) for mask in masks], 2), keys, masks, strict=True)
-        ]
-        output, log_sums = (torch.cat(pieces, 2) for pieces in zip(*results, strict=True))
-        context.save_for_backward(query, pairs, output, log_sums)
-        context.blocks = keys, masks, scale
-        return output
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (query, pairs, output, log_sums), (keys, masks, scale) = context.saved_tensors, context.blocks
+    def backward(
+        self, query: Tensor, pairs: Tensor, out: Tensor, log_sums: Tensor, gradient: Tensor, of_pairs: Tensor
+    ) -> None:
+        """Turn the `gradient` of `out` into that of the query, in place, and add to `of_pairs`."""
+        # The kernel gives a thread whole heads, so rows are dealt into parts until the threads have equal work.
         kernel, threads = getattr(torch.ops.aten, _BACKWARD), torch.get_num_threads()
-        of_query, of_pairs, start = torch.empty_like(query), torch.zeros_like(pairs), 0
-        for seen, mask in zip(keys, masks, strict=True):
-            # The kernel gives a thread whole heads, so rows are dealt into parts until the threads have equal work.
-            parts = gcd(len(mask), threads // gcd(threads, query.shape[1]))
-            given, rows, out, sums, wanted = (
-                _in_parts(tensor[:, :, start : start + len(mask)], parts)
-                for tensor in (gradient.contiguous(), query, output, log_sums, of_query)
-            )
-            in_parts = mask.unflatten(0, (parts, 1, -1))
-            of_rows, *of_seen = kernel(
-                given, rows, *_gathered(pairs, seen, parts), out, sums, 0.0, False, attn_mask=in_parts, scale=scale
-            )
-            wanted.copy_(of_rows)
-            of_pairs.index_add_(0, seen, torch.cat([part.transpose(1, 2).sum(0) for part in of_seen], 1))
-            start += len(mask)
-        return of_query, of_pairs, None, None, None
+        parts = gcd(len(self._mask), threads // gcd(threads, self._kv_heads))
+        given, rows, mixed, sums = (
+            by_kv_head(tensor, self._kv_heads)[0].unflatten(1, (parts, -1)).transpose(0, 1)
+            for tensor in (gradient, query, out, log_sums)
+        )
+        options = {"attn_mask": self._mask.unflatten(0, (parts, 1, -1)), "scale": self._scale}
+        of_rows, *of_seen = kernel(
+            given, rows, *self._gathered(pairs, parts), mixed, sums[..., 0], 0.0, False, **options
+        )
+        gradient.copy_(by_node(of_rows.transpose(0, 1).flatten(1, 2)[None], len(query)))
+        of_pairs.index_add_(0, self._keys, torch.cat([part.transpose(1, 2).sum(0) for part in of_seen], 1))
+
+    def _gathered(self, pairs: Tensor, parts: int) -> tuple[Tensor, ...]:
+        return pairs.index_select(0, self._keys).transpose(0, 1).expand(parts, -1, -1, -1).chunk(2, 1)
+
+
+class TileAttention:
+    """`SdpaBlock`'s two methods over consecutive blocks. With a `library`, a lone thread uses its kernels."""
+
+    def __init__(self, blocks: Sequence[Block], library: CDLL | None) -> None:
+        self._blocks, self._library = blocks, library
+        self._sizes = [len(block.distance) for block in blocks]
+        self._ready: dict[object, Sequence[SdpaBlock | NativeBlock]] = {}
+        self.nodes = sum(self._sizes)
+
+    def forward(self, layer: Layer, pairs: Tensor, query: Tensor, out: Tensor, log_sums: Tensor) -> None:
+        for block, asked, *results in self._each(layer, pairs, query, out, log_sums):
+            block.forward(asked, pairs, *results)
+
+    def backward(
+        self, layer: Layer, pairs: Tensor, saved: Sequence[Tensor], gradient: Tensor, of_pairs: Tensor
+    ) -> None:
+        """`saved` is the query, `out` and `log_sums`."""
+        for block, asked, *results in self._each(layer, pairs, *saved, gradient):
+            block.backward(asked, pairs, *results, of_pairs)
+
+    def _each(self, layer: Layer, pairs: Tensor, *tensors: Tensor) -> Iterator[tuple]:
+        """Each block, with its rows of the tensors. Layers that attend alike share their masks."""
+        library, kv_heads = self._library if torch.get_num_threads() == 1 else None, pairs.shape[1] // 2
+        if (kind := (layer.window, layer.scale, library)) not in self._ready:
+            shape = layer, kv_heads, tensors[0].shape[1] // kv_heads
+            self._ready[kind] = [
+                NativeBlock(b, *shape, library) if library else SdpaBlock(b, *shape) for b in self._blocks
+            ]
+        return zip(self._ready[kind], *(tensor.split(self._sizes) for tensor in tensors), strict=True)

@@ -1,62 +1,44 @@
 """The cheap steps between matrix products, with their gradients. They are computed again rather than stored."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-
-from drillyard.model.fused.pages import empty
-
-
-class Elementwise(Protocol):
-    def forward(self, inputs: Tensor) -> Tensor:
-        """[nodes, width] -> [nodes, some width]."""
-
-    def backward(self, inputs: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient of `inputs`, from that of the result, which may be overwritten."""
-
-
-class Same:
-    def forward(self, inputs: Tensor) -> Tensor:
-        return inputs
-
-    def backward(self, inputs: Tensor, gradient: Tensor) -> Tensor:
-        return gradient
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm. Its weight gets no gradient."""
+    """RMS norm over the last dimension. Its weight gets no gradient."""
 
     weight: Tensor
     epsilon: float
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return (inputs * self._scale(inputs)).mul_(self.weight)
+    @classmethod
+    def of(cls, module: Any) -> "Norm":
+        return cls(module.weight, module.variance_epsilon)
 
-    def backward(self, inputs: Tensor, gradient: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.mul(inputs, self._scale(inputs), out=out).mul_(self.weight)
+
+    def backward(self, inputs: Tensor, gradient: Tensor, spare: Tensor) -> Tensor:
+        """Turn the result's `gradient` into that of `inputs`, in place. `spare` has their shape, and is overwritten."""
         scale = self._scale(inputs)
-        along = torch.linalg.vecdot(gradient.mul_(self.weight), inputs)[:, None] * scale.square() / inputs.shape[1]
+        along = torch.mul(gradient.mul_(self.weight), inputs, out=spare).mean(-1, keepdim=True) * scale.square()
         return gradient.addcmul_(inputs, along, value=-1).mul_(scale)
 
     def _scale(self, inputs: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
-        return length.square_().div_(inputs.shape[1]).add_(self.epsilon).rsqrt_()
+        length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        return length.square_().div_(inputs.shape[-1]).add_(self.epsilon).rsqrt_()
 
 
-class SwiGlu:
-    """Its input is the gate and the value, side by side."""
+def rotate(inputs: Tensor, cos: Tensor, sin: Tensor, out: Tensor, *, back: bool = False) -> Tensor:
+    """The rotary embedding of inputs [..., width], or with `back` its inverse, which is also its gradient.
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        gate, up = inputs.chunk(2, 1)
-        return functional.silu(gate).mul_(up)
-
-    def backward(self, inputs: Tensor, gradient: Tensor) -> Tensor:
-        gate, up = inputs.chunk(2, 1)
-        result = empty(*inputs.shape)
-        of_gate, of_up = result.chunk(2, 1)
-        torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
-        torch.ops.aten.silu_backward.grad_input(gradient.mul_(up), gate, grad_input=of_gate)
-        return result
+    `cos` and `sin` are transformers' own, whose two halves are alike. `out` is not `inputs`.
+    """
+    (first, second), half_sin, sign = inputs.chunk(2, -1), sin.chunk(2, -1)[0], -1 if back else 1
+    new_first, new_second = torch.mul(inputs, cos, out=out).chunk(2, -1)
+    new_first.addcmul_(second, half_sin, value=-sign)
+    new_second.addcmul_(first, half_sin, value=sign)
+    return out

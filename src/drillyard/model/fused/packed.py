@@ -3,14 +3,11 @@
 Only fp32 is folded. In 16 bits the sum would round away most of a small update.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
-
-from drillyard.model.fused.elementwise import Elementwise
 
 # oneDNN lays a weight out for a typical number of rows; any number then works.
 _TYPICAL_ROWS = 32
@@ -23,10 +20,10 @@ def can_pack() -> bool:
 
 
 class PackedLinears(nn.Module):
-    """The layers as they are now. Where oneDNN cannot be used they are only folded and joined."""
+    """Layers that read the same input, as they are now. Where oneDNN cannot be used they are only folded and joined."""
 
     @torch.no_grad()
-    def __init__(self, before: Elementwise, layers: Sequence[Any]) -> None:
+    def __init__(self, *layers: Any) -> None:
         super().__init__()
         weight = layers[0].weight.detach()
         if len(layers) > 1 or isinstance(layers[0], LoraLinear):
@@ -35,12 +32,10 @@ class PackedLinears(nn.Module):
             if isinstance(layer, LoraLinear):
                 factors = layer.lora_B["default"].weight, layer.lora_A["default"].weight
                 rows.addmm_(*factors, alpha=layer.scaling["default"])
-        self._before = before
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if can_pack() else weight
         self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        inputs = self._before.forward(inputs)
         if self._weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
         return nn.functional.linear(inputs, self._weight, self._bias)

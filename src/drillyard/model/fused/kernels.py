@@ -1,0 +1,80 @@
+"""attention.c, built for this processor with the machine's C compiler when it is first needed. It is optional."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+import warnings
+from ctypes import c_float, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drillyard.errors import describe
+from drillyard.model.attention import Layer
+from drillyard.model.tree import Block
+
+_SOURCE = Path(__file__).with_name("attention.c")
+_BUILD_SECONDS = 30
+# The kernels read this many floats past a mask's last row.
+_PADDING = 32
+
+
+class _Block(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("nodes", "kv_heads", "group", "keys")),
+        ("key_nodes", c_void_p),
+        ("clear", c_int64),
+        ("mask", c_void_p),
+        ("scale", c_float),
+    )
+
+
+@cache
+def build(width: int) -> ctypes.CDLL | None:
+    """The kernels for heads of this width. None where they do not apply, and torch's are used."""
+    suited = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (suited and width in (32, 64, 96, 128) and (compiler := shutil.which("cc"))):
+        return None
+    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-falign-loops=64", "-shared", "-fPIC", f"-DWIDTH={width}"]
+    try:
+        with TemporaryDirectory() as folder:
+            library = Path(folder, "attention.so")
+            command = [compiler, *flags, str(_SOURCE), "-o", str(library), "-lm"]
+            subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
+            return ctypes.CDLL(str(library))
+    except (OSError, subprocess.SubprocessError) as error:
+        warnings.warn(f"Updates are a little slower, because {compiler} failed: {describe(error):.120}", stacklevel=1)
+        return None
+
+
+class NativeBlock:
+    """`SdpaBlock`, on one thread. Every tensor is contiguous fp32."""
+
+    def __init__(self, block: Block, layer: Layer, kv_heads: int, group: int, library: ctypes.CDLL) -> None:
+        unseen = block.unseen(layer.window)
+        (nodes, keys), clear = unseen.shape, int(np.append(unseen.any(0), True).argmax())
+        mask = np.zeros((keys - clear, nodes * group + _PADDING), dtype=np.float32)
+        mask[:, :-_PADDING][unseen[:, clear:].T.repeat(group, 1)] = -np.inf
+        self._arrays = np.ascontiguousarray(block.keys, dtype=np.int64), mask  # They must outlive their addresses.
+        key_nodes, masked = (array.ctypes.data for array in self._arrays)
+        self._block = ctypes.pointer(_Block(nodes, kv_heads, group, keys, key_nodes, clear, masked, layer.scale))
+        self._library = library
+
+    def forward(self, query: Tensor, pairs: Tensor, out: Tensor, log_sums: Tensor) -> None:
+        self._library.attend(self._block, *map(_address, (query, pairs, out, log_sums)))
+
+    def backward(
+        self, query: Tensor, pairs: Tensor, out: Tensor, log_sums: Tensor, gradient: Tensor, of_pairs: Tensor
+    ) -> None:
+        self._library.attend_back(self._block, *map(_address, (query, pairs, out, log_sums, gradient, of_pairs)))
+
+
+def _address(tensor: Tensor) -> c_void_p:
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32):
+        raise ValueError("The attention kernels take contiguous fp32 tensors on the CPU.")
+    return c_void_p(tensor.data_ptr())
