@@ -1,5 +1,7 @@
 """Small random models."""
 
+from contextlib import contextmanager
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -52,6 +54,16 @@ def load(folder, rank=4, target_modules=None, **compute):
         generator = torch.Generator().manual_seed(1)
         model.restore({name: 0.1 * torch.randn(w.shape, generator=generator) for name, w in model.snapshot().items()})
     return model
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def flat(weights):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from drillyard.model.flex import FlexPass
 from drillyard.model.passes import Sample, passes, plain_logprobs, split, tree_logprobs
 from drillyard.model.tree import Span, TokenTree
-from tests.tiny import FAMILIES, load, relative, save_tiny, take_gradient
+from tests.tiny import FAMILIES, load, relative, save_tiny, take_gradient, torch_threads
 
 NAMES = ("q", "k", "v", "o", "gate", "up", "down")
 
@@ -77,7 +77,7 @@ def test_an_adapter_on_other_layers_trains_in_the_models_own(tiny, targets):
 
 
 def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch):
-    monkeypatch.setattr("drillyard.model.fused.elementwise.Norm._scale", lambda _, inputs: 1.0)
+    monkeypatch.setattr("drillyard.model.fused.elementwise.Normed.result", lambda normed, *_: 2 * normed.unit)
     with pytest.warns(UserWarning, match="fused pass differs"):
         assert not load(tiny()).fused
 
@@ -197,12 +197,9 @@ def test_a_prefix_of_every_sample_is_computed_once_for_all_passes(tiny, options,
     plain_logprobs(model, samples, 1.0).sum().backward()
     wanted = take_gradient(model)
     model.module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
-    torch.set_num_threads(threads)  # The lean backward pass divides its work by this.
-    try:
+    with torch_threads(threads):  # The fused pass divides its work by this.
         for part in passes(model, samples):
             torch.cat(list(part.values())).sum().backward()
-    finally:
-        torch.set_num_threads(1)
     assert relative(take_gradient(model), wanted) < 1e-4
     assert fed[0] == 50 and len(fed) >= 3 and max(fed[1:]) <= 110 - 50
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,9 +98,8 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 def _pieces(spans: Sequence[Span], size: int) -> Iterator[Span]:
     for span in spans:
-        even = ceil(span.count / ceil(span.count / size))
-        for start in range(len(span.path) - span.count, len(span.path), even):
-            path = span.path[: start + even]
+        for start in range(len(span.path) - span.count, len(span.path), size):
+            path = span.path[: start + size]
             yield Span(path=path, count=len(path) - start)
 
 

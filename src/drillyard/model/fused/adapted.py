@@ -22,7 +22,7 @@ class AdaptedLinears:
         self._sums: list[Tensor] = []
 
     def forward(self, inputs: Tensor, outputs: Sequence[Tensor]) -> Tensor:
-        """Add to each layer's output [nodes, its width]. Return `low` [nodes, layers * rank], which `backward` needs."""
+        """Add to each layer's output [nodes, its width]. Return `low` [nodes, layers * rank], for `backward`."""
         low = inputs @ self._downs.T
         for (weight, bias), up, narrow, output in zip(
             self._frozen, self._ups, low.chunk(len(outputs), 1), outputs, strict=True

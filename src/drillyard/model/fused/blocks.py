@@ -1,15 +1,18 @@
 """Attention for a tile of nodes, a block at a time, forward and backward. Nothing is kept for a pair of nodes."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from ctypes import CDLL
+from functools import cache
 from math import gcd
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drillyard.model.attention import Layer, additive_mask, by_kv_head, by_node
-from drillyard.model.fused.kernels import NativeBlock
-from drillyard.model.tree import Block
+from drillyard.model.fused.kernels import NativeBlock, build
+from drillyard.model.tree import Block, Span, plan_blocks
 
 # The kernels behind SDPA on a CPU.
 _FORWARD, _BACKWARD = (f"_scaled_dot_product_flash_attention_for_cpu{way}" for way in ("", "_backward"))
@@ -50,6 +53,30 @@ class SdpaBlock:
 
     def _gathered(self, pairs: Tensor, parts: int) -> tuple[Tensor, ...]:
         return pairs.index_select(0, self._keys).transpose(0, 1).expand(parts, -1, -1, -1).chunk(2, 1)
+
+
+@cache
+def checked_kernels(width: int) -> CDLL | None:
+    """The native kernels for heads of this width, if they build here and agree with torch's on a small tree."""
+    if (library := build(width)) is None:
+        return None
+    spans = [Span(path=np.r_[:150, first : first + 20], count=20) for first in (150, 170)]
+    (block,) = plan_blocks(spans, most_queries=40, call_cost=10**6)
+    shape = block, Layer(index=0, scale=width**-0.5, softcap=None, window=None), 2, 3
+    results = []
+    for way in (SdpaBlock(*shape), NativeBlock(*shape, library)):
+        generator = torch.Generator().manual_seed(0)
+        (query, out, gradient), pairs = (
+            torch.randn(*size, width, generator=generator) for size in ((3, 40, 6), (190, 4))
+        )
+        log_sums, of_pairs = torch.empty(40, 6, 1), torch.zeros_like(pairs)
+        way.forward(query, pairs, out, log_sums)
+        way.backward(query, pairs, out, log_sums, gradient, of_pairs)
+        results.append(torch.cat([part.flatten() for part in (out, log_sums, gradient, of_pairs)]))
+    if torch.allclose(results[0], results[1], rtol=0, atol=1e-4):
+        return library
+    warnings.warn("Updates are a little slower, because the compiled attention differs from torch's.", stacklevel=1)
+    return None
 
 
 class TileAttention:

@@ -43,7 +43,7 @@ class FusedDecoder:
         cos, sin = (part[0, :, None] for part in self._decoder.rotary_emb(hidden, positions[None]))
         heads, kv_heads = self._heads, self._kv_heads
         for block in self._blocks:
-            projected = block.qkv(block.first_norm.forward(hidden)).unflatten(1, (-1, cos.shape[-1]))
+            projected = block.qkv(block.first_norm(hidden).result()).unflatten(1, (-1, cos.shape[-1]))
             turning, value = projected.split([heads + kv_heads, kv_heads], 1)
             if block.query_norm and block.key_norm:
                 query, key = turning.split([heads, kv_heads], 1)
@@ -51,7 +51,7 @@ class FusedDecoder:
             query, key = rotate(turning, cos, sin, torch.empty_like(turning)).split([heads, kv_heads], 1)
             attended = tree_pass.attend(block.layer, query, torch.cat([key, value], 1)).flatten(1)
             hidden = block.out(attended).add_(hidden)
-            gate, up = block.gate_up(block.second_norm.forward(hidden)).chunk(2, 1)
+            gate, up = block.gate_up(block.second_norm(hidden).result()).chunk(2, 1)
             hidden = block.down(functional.silu(gate).mul_(up)).add_(hidden)
         return self._decoder.norm(hidden)
 

@@ -1,4 +1,4 @@
-"""The cheap steps between matrix products, with their gradients. They are computed again rather than stored."""
+"""The cheap steps between matrix products, with their gradients."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,18 +18,28 @@ class Norm:
     def of(cls, module: Any) -> "Norm":
         return cls(module.weight, module.variance_epsilon)
 
-    def forward(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.mul(inputs, self._scale(inputs), out=out).mul_(self.weight)
-
-    def backward(self, inputs: Tensor, gradient: Tensor, spare: Tensor) -> Tensor:
-        """Turn the result's `gradient` into that of `inputs`, in place. `spare` has their shape, and is overwritten."""
-        scale = self._scale(inputs)
-        along = torch.mul(gradient.mul_(self.weight), inputs, out=spare).mean(-1, keepdim=True) * scale.square()
-        return gradient.addcmul_(inputs, along, value=-1).mul_(scale)
-
-    def _scale(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor, unit: Tensor | None = None) -> "Normed":
+        """`unit` has the inputs' shape, and holds what is kept of them. It may be `inputs` itself."""
         length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
-        return length.square_().div_(inputs.shape[-1]).add_(self.epsilon).rsqrt_()
+        scale = length.square_().div_(inputs.shape[-1]).add_(self.epsilon).rsqrt_()
+        return Normed(unit=torch.mul(inputs, scale, out=unit), scale=scale, weight=self.weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normed:
+    """A norm's inputs, as the `scale` of each row and the `unit` rows that it gave."""
+
+    unit: Tensor
+    scale: Tensor
+    weight: Tensor
+
+    def result(self, out: Tensor | None = None) -> Tensor:
+        return torch.mul(self.unit, self.weight, out=out)
+
+    def backward(self, gradient: Tensor, spare: Tensor) -> Tensor:
+        """Turn the result's `gradient` into that of the inputs, in place. `spare` has their shape, and is lost."""
+        along = torch.mul(gradient.mul_(self.weight), self.unit, out=spare).sum(-1, keepdim=True)
+        return gradient.addcmul_(self.unit, along, value=-1 / spare.shape[-1]).mul_(self.scale)
 
 
 def rotate(inputs: Tensor, cos: Tensor, sin: Tensor, out: Tensor, *, back: bool = False) -> Tensor:

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import warnings
 from ctypes import c_float, c_int64, c_void_p
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -34,21 +33,25 @@ class _Block(ctypes.Structure):
     )
 
 
-@cache
+def compiler() -> str | None:
+    """None on machines where the kernels have not been tried."""
+    suited = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return shutil.which("cc") if suited else None
+
+
 def build(width: int) -> ctypes.CDLL | None:
     """The kernels for heads of this width. None where they do not apply, and torch's are used."""
-    suited = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not (suited and width in (32, 64, 96, 128) and (compiler := shutil.which("cc"))):
+    if not (width in (32, 64, 96, 128) and (program := compiler())):
         return None
     flags = ["-O3", "-march=native", "-ffp-contract=fast", "-falign-loops=64", "-shared", "-fPIC", f"-DWIDTH={width}"]
     try:
         with TemporaryDirectory() as folder:
             library = Path(folder, "attention.so")
-            command = [compiler, *flags, str(_SOURCE), "-o", str(library), "-lm"]
+            command = [program, *flags, str(_SOURCE), "-o", str(library), "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
             return ctypes.CDLL(str(library))
     except (OSError, subprocess.SubprocessError) as error:
-        warnings.warn(f"Updates are a little slower, because {compiler} failed: {describe(error):.120}", stacklevel=1)
+        warnings.warn(f"Updates are a little slower, because {program} failed: {describe(error):.120}", stacklevel=1)
         return None
 
 

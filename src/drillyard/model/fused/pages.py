@@ -49,7 +49,7 @@ class Arena:
         return self._chunks[-1][start : start + size].view(shape)
 
     def zeros(self, *shape: int) -> Tensor:
-        """A product that adds to these finds them in the cache, and is a fifth faster than one that fills cold memory."""
+        """A product that adds to these finds them in the cache. It is a fifth slower on cold memory."""
         return self.empty(*shape).zero_()
 
     def like(self, tensor: Tensor) -> Tensor:

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.model.fused.blocks import TileAttention
-from drillyard.model.fused.kernels import build
-from drillyard.model.fused.layer import Feeder, Mixer, Tile
+from drillyard.model.fused.blocks import TileAttention, checked_kernels
+from drillyard.model.fused.layer import AttentionHalf, MlpHalf, Tile
 from drillyard.model.fused.pages import Arena, Pages
 from drillyard.model.fused.wavefront import sweep, tile_count
 from drillyard.model.tree import Block, Span, plan_blocks
 from drillyard.model.trunk import Trunk
 
 # More would waste more scores on the masked triangle; fewer would make each product slower.
-_MOST_QUERIES = 72
+_MOST_QUERIES = 64
 
 
 def fused_hidden(
@@ -42,21 +41,27 @@ def fused_hidden(
 
 
 class _Pass:
-    """Nodes are numbered from the root, so a tile attends only to itself and to earlier tiles."""
+    """Nodes are numbered from the root, so a tile attends only to itself and to earlier tiles.
+
+    The tiles go through half a layer at a time. The last half, an MLP, is computed only for the wanted nodes.
+    """
 
     def __init__(
         self, decoder: Any, spans: Sequence[Span], first: int, turns: Sequence[Tensor], wanted: Tensor, pages: Pages
     ) -> None:
         config, self._first, self._pages = decoder.config, first, pages
-        self._layers = [(Mixer(layer), Feeder(layer)) for layer in decoder.layers]
-        self.linears = [linears for mixer, feeder in self._layers for linears in (mixer.linears, *feeder.linears)]
+        self._attentions = [AttentionHalf(layer) for layer in decoder.layers]
+        self._mlps = [MlpHalf(layer) for layer in decoder.layers]
+        self.linears = [
+            linears for halves in (self._attentions, self._mlps) for half in halves for linears in half.linears
+        ]
         self._learning = torch.is_grad_enabled()
         self._pair_shape = 2 * config.num_key_value_heads, turns[0].shape[-1]
         self._tiles: list[Tile] = []
         self._wanted: list[Tensor] = []
         start = 0
         for blocks in _deal(plan_blocks(spans, most_queries=_MOST_QUERIES, call_cost=1_000)):
-            attention = TileAttention(blocks, build(self._pair_shape[1]))
+            attention = TileAttention(blocks, checked_kernels(self._pair_shape[1]))
             end = start + attention.nodes
             cos, sin = (part[0, start:end, None] for part in turns)
             self._tiles.append(Tile(nodes=slice(first + start, first + end), cos=cos, sin=sin, attention=attention))
@@ -68,49 +73,55 @@ class _Pass:
     def forward(self, embedded: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
         """The last layer's output at the wanted nodes, and all pairs [layers, nodes, 2 * kv heads, head width]."""
         pairs = self._all_pairs()
-        if before is not None:
-            pairs[:, : self._first] = before
-        states = list(embedded.split([tile.attention.nodes for tile in self._tiles]))
+        streams = list(embedded.clone().split([tile.attention.nodes for tile in self._tiles]))
 
-        def work(number: int, depth: int) -> None:
-            (mixer, feeder), hidden = self._layers[depth], states[number]
+        def work(number: int, half: int) -> None:
+            depth, tile = half // 2, self._tiles[number]
+            saved: object
             with Arena(self._pages) as scratch:
                 keep = self._arenas[number] if self._learning else scratch
-                attended, mixed = mixer.forward(self._tiles[number], hidden, pairs[depth], scratch, keep)
-                if depth == len(self._layers) - 1:
-                    hidden, attended = hidden[self._wanted[number]], attended[self._wanted[number]]
-                states[number] = keep.like(hidden) if self._learning else hidden
-                fed = feeder.forward(hidden, attended, states[number], scratch, keep)
+                if half % 2:
+                    if depth == len(self._mlps) - 1:
+                        streams[number] = streams[number][self._wanted[number]]
+                    saved = self._mlps[depth].forward(streams[number], scratch, keep)
+                else:
+                    if number == 0 and before is not None:
+                        pairs[depth, : self._first] = before[depth]
+                    saved = self._attentions[depth].forward(tile, streams[number], pairs[depth], scratch, keep)
             if self._learning:
-                self._saved[number, depth] = mixed, fed
+                self._saved[number, half] = saved
 
-        sweep(len(self._tiles), len(self._layers), work)
-        return torch.cat(states), pairs
+        sweep(len(self._tiles), 2 * len(self._mlps), work)
+        return torch.cat(streams), pairs
 
     def backward(self, pairs: Tensor, of_hidden: Tensor, of_trunk: Tensor | None) -> Tensor:
         """Leave the adapters' gradients in `linears`, and return that of the pairs before this pass's own."""
-        of_pairs = self._all_pairs().zero_() if of_trunk is None else of_trunk.clone()
+        of_pairs, halves = self._all_pairs(), 2 * len(self._mlps)
         gradients = list(of_hidden.clone().split([len(wanted) for wanted in self._wanted]))
 
         def work(from_last: int, from_top: int) -> None:
-            number, depth = len(self._tiles) - 1 - from_last, len(self._layers) - 1 - from_top
-            (mixer, feeder), (mixed, fed) = self._layers[depth], self._saved.pop((number, depth))
+            number, half = len(self._tiles) - 1 - from_last, halves - 1 - from_top
+            depth, tile, saved = half // 2, self._tiles[number], self._saved.pop((number, half))
             with Arena(self._pages) as scratch:
-                of_attended = feeder.backward(fed, gradients[number], scratch)
-                if not from_top:
-                    of_attended, gradients[number] = (self._spread(number, g) for g in (of_attended, gradients[number]))
-                below = mixer.backward(self._tiles[number], mixed, pairs[depth], of_pairs[depth], of_attended, scratch)
-                if below is not None:
-                    gradients[number] += below
+                if half % 2:
+                    self._mlps[depth].backward(saved, gradients[number], scratch)
+                    if from_top == 0:
+                        gradients[number] = self._spread(number, gradients[number])
+                else:
+                    if from_last == 0:
+                        of_pairs[depth] = 0 if of_trunk is None else of_trunk[depth]
+                    self._attentions[depth].backward(
+                        tile, saved, gradients[number], pairs[depth], of_pairs[depth], scratch
+                    )
 
-        sweep(len(self._tiles), len(self._layers), work)
+        sweep(len(self._tiles), halves, work)
         for arena in self._arenas:
             arena.release()
         return of_pairs[:, : self._first]
 
     def _all_pairs(self) -> Tensor:
         # Not from the shared pages: autograd and the trunk decide how long these live.
-        return Arena(Pages()).empty(len(self._layers), self._tiles[-1].nodes.stop, *self._pair_shape)
+        return Arena(Pages()).empty(len(self._mlps), self._tiles[-1].nodes.stop, *self._pair_shape)
 
     def _spread(self, number: int, rows: Tensor) -> Tensor:
         """From the tile's wanted nodes to all of its nodes."""

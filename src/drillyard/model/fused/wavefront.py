@@ -1,7 +1,7 @@
 """Tiles of rows through a stack of layers, each on a core of its own.
 
 Torch would divide every operation among all the cores, which then wait for each other after each one and trade the
-results between their caches. Here a core keeps a tile for a whole layer, and a faster core takes more of them.
+results between their caches. Here a core has a tile to itself for a while, and a faster core takes more turns.
 """
 
 from collections.abc import Callable
