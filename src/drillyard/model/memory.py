@@ -51,19 +51,17 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
     )
     # Activations that one token leaves in one layer. Norms and adapters keep theirs in fp32.
     layer_bytes = 4 * (14 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
-    # Larger passes than these are no faster.
-    most_tokens, most_logits = (2048, 1 << 23) if device.type == "cpu" else (16384, 1 << 28)
+    # A pass of `ample` tokens is nearly as fast as any, and one of more than `most_tokens` is no faster.
+    ample, most_tokens, most_logits = (2048, 3072, 1 << 23) if device.type == "cpu" else (16384, 16384, 1 << 28)
     room = free // 2
     checkpointing = settings.gradient_checkpointing
     if checkpointing is None:
-        checkpointing = room < layers * layer_bytes * most_tokens // 2
+        checkpointing = room < layers * layer_bytes * ample // 2
     token_bytes = 2 * layer_bytes + 4 * layers * width if checkpointing else layers * layer_bytes
     return Budget(
-        tokens=settings.token_budget or _round_down(min(most_tokens, room // token_bytes), least=128),
+        tokens=settings.token_budget or min(most_tokens, _round_down(room // token_bytes, least=128)),
         head_chunk=settings.head_chunk or _round_down(min(most_logits, free // 128) // config.vocab_size, least=64),
-        cache_tokens=_round_down(
-            min(16 * most_tokens, free // 4 // (2 * layers * kv_width * dtype.itemsize)), least=512
-        ),
+        cache_tokens=_round_down(min(16 * ample, free // 4 // (2 * layers * kv_width * dtype.itemsize)), least=512),
         checkpointing=checkpointing,
     )
 
