@@ -76,8 +76,9 @@ def test_an_adapter_on_other_layers_trains_in_the_models_own(tiny, targets):
     assert_passes_agree(model, random_tree(0))
 
 
-def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch):
-    monkeypatch.setattr("drillyard.model.fused.elementwise.Normed.result", lambda normed, *_: 2 * normed.unit)
+@pytest.mark.parametrize("way", ["layer", "decoder"])
+def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch, way):
+    monkeypatch.setattr(f"drillyard.model.fused.{way}.rotate", lambda inputs, cos, sin, out: out.copy_(inputs))
     with pytest.warns(UserWarning, match="fused pass differs"):
         assert not load(tiny()).fused
 

@@ -53,17 +53,40 @@ class Span:
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    """Consecutive new nodes, and the ancestors of any of them.
+    """Consecutive new nodes, which are its queries, and the ancestors of any of them, which are its keys."""
 
-    `distance[q, k]` is how many positions key `k` lies behind query `q`, or -1 if it is not on that query's path.
-    """
-
+    spans: Sequence[Span]
     keys: NDArray[np.int64]
-    distance: NDArray[np.int32]
+
+    @property
+    def queries(self) -> int:
+        return sum(span.count for span in self.spans)
+
+    @property
+    def distance(self) -> NDArray[np.int32]:
+        """[queries, keys]: how many positions a key lies behind a query, or -1 if it is not on that query's path."""
+        distance, row = np.full((self.queries, len(self.keys)), -1, dtype=np.int32), 0
+        for span in self.spans:
+            positions = np.arange(len(span.path), dtype=np.int32)
+            behind = positions[-span.count :, None] - positions
+            distance[row : row + span.count, np.searchsorted(self.keys, span.path)] = np.maximum(behind, -1)
+            row += span.count
+        return distance
 
     def unseen(self, window: int | None) -> NDArray[np.bool_]:
         """[queries, keys], true where a key is hidden. With a `window`, a query sees that many positions."""
-        return self.distance < 0 if window is None else (self.distance < 0) | (self.distance >= window)
+        distance = self.distance
+        return distance < 0 if window is None else (distance < 0) | (distance >= window)
+
+    def sight(self, window: int | None) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """`unseen` in little memory: the keys that any query sees, and its columns for the last of them.
+
+        Every query sees the keys before those, and they are most of a deep path.
+        """
+        unseen = self.unseen(window)
+        clear, hidden = ~unseen.any(0), unseen.all(0)
+        partly = ~(clear | hidden)
+        return np.concatenate([self.keys[clear], self.keys[partly]]), unseen[:, partly]
 
 
 def plan_blocks(spans: Sequence[Span], *, most_queries: int, call_cost: int) -> list[Block]:
@@ -86,7 +109,7 @@ def plan_blocks(spans: Sequence[Span], *, most_queries: int, call_cost: int) -> 
                 continue
         groups.append([span])
         queries, keys = span.count, len(span.path)
-    return [_block(group) for group in groups]
+    return [Block(spans=group, keys=np.unique(np.concatenate([span.path for span in group]))) for group in groups]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -101,15 +124,3 @@ def _pieces(spans: Sequence[Span], size: int) -> Iterator[Span]:
         for start in range(len(span.path) - span.count, len(span.path), size):
             path = span.path[: start + size]
             yield Span(path=path, count=len(path) - start)
-
-
-def _block(spans: Sequence[Span]) -> Block:
-    keys = np.unique(np.concatenate([span.path for span in spans]))
-    distance = np.full((sum(span.count for span in spans), len(keys)), -1, dtype=np.int32)
-    row = 0
-    for span in spans:
-        positions = np.arange(len(span.path), dtype=np.int32)
-        behind = positions[-span.count :, None] - positions
-        distance[row : row + span.count, np.searchsorted(keys, span.path)] = np.maximum(behind, -1)
-        row += span.count
-    return Block(keys=keys, distance=distance)

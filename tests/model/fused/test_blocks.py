@@ -1,3 +1,4 @@
+import tracemalloc
 from functools import cache
 from random import Random
 
@@ -55,7 +56,7 @@ def by_definition(spans, layer, query, pairs, gradient):
 
 
 @pytest.mark.parametrize(("group", "window", "scale"), [(1, None, 0.2), (3, None, 4.0), (7, None, 0.2), (2, 5, 0.2)])
-@pytest.mark.parametrize(("native", "width", "threads"), [(True, 32, 1), (True, 128, 1), (False, 8, 1), (False, 8, 4)])
+@pytest.mark.parametrize(("native", "width", "threads"), [(True, 64, 1), (True, 128, 1), (False, 8, 1), (False, 8, 4)])
 def test_blocks_attend_as_the_definition_says(native, width, threads, group, window, scale):
     (spans, nodes), generator = random_paths(group), torch.Generator().manual_seed(group)
     query, gradient, pairs = (torch.randn(nodes, h, width, generator=generator) for h in (2 * group, 2 * group, 4))
@@ -64,6 +65,19 @@ def test_blocks_attend_as_the_definition_says(native, width, threads, group, win
         found = by_blocks(spans, library_for(width) if native else None, *arguments)
     for fast, plain in zip(found, by_definition(spans, *arguments), strict=True):
         assert relative(fast, plain) < 2e-5
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("native", [True, False])
+def test_masks_do_not_grow_with_the_square_of_the_depth(native, window):
+    nodes, library = 3000, library_for(32) if native else None
+    query, layer = torch.zeros(nodes, 2, 32), Layer(index=0, scale=1, softcap=None, window=window)
+    tracemalloc.start()  # It sees NumPy's memory, which is what blocks keep.
+    attention = TileAttention(plan_blocks([Span(path=np.arange(nodes), count=nodes)], most_queries=64, call_cost=0), library)
+    attention.forward(layer, query, query, torch.empty_like(query), torch.empty(nodes, 2, 1))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < nodes * nodes / 2  # Less than a byte for each pair of a node and an ancestor.
 
 
 def test_the_native_kernels_pass_a_nan_on():
@@ -80,7 +94,7 @@ def test_the_kernels_are_used_where_they_build_and_suit():
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"), [("#define CHUNK", "#error", "failed"), ("1 / totals[row]", "1", "differs from torch's")]
+    ("old", "new", "said"), [("#define CHUNK", "#error no luck", "failed: .*no luck"), ("1 / totals[row]", "1", "differs from torch's")]
 )
 def test_kernels_that_fail_to_build_or_disagree_are_not_used(tmp_path, monkeypatch, old, new, said):
     library_for(32)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from drillyard.model.fused import pages
+from drillyard.model.fused import frozen_head, kernels, pages
 from drillyard.model.passes import Sample, passes, plain_logprobs
 from tests.model.test_passes import assert_passes_agree, random_tree, with_system_prompt
 from tests.tiny import load, relative, save_tiny, take_gradient, torch_threads
@@ -23,11 +23,14 @@ def in_passes(model, samples):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4])
-def test_many_tiles_agree_with_the_plain_pass(wide_heads, threads):
-    model = load(wide_heads)
+def test_many_tiles_agree_with_the_plain_pass(wide_heads, threads, monkeypatch):
+    model, native, backward = load(wide_heads), [], kernels.NativeBlock.backward
     assert model.trains_fused()
+    monkeypatch.setattr(frozen_head, "_SLICE", 64)
+    monkeypatch.setattr(kernels.NativeBlock, "backward", lambda *arguments: native.append(backward(*arguments)))
     with torch_threads(threads):
         assert_passes_agree(model, random_tree(1, count=6, longest=260))
+    assert threads == 4 or bool(native) == bool(kernels.compiler())
 
 
 def test_tiles_on_threads_give_the_same_bits_each_time_over_several_passes(wide_heads):

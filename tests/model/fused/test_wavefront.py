@@ -41,16 +41,20 @@ def test_tiles_run_side_by_side_and_share_the_threads():
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-def test_a_failure_reaches_the_caller_and_leaves_no_thread(error):
+def test_a_failure_reaches_the_caller_once_no_work_is_running(error):
+    running = set()
+
     def work(tile, layer):
         if (tile, layer) == (1, 2):
             raise error
+        running.add(tile)
+        time.sleep(0.01)
+        running.remove(tile)
 
     with torch_threads(2):
         with pytest.raises(error):
             sweep(3, 5, work)
-        assert torch.get_num_threads() == 2
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("drillyard-tile")]
+        assert torch.get_num_threads() == 2 and not running
 
 
 def test_tiles_are_neither_tiny_nor_huge():

@@ -2,7 +2,7 @@
  *
  * A row is one query head of one node. Rows lie along the vector lanes and keys are broadcast, so no product packs
  * an operand and the softmax never adds across lanes. A panel of rows meets a chunk of keys at a time, in the cache.
- * WIDTH, the width of a head, is given to the compiler, and is a multiple of STRIP.
+ * The compiler is given WIDTH, the width of a head, which is a multiple of STRIP, and PADDING, which is at least STRIP.
  */
 #include <math.h>
 #include <stdint.h>
@@ -15,6 +15,7 @@
 #endif
 #define STRIP (2 * LANES) /* The columns of one tile of a product. */
 #define PANEL (7 * 32)    /* Not a power of two, whose strides would collide in the cache. */
+#define LINE (WIDTH + 16) /* From one row of [rows, WIDTH] to the next, for the same reason. */
 #define CHUNK 96
 #define LOG2_E 1.44269504088896341f
 
@@ -27,7 +28,7 @@ typedef struct {
     int64_t nodes, kv_heads, group, keys;
     const int64_t *key_nodes; /* [keys], places in `pairs`. */
     int64_t clear;            /* Every row sees this many of the first keys. */
-    const float *mask;        /* [keys - clear, nodes * group + 32], 0 or minus infinity. */
+    const float *mask;        /* [keys - clear, nodes * group + PADDING], 0 or minus infinity. */
     float scale;
 } Block;
 
@@ -36,8 +37,10 @@ typedef struct {
     int rows, padded;
 } Panel;
 
+/* Up to 6 rows and a strip of columns of `product`, whose 12 sums stay in registers. */
 static inline __attribute__((always_inline)) void
-tile(int height, int depth, const float *a, int down, int along, const float *b, int b_step, float *c, int c_step, int add) {
+tile(int height, int depth, const float *a, int down, int along, const float *b, int b_step, float *c, int c_step,
+     int add) {
     Vector left[6], right[6];
 #pragma GCC unroll 6
     for (int i = 0; i < height; i++)
@@ -85,7 +88,7 @@ static void add_per_row(Panel panel, int keys, const float *by_key, const float 
 
 /* [keys, rows] x [rows, WIDTH] -> [keys, WIDTH] */
 static void per_key(Panel panel, int keys, const float *weights, const float *by_row, float *out) {
-    product(keys + keys % 2, WIDTH, panel.rows, weights, PANEL, 1, by_row, WIDTH + 16, out, WIDTH, 0);
+    product(keys + keys % 2, WIDTH, panel.rows, weights, PANEL, 1, by_row, LINE, out, WIDTH, 0);
 }
 
 static inline Vector larger(Vector a, Vector b) {
@@ -145,9 +148,9 @@ static int score(const Block *block, Panel panel, const float *pairs, int64_t st
     }
     per_key_and_row(panel, count, key, query, scores);
     for (int64_t k = block->clear > start ? block->clear - start : 0; k < count; k++) {
-        const float *mask = block->mask + (start + k - block->clear) * (block->nodes * block->group + 32) + panel.first;
+        const float *mask = block->mask + (start + k - block->clear) * (block->nodes * block->group + PADDING);
         for (int row = 0; row < panel.padded; row += LANES)
-            AT(scores + k * PANEL + row) += AT(mask + row);
+            AT(scores + k * PANEL + row) += AT(mask + panel.first + row);
     }
     return count;
 }
@@ -191,7 +194,7 @@ void attend(const Block *block, const float *query, const float *pairs, float *o
 void attend_back(const Block *block, const float *query, const float *pairs, const float *out, const float *log_sums,
                  float *gradient, float *of_pairs) {
     ALIGNED float asked[WIDTH * PANEL], given[WIDTH * PANEL], of_asked[WIDTH * PANEL];
-    ALIGNED float asked_rows[PANEL * (WIDTH + 16)], given_rows[PANEL * (WIDTH + 16)];
+    ALIGNED float asked_rows[PANEL * LINE], given_rows[PANEL * LINE];
     ALIGNED float key[CHUNK * WIDTH], value[CHUNK * WIDTH], odds[CHUNK * PANEL], of_scores[CHUNK * PANEL];
     for (Panel panel = {0}; next_panel(block, &panel);) {
         ALIGNED float sums[PANEL] = {0}, means[PANEL] = {0};
@@ -202,8 +205,9 @@ void attend_back(const Block *block, const float *query, const float *pairs, con
             int64_t at = place(block, panel, row);
             Vector mean = {0};
             for (int d = 0; d < WIDTH; d += LANES) {
-                AT(asked_rows + row * (WIDTH + 16) + d) = AT(query + at * WIDTH + d) * block->scale;
-                mean += (AT(given_rows + row * (WIDTH + 16) + d) = AT(gradient + at * WIDTH + d)) * AT(out + at * WIDTH + d);
+                AT(asked_rows + row * LINE + d) = AT(query + at * WIDTH + d) * block->scale;
+                AT(given_rows + row * LINE + d) = AT(gradient + at * WIDTH + d);
+                mean += AT(gradient + at * WIDTH + d) * AT(out + at * WIDTH + d);
             }
             sums[row] = log_sums[at] * LOG2_E;
             for (int lane = 0; lane < LANES; lane++)
@@ -214,7 +218,8 @@ void attend_back(const Block *block, const float *query, const float *pairs, con
             per_key_and_row(panel, count, value, given, of_scores);
             for (int k = 0; k < count; k++)
                 for (int row = 0; row < panel.padded; row += LANES) {
-                    Vector share = AT(odds + k * PANEL + row) = power_of_two(AT(odds + k * PANEL + row) - AT(sums + row));
+                    Vector share = power_of_two(AT(odds + k * PANEL + row) - AT(sums + row));
+                    AT(odds + k * PANEL + row) = share;
                     AT(of_scores + k * PANEL + row) = share * (AT(of_scores + k * PANEL + row) - AT(means + row));
                 }
             add_per_row(panel, count, key, of_scores, of_asked);

@@ -1,4 +1,4 @@
-"""Attention for a tile of nodes, a block at a time, forward and backward. Nothing is kept for a pair of nodes."""
+"""Attention for a tile of nodes, a block at a time, forward and backward. No score is kept between the two."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from math import gcd
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from drillyard.model.attention import Layer, additive_mask, by_kv_head, by_node
 from drillyard.model.fused.kernels import NativeBlock, build
@@ -22,14 +23,13 @@ class SdpaBlock:
     """A query is [nodes, heads, width], `log_sums` [nodes, heads, 1], and pairs [all nodes, 2 * kv heads, width]."""
 
     def __init__(self, block: Block, layer: Layer, kv_heads: int, group: int) -> None:
-        self._keys = torch.from_numpy(block.keys)
-        self._mask = additive_mask(torch.from_numpy(block.unseen(layer.window)), group, torch.float32)
-        self._scale, self._kv_heads = layer.scale, kv_heads
+        self._keys, self._unseen = map(torch.from_numpy, block.sight(layer.window))
+        self._scale, self._kv_heads, self._group = layer.scale, kv_heads, group
 
     def forward(self, query: Tensor, pairs: Tensor, out: Tensor, log_sums: Tensor) -> None:
         """Fill `out`, which is shaped as the query, and `log_sums`."""
         rows, kernel = by_kv_head(query, self._kv_heads), getattr(torch.ops.aten, _FORWARD)
-        mixed, sums = kernel(rows, *self._gathered(pairs, 1), attn_mask=self._mask, scale=self._scale)
+        mixed, sums = kernel(rows, *self._gathered(pairs, 1), attn_mask=self._mask(), scale=self._scale)
         out.copy_(by_node(mixed, len(query)))
         log_sums.copy_(by_node(sums[..., None], len(query)))
 
@@ -39,17 +39,22 @@ class SdpaBlock:
         """Turn the `gradient` of `out` into that of the query, in place, and add to `of_pairs`."""
         # The kernel gives a thread whole heads, so rows are dealt into parts until the threads have equal work.
         kernel, threads = getattr(torch.ops.aten, _BACKWARD), torch.get_num_threads()
-        parts = gcd(len(self._mask), threads // gcd(threads, self._kv_heads))
+        parts = gcd(len(query) * self._group, threads // gcd(threads, self._kv_heads))
         given, rows, mixed, sums = (
             by_kv_head(tensor, self._kv_heads)[0].unflatten(1, (parts, -1)).transpose(0, 1)
             for tensor in (gradient, query, out, log_sums)
         )
-        options = {"attn_mask": self._mask.unflatten(0, (parts, 1, -1)), "scale": self._scale}
+        options = {"attn_mask": self._mask().unflatten(0, (parts, 1, -1)), "scale": self._scale}
         of_rows, *of_seen = kernel(
             given, rows, *self._gathered(pairs, parts), mixed, sums[..., 0], 0.0, False, **options
         )
         gradient.copy_(by_node(of_rows.transpose(0, 1).flatten(1, 2)[None], len(query)))
         of_pairs.index_add_(0, self._keys, torch.cat([part.transpose(1, 2).sum(0) for part in of_seen], 1))
+
+    def _mask(self) -> Tensor:
+        """Made for each call, because those of all blocks would grow with the square of the depth."""
+        tail = additive_mask(self._unseen, self._group, torch.float32)
+        return functional.pad(tail, (len(self._keys) - tail.shape[1], 0)).contiguous()
 
     def _gathered(self, pairs: Tensor, parts: int) -> tuple[Tensor, ...]:
         return pairs.index_select(0, self._keys).transpose(0, 1).expand(parts, -1, -1, -1).chunk(2, 1)
@@ -60,16 +65,17 @@ def checked_kernels(width: int) -> CDLL | None:
     """The native kernels for heads of this width, if they build here and agree with torch's on a small tree."""
     if (library := build(width)) is None:
         return None
-    spans = [Span(path=np.r_[:150, first : first + 20], count=20) for first in (150, 170)]
-    (block,) = plan_blocks(spans, most_queries=40, call_cost=10**6)
+    # More rows than a panel, more keys than a chunk, and neither a round number.
+    spans = [Span(path=np.r_[:151, first : first + 41], count=41) for first in (151, 192)]
+    (block,) = plan_blocks(spans, most_queries=82, call_cost=10**6)
+    nodes, keys = block.queries, len(block.keys)
     shape = block, Layer(index=0, scale=width**-0.5, softcap=None, window=None), 2, 3
     results = []
     for way in (SdpaBlock(*shape), NativeBlock(*shape, library)):
         generator = torch.Generator().manual_seed(0)
-        (query, out, gradient), pairs = (
-            torch.randn(*size, width, generator=generator) for size in ((3, 40, 6), (190, 4))
-        )
-        log_sums, of_pairs = torch.empty(40, 6, 1), torch.zeros_like(pairs)
+        query, out, gradient = torch.randn(3, nodes, 6, width, generator=generator)
+        pairs = torch.randn(keys, 4, width, generator=generator)
+        log_sums, of_pairs = torch.empty(nodes, 6, 1), torch.zeros_like(pairs)
         way.forward(query, pairs, out, log_sums)
         way.backward(query, pairs, out, log_sums, gradient, of_pairs)
         results.append(torch.cat([part.flatten() for part in (out, log_sums, gradient, of_pairs)]))
@@ -84,7 +90,7 @@ class TileAttention:
 
     def __init__(self, blocks: Sequence[Block], library: CDLL | None) -> None:
         self._blocks, self._library = blocks, library
-        self._sizes = [len(block.distance) for block in blocks]
+        self._sizes = [block.queries for block in blocks]
         self._ready: dict[object, Sequence[SdpaBlock | NativeBlock]] = {}
         self.nodes = sum(self._sizes)
 

@@ -43,7 +43,7 @@ class Normed:
 
 
 def rotate(inputs: Tensor, cos: Tensor, sin: Tensor, out: Tensor, *, back: bool = False) -> Tensor:
-    """The rotary embedding of inputs [..., width], or with `back` its inverse, which is also its gradient.
+    """The rotary embedding of inputs [..., width], or with `back` its transpose, which gives its gradient.
 
     `cos` and `sin` are transformers' own, whose two halves are alike. `out` is not `inputs`.
     """

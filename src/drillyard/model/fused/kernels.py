@@ -18,8 +18,9 @@ from drillyard.model.attention import Layer
 from drillyard.model.tree import Block
 
 _SOURCE = Path(__file__).with_name("attention.c")
+_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-falign-loops=64", "-shared", "-fPIC")
 _BUILD_SECONDS = 30
-# The kernels read this many floats past a mask's last row.
+# The kernels read whole vectors, so each key's line of a mask is this many floats longer than there are rows.
 _PADDING = 32
 
 
@@ -43,27 +44,31 @@ def build(width: int) -> ctypes.CDLL | None:
     """The kernels for heads of this width. None where they do not apply, and torch's are used."""
     if not (width in (32, 64, 96, 128) and (program := compiler())):
         return None
-    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-falign-loops=64", "-shared", "-fPIC", f"-DWIDTH={width}"]
+    flags = [*_FLAGS, f"-DWIDTH={width}", f"-DPADDING={_PADDING}"]
     try:
         with TemporaryDirectory() as folder:
             library = Path(folder, "attention.so")
             command = [program, *flags, str(_SOURCE), "-o", str(library), "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
             return ctypes.CDLL(str(library))
-    except (OSError, subprocess.SubprocessError) as error:
-        warnings.warn(f"Updates are a little slower, because {program} failed: {describe(error):.120}", stacklevel=1)
-        return None
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.decode(errors="replace").splitlines()
+        cause = f"{program} failed: " + next((line for line in lines if "error" in line), f"status {error.returncode}")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = describe(error)
+    warnings.warn(f"Updates are a little slower without the compiled attention. {cause:.300}", stacklevel=1)
+    return None
 
 
 class NativeBlock:
     """`SdpaBlock`, on one thread. Every tensor is contiguous fp32."""
 
     def __init__(self, block: Block, layer: Layer, kv_heads: int, group: int, library: ctypes.CDLL) -> None:
-        unseen = block.unseen(layer.window)
-        (nodes, keys), clear = unseen.shape, int(np.append(unseen.any(0), True).argmax())
+        seen, unseen = block.sight(layer.window)
+        nodes, keys, clear = len(unseen), len(seen), len(seen) - unseen.shape[1]
         mask = np.zeros((keys - clear, nodes * group + _PADDING), dtype=np.float32)
-        mask[:, :-_PADDING][unseen[:, clear:].T.repeat(group, 1)] = -np.inf
-        self._arrays = np.ascontiguousarray(block.keys, dtype=np.int64), mask  # They must outlive their addresses.
+        mask[:, :-_PADDING][unseen.T.repeat(group, 1)] = -np.inf
+        self._arrays = seen.astype(np.int64), mask  # They must outlive their addresses.
         key_nodes, masked = (array.ctypes.data for array in self._arrays)
         self._block = ctypes.pointer(_Block(nodes, kv_heads, group, keys, key_nodes, clear, masked, layer.scale))
         self._library = library

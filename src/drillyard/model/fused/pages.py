@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# In floats: 64 MiB and 64 bytes.
 _CHUNK = 1 << 24
 _CACHE_LINE = 16
 
@@ -49,7 +50,7 @@ class Arena:
         return self._chunks[-1][start : start + size].view(shape)
 
     def zeros(self, *shape: int) -> Tensor:
-        """A product that adds to these finds them in the cache. It is a fifth slower on cold memory."""
+        """For a product to add to. It finds these in the cache, and would be a fifth slower on cold memory."""
         return self.empty(*shape).zero_()
 
     def like(self, tensor: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
-"""Tiles of rows through a stack of layers, each on a core of its own.
+"""Tiles of rows through a stack of layers, with the cores dealt among the tiles.
 
 Torch would divide every operation among all the cores, which then wait for each other after each one and trade the
-results between their caches. Here a core has a tile to itself for a while, and a faster core takes more turns.
+results between their caches. Where there are tiles enough, a core has one to itself for a while.
 """
 
+import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from threading import Condition
 
 import torch
@@ -32,22 +34,30 @@ def sweep(tiles: int, layers: int, work: Callable[[int, int], None]) -> None:
     if workers == 1:
         front.serve(work)
         return
-
-    def serve() -> None:
-        torch.get_num_threads()  # A new thread's first question resets its count, so it is asked first.
-        torch.set_num_threads(threads // workers)
-        torch.set_flush_denormal(True)  # For this thread alone.
-        front.serve(work)
-
+    futures = [_pool(workers, threads // workers).submit(front.serve, work) for _ in range(workers)]
     try:
-        with ThreadPoolExecutor(workers, thread_name_prefix="drillyard-tile") as pool:
-            try:
-                for future in [pool.submit(serve) for _ in range(workers)]:
-                    future.result()
-            finally:
-                front.stop()
+        for future in futures:
+            future.result()
     finally:
-        torch.set_num_threads(threads)  # The count that later threads start with.
+        front.stop()
+        wait(futures)
+        torch.set_num_threads(threads)  # A worker's own count is also the one that later threads would start with.
+
+
+@cache
+def _pool(workers: int, threads_each: int) -> ThreadPoolExecutor:
+    """It is kept, because each thread that has used OpenMP leaks a little memory when it ends."""
+
+    def begin() -> None:
+        torch.get_num_threads()  # A new thread's first question resets its count, so it is asked first.
+        torch.set_num_threads(threads_each)
+        torch.set_flush_denormal(True)  # For this thread alone.
+
+    return ThreadPoolExecutor(workers, thread_name_prefix="drillyard-tile", initializer=begin)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of their threads.
 
 
 class _Front:
