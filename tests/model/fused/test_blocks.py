@@ -73,7 +73,9 @@ def test_masks_do_not_grow_with_the_square_of_the_depth(native, window):
     nodes, library = 3000, library_for(32) if native else None
     query, layer = torch.zeros(nodes, 2, 32), Layer(index=0, scale=1, softcap=None, window=window)
     tracemalloc.start()  # It sees NumPy's memory, which is what blocks keep.
-    attention = TileAttention(plan_blocks([Span(path=np.arange(nodes), count=nodes)], most_queries=64, call_cost=0), library)
+    attention = TileAttention(
+        plan_blocks([Span(path=np.arange(nodes), count=nodes)], most_queries=64, call_cost=0), library
+    )
     attention.forward(layer, query, query, torch.empty_like(query), torch.empty(nodes, 2, 1))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
@@ -94,7 +96,8 @@ def test_the_kernels_are_used_where_they_build_and_suit():
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"), [("#define CHUNK", "#error no luck", "failed: .*no luck"), ("1 / totals[row]", "1", "differs from torch's")]
+    ("old", "new", "said"),
+    [("#define CHUNK", "#error no luck", "failed: .*no luck"), ("1 / totals[row]", "1", "differs from torch's")],
 )
 def test_kernels_that_fail_to_build_or_disagree_are_not_used(tmp_path, monkeypatch, old, new, said):
     library_for(32)

@@ -151,8 +151,6 @@ def _deal(blocks: Sequence[Block]) -> Iterator[list[Block]]:
     """Consecutive blocks into tiles of about equal size."""
     ends = list(accumulate(block.queries for block in blocks))
     tiles = tile_count(ends[-1])
-    places = [
-        (end - (block.queries + 1) // 2) * tiles // ends[-1] for end, block in zip(ends, blocks, strict=True)
-    ]
+    places = [(end - (block.queries + 1) // 2) * tiles // ends[-1] for end, block in zip(ends, blocks, strict=True)]
     for _, members in groupby(zip(places, blocks, strict=True), key=lambda pair: pair[0]):
         yield [block for _, block in members]
