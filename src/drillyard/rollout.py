@@ -51,8 +51,7 @@ class Rollout:
         except Stop as stop:
             outcome, error = stop.outcome, str(stop)
         finally:
-            with suppress(Exception):  # The verdict is in; a failure to tidy up does not change it.
-                await session.close()
+            await _close(session)
         tools = session.schemas()
         return Episode(
             task=task, outcome=outcome, opening=opening, tools=tools, turns=tuple(turns), score=score, error=error
@@ -94,6 +93,20 @@ class Rollout:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return [episode.result() for episode in running]
+
+
+async def _close(session: Session) -> None:
+    """To its end, even if another episode's failure cancels this one meanwhile."""
+
+    async def quietly() -> None:
+        with suppress(Exception):  # The verdict is in; a failure to tidy up does not change it.
+            await session.close()
+
+    closing = asyncio.create_task(quietly())
+    try:
+        await asyncio.shield(closing)
+    finally:
+        await closing
 
 
 async def _env(step: Awaitable[T]) -> T:
