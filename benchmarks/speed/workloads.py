@@ -127,7 +127,7 @@ def _story_row(number: int) -> dict[str, Any]:
 class Workload:
     """TRL holds all that follows the prompt to `max_tokens`. Drillyard holds each turn to it, so never does less.
 
-    `tasks` is the number of groups in a step: few enough that all the workloads together take under an hour on 2 cores.
+    `tasks` is the number of groups in a step: few, because TRL's steps take most of an hour on 2 cores.
     """
 
     row: Callable[[int], dict[str, Any]]

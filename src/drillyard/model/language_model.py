@@ -132,7 +132,7 @@ class LanguageModel:
     def trains_fused(self) -> bool:
         """That needs an adapter on every linear layer of the decoder, and nothing else to train."""
         decoder = self.module.get_decoder()
-        if not (self.fused and self.adapter) or self.budget.checkpointing:
+        if not (self.fused and self.adapter) or self.budget.checkpointing or self.flex:
             return False
         adapted = sum(isinstance(layer, LoraLinear) for layer in decoder.layers.modules())
         return len(self.trainable()) == 2 * adapted == 14 * len(decoder.layers)

@@ -51,7 +51,7 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
     )
     # Activations that one token leaves in one layer. Norms and adapters keep theirs in fp32.
     layer_bytes = 4 * (14 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
-    # A pass of `ample` tokens is nearly as fast as any, and one of more than `most_tokens` is no faster.
+    # A pass of `ample` tokens is nearly as fast as any, and memory is not spent beyond `most_tokens`.
     ample, most_tokens, most_logits = (2048, 3072, 1 << 23) if device.type == "cpu" else (16384, 16384, 1 << 28)
     room = free // 2
     checkpointing = settings.gradient_checkpointing

@@ -122,8 +122,8 @@ def _hidden(
     """Compute the nodes of the spans, which are the tree's last, and return the final states of those `wanted`."""
     first = len(tree) - sum(span.count for span in spans)
     model.prepare(tree=True, training=torch.is_grad_enabled())
-    if model.trains_fused() and not model.flex:
-        return fused_hidden(model.module.get_decoder(), model.inputs(tree, first), spans, trunk, wanted, pages)
+    if model.trains_fused():
+        return fused_hidden(model.module.get_decoder(), model.inputs(tree, first), spans, first, trunk, wanted, pages)
     tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, first, trunk, model.device)
     with model.autocast():
         return model.own_decoder(*model.inputs(tree, first), tree_pass).index_select(0, wanted)

@@ -12,6 +12,13 @@ _CHUNK = 1 << 24
 _CACHE_LINE = 16
 
 
+def fresh(*shape: int) -> Tensor:
+    """fp32, empty, and of no arena. NumPy asks Linux for huge pages, which torch does not."""
+    size = prod(shape)
+    room = torch.from_numpy(np.empty(size + _CACHE_LINE, dtype=np.float32))
+    return room[-room.data_ptr() // 4 % _CACHE_LINE :][:size].view(shape)
+
+
 class Pages:
     """Chunks of fp32 that are free. They go back to the system with this object. Any thread may use it."""
 
@@ -19,14 +26,10 @@ class Pages:
         self._free: list[Tensor] = []
 
     def borrow(self, size: int) -> Tensor:
-        if size <= _CHUNK:
-            try:
-                return self._free.pop()
-            except IndexError:
-                size = _CHUNK
-        # NumPy asks Linux for huge pages, which torch does not.
-        chunk = torch.from_numpy(np.empty(size + _CACHE_LINE, dtype=np.float32))
-        return chunk[-chunk.data_ptr() // 4 % _CACHE_LINE :][:size]
+        try:
+            return self._free.pop() if size <= _CHUNK else fresh(size)
+        except IndexError:
+            return fresh(_CHUNK)
 
     def give_back(self, chunk: Tensor) -> None:
         if len(chunk) == _CHUNK:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drillyard.model.fused.blocks import TileAttention, checked_kernels
 from drillyard.model.fused.layer import AttentionHalf, MlpHalf, Tile
-from drillyard.model.fused.pages import Arena, Pages
+from drillyard.model.fused.pages import Arena, Pages, fresh
 from drillyard.model.fused.wavefront import sweep, tile_count
 from drillyard.model.tree import Block, Span, plan_blocks
 from drillyard.model.trunk import Trunk
@@ -22,15 +22,16 @@ def fused_hidden(
     decoder: Any,
     inputs: tuple[Tensor, Tensor],
     spans: Sequence[Span],
+    first: int,
     trunk: Trunk | None,
     wanted: Tensor,
     pages: Pages,
 ) -> Tensor:
     """The final states [wanted, width] of the ascending `wanted` among the spans' nodes, whose `inputs` are given.
 
-    The nodes before theirs are the trunk's. If there are none and there is a `trunk`, they become the trunk.
+    The nodes before `first` are the trunk's. If there are none and there is a `trunk`, the spans' nodes become it.
     """
-    (tokens, positions), first = inputs, int(spans[0].path[-spans[0].count])
+    tokens, positions = inputs
     embedded = decoder.embed_tokens(tokens).detach()
     work = _Pass(decoder, spans, first, decoder.rotary_emb(embedded, positions[None]), wanted, pages)
     before = trunk["layers"] if trunk and first else None
@@ -121,7 +122,7 @@ class _Pass:
 
     def _all_pairs(self) -> Tensor:
         # Not from the shared pages: autograd and the trunk decide how long these live.
-        return Arena(Pages()).empty(len(self._mlps), self._tiles[-1].nodes.stop, *self._pair_shape)
+        return fresh(len(self._mlps), self._tiles[-1].nodes.stop, *self._pair_shape)
 
     def _spread(self, number: int, rows: Tensor) -> Tensor:
         """From the tile's wanted nodes to all of its nodes."""
