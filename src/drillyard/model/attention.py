@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from drillyard.model.tree import Span, plan_blocks
+from drillyard.model.tree import Block, Span, plan_blocks
 
 TREE_ATTENTION = "drillyard_tree"
 
@@ -50,8 +50,7 @@ class BlockPass:
     """SDPA on each block of relatives, with only their ancestors as keys. Nodes before `first` are in the `store`."""
 
     def __init__(self, spans: Sequence[Span], first: int, store: Store | None, device: torch.device) -> None:
-        most_queries, call_cost = (128, 1_000) if device.type == "cpu" else (1024, 1_000_000)
-        blocks = plan_blocks(spans, most_queries=most_queries, call_cost=call_cost)
+        blocks = blocks_on(device, spans)
         self._first = first
         self._store = store
         self._key_counts = [len(block.keys) for block in blocks]
@@ -85,6 +84,11 @@ class BlockPass:
             hidden = [torch.from_numpy(block.unseen(window)).to(self._keys.device) for block in self._blocks]
             self._masks[window, group, dtype] = [additive_mask(unseen, group, dtype) for unseen in hidden]
         return self._masks[window, group, dtype]
+
+
+def blocks_on(device: torch.device, spans: Sequence[Span]) -> list[Block]:
+    most_queries, call_cost = (128, 1_000) if device.type == "cpu" else (1024, 1_000_000)
+    return plan_blocks(spans, most_queries=most_queries, call_cost=call_cost)
 
 
 def by_kv_head(query: Tensor, kv_heads: int) -> Tensor:

@@ -1,8 +1,9 @@
 """A loaded model, with the two ways to run it: on a token tree, or by its own padded forward pass."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from ctypes import CDLL
 from typing import Any, TypeVar
 
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from drillyard.cluster import Cluster
 from drillyard.errors import RunError
-from drillyard.model.attention import TREE_ATTENTION, TreePass
-from drillyard.model.fused.decoder import FusedDecoder
+from drillyard.model.attention import TREE_ATTENTION, BlockPass, Store, TreePass
+from drillyard.model.fused.blocks import checked_kernels
+from drillyard.model.fused.decoder import FusedDecoder, NativePass
 from drillyard.model.fused.packed import PackedLinears
 from drillyard.model.head import Head
 from drillyard.model.memory import Budget, is_out_of_memory
 from drillyard.model.sharding import is_sliced, joined, sliced_like
-from drillyard.model.tree import TokenTree
+from drillyard.model.tree import Span, TokenTree
 
 T = TypeVar("T")
 
@@ -127,7 +129,17 @@ class LanguageModel:
         """The fastest form of the weights as they are now."""
         if not self.fused:
             return self.own_decoder, self.head
-        return FusedDecoder(self.module.get_decoder()), Head(PackedLinears(self.head.linear), self.config)
+        library = self._kernels()
+        head = Head(PackedLinears(self.head.linear, library=library), self.config)
+        return FusedDecoder(self.module.get_decoder(), library), head
+
+    def sampling_pass(self, spans: Sequence[Span], first: int, store: Store | None) -> TreePass:
+        """The fastest attention for new nodes that need no gradient."""
+        library = self._kernels()
+        return NativePass(spans, first, store, library) if library else BlockPass(spans, first, store, self.device)
+
+    def _kernels(self) -> CDLL | None:
+        return checked_kernels(self.module.get_decoder().layers[0].self_attn.head_dim) if self.fused else None
 
     def trains_fused(self) -> bool:
         """That needs an adapter on every linear layer of the decoder, and nothing else to train."""

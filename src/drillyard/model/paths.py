@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from drillyard.errors import describe
-from drillyard.model.attention import BlockPass
 from drillyard.model.fused.decoder import is_llama_like
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.passes import Sample, plain_logprobs, tree_logprobs
@@ -46,11 +45,11 @@ def _may_fuse(model: LanguageModel) -> bool:
 def _try_fused(model: LanguageModel) -> None:
     samples = _small_tree(model, 5)
     tokens = torch.tensor(samples[0].tokens)
-    chain = BlockPass([Span(path=np.arange(len(tokens)), count=len(tokens))], 0, None, model.device)
+    spans = [Span(path=np.arange(len(tokens)), count=len(tokens))]
 
     def both_ways() -> Tensor:
         trained = tree_logprobs(model, samples, 1.0)
-        decoder, head = model.for_sampling()
+        (decoder, head), chain = model.for_sampling(), model.sampling_pass(spans, 0, None)
         sampled = head(decoder(tokens, torch.arange(len(tokens)), chain)).log_softmax(-1)
         return torch.cat([trained, sampled[:, :3].flatten()])
 

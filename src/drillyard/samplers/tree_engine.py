@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from drillyard.model.attention import BlockPass
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.store import NodeStore
 from drillyard.model.tree import Span, TokenTree
@@ -90,7 +89,7 @@ class TreeEngine:
                 break
         if spans:
             self._store.reserve(len(tree))
-            tree_pass = BlockPass(spans, first, self._store, self._model.device)
+            tree_pass = self._model.sampling_pass(spans, first, self._store)
             self._store.write("hidden", first, self._decoder(*self._model.inputs(tree, first), tree_pass))
         return chains
 

@@ -1,5 +1,4 @@
 import tracemalloc
-from functools import cache
 from random import Random
 
 import numpy as np
@@ -12,14 +11,18 @@ from drillyard.model.fused.blocks import TileAttention, checked_kernels
 from drillyard.model.tree import Span, TokenTree, plan_blocks
 from tests.tiny import relative, torch_threads
 
-built = cache(kernels.build)
-
 
 def library_for(width):
     if kernels.compiler() is None:
-        pytest.skip("The native kernels need Linux, AVX2 and a C compiler.")
-    assert built(width) is not None
-    return built(width)
+        pytest.skip("The native kernels need Linux, AVX2 and GCC.")
+    assert checked_kernels(width) is not None
+    return checked_kernels(width)
+
+
+def spoil_sources(folder, monkeypatch, old, new):
+    for source in kernels._SOURCES[0].parent.glob("*.[ch]"):
+        (folder / source.name).write_text(source.read_text().replace(old, new))
+    monkeypatch.setattr(kernels, "_SOURCES", [folder / source.name for source in kernels._SOURCES])
 
 
 def random_paths(seed):
@@ -90,9 +93,8 @@ def test_the_native_kernels_pass_a_nan_on():
     assert all(part.isnan().all() for part in results)
 
 
-def test_the_kernels_are_used_where_they_build_and_suit():
-    library_for(32)
-    assert checked_kernels(32) is not None and checked_kernels(80) is None
+def test_the_kernels_are_not_used_for_heads_of_other_widths():
+    assert checked_kernels(80) is None
 
 
 @pytest.mark.parametrize(
@@ -101,8 +103,7 @@ def test_the_kernels_are_used_where_they_build_and_suit():
 )
 def test_kernels_that_fail_to_build_or_disagree_are_not_used(tmp_path, monkeypatch, old, new, said):
     library_for(32)
-    (tmp_path / "attention.c").write_text(kernels._SOURCE.read_text().replace(old, new))
-    monkeypatch.setattr(kernels, "_SOURCE", tmp_path / "attention.c")
+    spoil_sources(tmp_path, monkeypatch, old, new)
     with pytest.warns(UserWarning, match=said):
         assert checked_kernels.__wrapped__(32) is None
 

@@ -4,13 +4,7 @@ import torch
 from drillyard.model.fused import frozen_head, kernels, pages
 from drillyard.model.passes import Sample, passes, plain_logprobs
 from tests.model.test_passes import assert_passes_agree, random_tree, with_system_prompt
-from tests.tiny import load, relative, save_tiny, take_gradient, torch_threads
-
-
-@pytest.fixture(scope="module", params=["qwen2", "qwen3", "mistral"])
-def wide_heads(request, tmp_path_factory):
-    """Heads that are wide enough for the native kernels."""
-    return save_tiny(tmp_path_factory.mktemp("wide"), request.param, head_dim=32)
+from tests.tiny import load, relative, take_gradient, torch_threads
 
 
 def in_passes(model, samples):

@@ -1,27 +1,21 @@
-/* Attention for one block of a token tree, forward and backward, on one thread. kernels.py builds and calls it.
+/* Attention for the blocks of a token tree, forward and backward. kernels.py builds and calls it.
  *
  * A row is one query head of one node. Rows lie along the vector lanes and keys are broadcast, so no product packs
  * an operand and the softmax never adds across lanes. A panel of rows meets a chunk of keys at a time, in the cache.
  * The compiler is given WIDTH, the width of a head, which is a multiple of STRIP, and PADDING, which is at least STRIP.
  */
 #include <math.h>
-#include <stdint.h>
 #include <string.h>
 
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
-#define STRIP (2 * LANES) /* The columns of one tile of a product. */
+#include "tile.h"
+
 #define PANEL (7 * 32)    /* Not a power of two, whose strides would collide in the cache. */
+#define DEALT_PANEL 64    /* Fewer rows, so that there are panels enough for all the threads. */
 #define LINE (WIDTH + 16) /* From one row of [rows, WIDTH] to the next, for the same reason. */
 #define CHUNK 96
 #define LOG2_E 1.44269504088896341f
 
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
-#define AT(place) (*(Vector *)(place))
 #define ALIGNED __attribute__((aligned(64)))
 
 typedef struct {
@@ -37,30 +31,6 @@ typedef struct {
     int rows, padded;
 } Panel;
 
-/* Up to 6 rows and a strip of columns of `product`, whose 12 sums stay in registers. */
-static inline __attribute__((always_inline)) void
-tile(int height, int depth, const float *a, int down, int along, const float *b, int b_step, float *c, int c_step,
-     int add) {
-    Vector left[6], right[6];
-#pragma GCC unroll 6
-    for (int i = 0; i < height; i++)
-        left[i] = right[i] = (Vector){0};
-    for (int k = 0; k < depth; k++, a += along, b += b_step) {
-        Vector first = AT(b), second = AT(b + LANES);
-#pragma GCC unroll 6
-        for (int i = 0; i < height; i++) {
-            left[i] += a[i * down] * first;
-            right[i] += a[i * down] * second;
-        }
-    }
-#pragma GCC unroll 6
-    for (int i = 0; i < height; i++, c += c_step) {
-        if (add)
-            left[i] += AT(c), right[i] += AT(c + LANES);
-        AT(c) = left[i], AT(c + LANES) = right[i];
-    }
-}
-
 /* c[i][j] = (or +=) the sum over k of a[i * down + k * along] * b[k][j]. `height` is even. */
 static inline __attribute__((always_inline)) void
 product(int height, int columns, int depth, const float *a, int down, int along, const float *b, int b_step, float *c,
@@ -68,11 +38,11 @@ product(int height, int columns, int depth, const float *a, int down, int along,
     for (int j = 0; j < columns; j += STRIP) {
         int i = 0;
         for (; i + 6 <= height; i += 6)
-            tile(6, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add);
+            tile(6, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add, 0, 0);
         if (height - i == 4)
-            tile(4, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add);
+            tile(4, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add, 0, 0);
         else if (height - i == 2)
-            tile(2, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add);
+            tile(2, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add, 0, 0);
     }
 }
 
@@ -105,13 +75,13 @@ static inline Vector power_of_two(Vector x) {
     return (Vector)((Bits)(series * (Vector)(((Bits)shifted + 127) << 23)) & ~(x < -100.0f));
 }
 
-/* The rows of a block are dealt evenly into as few panels as hold them. Steps to the next, or returns 0. */
-static int next_panel(const Block *block, Panel *panel) {
+/* The rows of a block are dealt evenly into the fewest panels of `most`. Steps to the next, or returns 0. */
+static int next_panel(const Block *block, int most, Panel *panel) {
     int64_t all = block->nodes * block->group;
     panel->first += panel->rows;
     if (panel->first == all)
         panel->head++, panel->first = 0;
-    int64_t left = all - panel->first, panels = (left + PANEL - 1) / PANEL;
+    int64_t left = all - panel->first, panels = (left + most - 1) / most;
     panel->padded = ((left + panels - 1) / panels + STRIP - 1) / STRIP * STRIP;
     panel->rows = left < panel->padded ? left : panel->padded;
     return panel->head < block->kv_heads;
@@ -155,48 +125,69 @@ static int score(const Block *block, Panel panel, const float *pairs, int64_t st
     return count;
 }
 
-/* `query` and `out` are [nodes, heads, WIDTH]. `log_sums` [nodes, heads] are the softmax's, in base e. */
-void attend(const Block *block, const float *query, const float *pairs, float *out, float *log_sums) {
+static void attend_panel(const Block *block, Panel panel, const float *query, const float *pairs, float *out,
+                         float *log_sums) {
     ALIGNED float asked[WIDTH * PANEL], mixed[WIDTH * PANEL], key[CHUNK * WIDTH], value[CHUNK * WIDTH];
     ALIGNED float odds[CHUNK * PANEL], peaks[PANEL], totals[PANEL];
-    for (Panel panel = {0}; next_panel(block, &panel);) {
-        turn_in(block, panel, query, block->scale * LOG2_E, asked);
-        memset(mixed, 0, sizeof mixed);
-        for (int row = 0; row < panel.padded; row++)
-            peaks[row] = -1e30f, totals[row] = 0;
-        for (int64_t start = 0; start < block->keys; start += CHUNK) {
-            int count = score(block, panel, pairs, start, asked, key, value, odds);
-            for (int row = 0; row < panel.padded; row += LANES) {
-                Vector peak = AT(peaks + row), total = {0};
-                for (int k = 0; k < count; k++)
-                    peak = larger(peak, AT(odds + k * PANEL + row));
-                for (int k = 0; k < count; k++)
-                    total += AT(odds + k * PANEL + row) = power_of_two(AT(odds + k * PANEL + row) - peak);
-                Vector shrink = power_of_two(AT(peaks + row) - peak);
-                AT(peaks + row) = peak;
-                AT(totals + row) = AT(totals + row) * shrink + total;
-                for (int d = 0; d < WIDTH; d++)
-                    AT(mixed + d * PANEL + row) *= shrink;
-            }
-            add_per_row(panel, count, value, odds, mixed);
-        }
-        for (int row = 0; row < panel.rows; row++) {
-            int64_t at = place(block, panel, row);
-            float share = 1 / totals[row];
-            log_sums[at] = peaks[row] / LOG2_E + logf(totals[row]);
+    turn_in(block, panel, query, block->scale * LOG2_E, asked);
+    for (int d = 0; d < WIDTH; d++)
+        memset(mixed + d * PANEL, 0, panel.padded * sizeof(float));
+    for (int row = 0; row < panel.padded; row++)
+        peaks[row] = -1e30f, totals[row] = 0;
+    for (int64_t start = 0; start < block->keys; start += CHUNK) {
+        int count = score(block, panel, pairs, start, asked, key, value, odds);
+        for (int row = 0; row < panel.padded; row += LANES) {
+            Vector peak = AT(peaks + row), total = {0};
+            for (int k = 0; k < count; k++)
+                peak = larger(peak, AT(odds + k * PANEL + row));
+            for (int k = 0; k < count; k++)
+                total += AT(odds + k * PANEL + row) = power_of_two(AT(odds + k * PANEL + row) - peak);
+            Vector shrink = power_of_two(AT(peaks + row) - peak);
+            AT(peaks + row) = peak;
+            AT(totals + row) = AT(totals + row) * shrink + total;
             for (int d = 0; d < WIDTH; d++)
-                out[at * WIDTH + d] = mixed[d * PANEL + row] * share;
+                AT(mixed + d * PANEL + row) *= shrink;
         }
+        add_per_row(panel, count, value, odds, mixed);
+    }
+    for (int row = 0; row < panel.rows; row++) {
+        int64_t at = place(block, panel, row);
+        float share = 1 / totals[row];
+        if (log_sums)
+            log_sums[at] = peaks[row] / LOG2_E + logf(totals[row]);
+        for (int d = 0; d < WIDTH; d++)
+            out[at * WIDTH + d] = mixed[d * PANEL + row] * share;
     }
 }
 
-/* Turn the `gradient` of `out` into that of `query`, in place, and add to `of_pairs`. */
+/* On one thread. `query` and `out` are [nodes, heads, WIDTH]; the softmax's `log_sums`, in base e, [nodes, heads]. */
+void attend(const Block *block, const float *query, const float *pairs, float *out, float *log_sums) {
+    for (Panel panel = {0}; next_panel(block, PANEL, &panel);)
+        attend_panel(block, panel, query, pairs, out, log_sums);
+}
+
+/* `attend` for consecutive blocks, with their panels dealt among the threads, and nothing kept for going back. */
+void attend_all(int64_t threads, int64_t count, const Block *blocks, const float *query, const float *pairs,
+                float *out) {
+#pragma omp parallel num_threads(threads)
+#pragma omp single nowait
+    for (const Block *block = blocks; block < blocks + count; block++) {
+        for (Panel panel = {0}; next_panel(block, DEALT_PANEL, &panel);) {
+#pragma omp task firstprivate(block, panel, query, out)
+            attend_panel(block, panel, query, pairs, out, 0);
+        }
+        int64_t size = block->nodes * block->kv_heads * block->group * WIDTH;
+        query += size, out += size;
+    }
+}
+
+/* On one thread. Turn the `gradient` of `out` into that of `query`, in place, and add to `of_pairs`. */
 void attend_back(const Block *block, const float *query, const float *pairs, const float *out, const float *log_sums,
                  float *gradient, float *of_pairs) {
     ALIGNED float asked[WIDTH * PANEL], given[WIDTH * PANEL], of_asked[WIDTH * PANEL];
     ALIGNED float asked_rows[PANEL * LINE], given_rows[PANEL * LINE];
     ALIGNED float key[CHUNK * WIDTH], value[CHUNK * WIDTH], odds[CHUNK * PANEL], of_scores[CHUNK * PANEL];
-    for (Panel panel = {0}; next_panel(block, &panel);) {
+    for (Panel panel = {0}; next_panel(block, PANEL, &panel);) {
         ALIGNED float sums[PANEL] = {0}, means[PANEL] = {0};
         turn_in(block, panel, query, block->scale * LOG2_E, asked);
         turn_in(block, panel, gradient, 1, given);

@@ -81,7 +81,7 @@ def checked_kernels(width: int) -> CDLL | None:
         results.append(torch.cat([part.flatten() for part in (out, log_sums, gradient, of_pairs)]))
     if torch.allclose(results[0], results[1], rtol=0, atol=1e-4):
         return library
-    warnings.warn("Updates are a little slower, because the compiled attention differs from torch's.", stacklevel=1)
+    warnings.warn("This model is slower, because the compiled attention differs from torch's.", stacklevel=1)
     return None
 
 

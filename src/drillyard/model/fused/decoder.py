@@ -1,5 +1,7 @@
 """The decoder of the Llama family for sampling, on a folded and packed copy of its weights."""
 
+from collections.abc import Sequence
+from ctypes import CDLL
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from drillyard.model.attention import Layer, TreePass
+from drillyard.model.attention import Layer, Store, TreePass, blocks_on
 from drillyard.model.fused.elementwise import Norm, rotate
+from drillyard.model.fused.kernels import NativeBlocks
 from drillyard.model.fused.packed import PackedLinears
+from drillyard.model.tree import Span
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -32,10 +36,10 @@ def is_llama_like(config: Any) -> bool:
 
 
 class FusedDecoder:
-    def __init__(self, decoder: Any) -> None:
+    def __init__(self, decoder: Any, library: CDLL | None) -> None:
         self._decoder = decoder
         self._heads, self._kv_heads = decoder.config.num_attention_heads, decoder.config.num_key_value_heads
-        self._blocks = [_block(layer) for layer in decoder.layers]
+        self._blocks = [_block(layer, library) for layer in decoder.layers]
 
     def __call__(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass) -> Tensor:
         """tokens and positions [nodes] -> final hidden states [nodes, width]."""
@@ -56,16 +60,35 @@ class FusedDecoder:
         return self._decoder.norm(hidden)
 
 
-def _block(layer: Any) -> _Block:
+class NativePass:
+    """`BlockPass` without gradients, in one call of the `library` for each layer."""
+
+    def __init__(self, spans: Sequence[Span], first: int, store: Store | None, library: CDLL) -> None:
+        self._blocks = blocks_on(torch.device("cpu"), spans)
+        self._first, self._store, self._library = first, store, library
+        self._ready: dict[tuple[int | None, float], NativeBlocks] = {}
+
+    def attend(self, layer: Layer, query: Tensor, pairs: Tensor) -> Tensor:
+        if self._store is not None:
+            pairs = self._store.write(layer.index, self._first, pairs)
+        if (kind := (layer.window, layer.scale)) not in self._ready:
+            kv_heads = pairs.shape[1] // 2
+            self._ready[kind] = NativeBlocks(self._blocks, layer, kv_heads, query.shape[1] // kv_heads, self._library)
+        out = query.new_empty(query.shape)
+        self._ready[kind].forward(query.contiguous(), pairs, out)
+        return out
+
+
+def _block(layer: Any, library: CDLL | None) -> _Block:
     attention, mlp = layer.self_attn, layer.mlp
     return _Block(
         layer=Layer.of(attention, attention.scaling),
         first_norm=Norm.of(layer.input_layernorm),
-        qkv=PackedLinears(attention.q_proj, attention.k_proj, attention.v_proj),
+        qkv=PackedLinears(attention.q_proj, attention.k_proj, attention.v_proj, library=library),
         query_norm=getattr(attention, "q_norm", None),
         key_norm=getattr(attention, "k_norm", None),
-        out=PackedLinears(attention.o_proj),
+        out=PackedLinears(attention.o_proj, library=library),
         second_norm=Norm.of(layer.post_attention_layernorm),
-        gate_up=PackedLinears(mlp.gate_proj, mlp.up_proj),
-        down=PackedLinears(mlp.down_proj),
+        gate_up=PackedLinears(mlp.gate_proj, mlp.up_proj, library=library),
+        down=PackedLinears(mlp.down_proj, library=library),
     )

@@ -1,10 +1,11 @@
-"""attention.c, built for this processor with the machine's C compiler when it is first needed. It is optional."""
+"""The C files beside this one, built for this processor when they are first needed. They are optional."""
 
 import ctypes
 import platform
 import shutil
 import subprocess
 import warnings
+from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,13 +13,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from drillyard.errors import describe
 from drillyard.model.attention import Layer
+from drillyard.model.fused.pages import fresh
 from drillyard.model.tree import Block
 
-_SOURCE = Path(__file__).with_name("attention.c")
-_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-falign-loops=64", "-shared", "-fPIC")
+_SOURCES = tuple(Path(__file__).with_name(name) for name in ("attention.c", "linear.c"))
+_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-falign-loops=64", "-fopenmp", "-shared", "-fPIC")
 _BUILD_SECONDS = 30
 # The kernels read whole vectors, so each key's line of a mask is this many floats longer than there are rows.
 _PADDING = 32
@@ -35,9 +38,9 @@ class _Block(ctypes.Structure):
 
 
 def compiler() -> str | None:
-    """None on machines where the kernels have not been tried."""
+    """None on machines where the kernels have not been tried. Only GCC's OpenMP shares torch's threads."""
     suited = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return shutil.which("cc") if suited else None
+    return shutil.which("gcc") if suited else None
 
 
 def build(width: int) -> ctypes.CDLL | None:
@@ -47,8 +50,8 @@ def build(width: int) -> ctypes.CDLL | None:
     flags = [*_FLAGS, f"-DWIDTH={width}", f"-DPADDING={_PADDING}"]
     try:
         with TemporaryDirectory() as folder:
-            library = Path(folder, "attention.so")
-            command = [program, *flags, str(_SOURCE), "-o", str(library), "-lm"]
+            library = Path(folder, "kernels.so")
+            command = [program, *flags, *map(str, _SOURCES), "-o", str(library), "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
             return ctypes.CDLL(str(library))
     except subprocess.CalledProcessError as error:
@@ -56,7 +59,7 @@ def build(width: int) -> ctypes.CDLL | None:
         cause = f"{program} failed: " + next((line for line in lines if "error" in line), f"status {error.returncode}")
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = describe(error)
-    warnings.warn(f"Updates are a little slower without the compiled attention. {cause:.300}", stacklevel=1)
+    warnings.warn(f"This model is slower without the compiled kernels. {cause:.300}", stacklevel=1)
     return None
 
 
@@ -70,7 +73,8 @@ class NativeBlock:
         mask[:, :-_PADDING][unseen.T.repeat(group, 1)] = -np.inf
         self._arrays = seen.astype(np.int64), mask  # They must outlive their addresses.
         key_nodes, masked = (array.ctypes.data for array in self._arrays)
-        self._block = ctypes.pointer(_Block(nodes, kv_heads, group, keys, key_nodes, clear, masked, layer.scale))
+        self.record = _Block(nodes, kv_heads, group, keys, key_nodes, clear, masked, layer.scale)
+        self._block = ctypes.pointer(self.record)
         self._library = library
 
     def forward(self, query: Tensor, pairs: Tensor, out: Tensor, log_sums: Tensor) -> None:
@@ -82,7 +86,41 @@ class NativeBlock:
         self._library.attend_back(self._block, *map(_address, (query, pairs, out, log_sums, gradient, of_pairs)))
 
 
+class NativeBlocks:
+    """The forward pass of consecutive blocks, on all of torch's threads."""
+
+    def __init__(self, blocks: Sequence[Block], layer: Layer, kv_heads: int, group: int, library: ctypes.CDLL) -> None:
+        self._blocks = [NativeBlock(block, layer, kv_heads, group, library) for block in blocks]
+        self._records = (_Block * len(blocks))(*(block.record for block in self._blocks))
+        self._library = library
+
+    def forward(self, query: Tensor, pairs: Tensor, out: Tensor) -> None:
+        sizes = map(c_int64, (torch.get_num_threads(), len(self._blocks)))
+        self._library.attend_all(*sizes, self._records, *map(_address, (query, pairs, out)))
+
+
+class NativeLinear:
+    """`functional.linear` with no bias, on a copy of `weight` that is cut into strips of its outputs."""
+
+    def __init__(self, weight: Tensor, library: ctypes.CDLL) -> None:
+        self._outputs, width = len(weight), ctypes.c_int.in_dll(library, "strip").value
+        if spare := -self._outputs % width:
+            weight = functional.pad(weight, (0, 0, 0, spare))
+        strips = weight.unflatten(0, (-1, width)).mT
+        self._strips = fresh(*strips.shape).copy_(strips)
+        self._library = library
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]."""
+        strips, depth, width = self._strips.shape
+        inputs = inputs.contiguous().view(len(inputs), depth)
+        out = inputs.new_empty(len(inputs), strips * width)
+        sizes = map(c_int64, (torch.get_num_threads(), len(inputs), depth, strips))
+        self._library.linear(*sizes, *map(_address, (inputs, self._strips, out)))
+        return out[:, : self._outputs]
+
+
 def _address(tensor: Tensor) -> c_void_p:
     if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32):
-        raise ValueError("The attention kernels take contiguous fp32 tensors on the CPU.")
+        raise ValueError("The kernels take contiguous fp32 tensors on the CPU.")
     return c_void_p(tensor.data_ptr())

@@ -1,13 +1,17 @@
-"""Linear layers for sampling: LoRA folded into a copy of the weights, which are joined and packed for oneDNN.
+"""Linear layers for sampling: LoRA folded into a copy of the weights, which are joined and packed.
 
 Only fp32 is folded. In 16 bits the sum would round away most of a small update.
 """
 
+from collections.abc import Callable
+from ctypes import CDLL
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
+
+from drillyard.model.fused.kernels import NativeLinear
 
 # oneDNN lays a weight out for a typical number of rows; any number then works.
 _TYPICAL_ROWS = 32
@@ -20,10 +24,13 @@ def can_pack() -> bool:
 
 
 class PackedLinears(nn.Module):
-    """Layers that read the same input, as they are now. Where oneDNN cannot be used they are only folded and joined."""
+    """Layers that read the same input, as they are now. Packed for the `library`'s kernel, or else for oneDNN's.
+
+    Where neither can be used they are only folded and joined.
+    """
 
     @torch.no_grad()
-    def __init__(self, *layers: Any) -> None:
+    def __init__(self, *layers: Any, library: CDLL | None) -> None:
         super().__init__()
         weight = layers[0].weight.detach()
         if len(layers) > 1 or isinstance(layers[0], LoraLinear):
@@ -32,10 +39,18 @@ class PackedLinears(nn.Module):
             if isinstance(layer, LoraLinear):
                 factors = layer.lora_B["default"].weight, layer.lora_A["default"].weight
                 rows.addmm_(*factors, alpha=layer.scaling["default"])
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if can_pack() else weight
-        self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self._product = _product(weight, bias, library)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self._weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
-        return nn.functional.linear(inputs, self._weight, self._bias)
+        return self._product(inputs)
+
+
+def _product(weight: Tensor, bias: Tensor | None, library: CDLL | None) -> Callable[[Tensor], Tensor]:
+    if library:
+        native = NativeLinear(weight, library)
+        return native if bias is None else lambda inputs: native(inputs).add_(bias)
+    if can_pack():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    return lambda inputs: nn.functional.linear(inputs, weight, bias)
