@@ -33,7 +33,7 @@ def trl_step(name: str, model: str, tasks: int, micro_batch: int, continuous_bat
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    model, tasks = alone(prepare, name, options.cache)["model"], options.tasks or WORKLOADS[name].tasks
+    model, tasks = alone(prepare, name, options.cache)["model"], options.tasks
     # A shared machine's rate drifts by a tenth within a minute, so it is taken on both sides of the step.
     before, ours, after = alone(matrix_rate), alone(our_step, name, model, tasks), alone(matrix_rate)
     if ours["flat_groups"]:
@@ -77,7 +77,7 @@ def show(name: str, result: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="Default: all three.")
-    parser.add_argument("--tasks", type=int, help="Groups in a step. Default: 4 in multi_turn, 2 in the others.")
+    parser.add_argument("--tasks", type=int, default=2, help="Groups in a step. With more, a run may pass an hour.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
     parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard.")
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="Where the warmed model is kept.")

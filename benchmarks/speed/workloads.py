@@ -125,15 +125,11 @@ def _story_row(number: int) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """TRL holds all that follows the prompt to `max_tokens`. Drillyard holds each turn to it, so never does less.
-
-    `tasks` is the number of groups in a step: few, because TRL's steps take most of an hour on 2 cores.
-    """
+    """TRL holds all that follows the prompt to `max_tokens`. Drillyard holds each turn to it, so never does less."""
 
     row: Callable[[int], dict[str, Any]]
     reward: Callable[..., list[float]]
     max_tokens: int
-    tasks: int
     env: type | None = None
 
     def rows(self, tasks: int) -> list[dict[str, Any]]:
@@ -144,9 +140,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "multi_turn": Workload(row=_triage_row, reward=triage_reward, max_tokens=320, tasks=4, env=Triage),
-    "long_prompt": Workload(row=_log_row, reward=variety, max_tokens=64, tasks=2),
-    "long_reply": Workload(row=_story_row, reward=variety, max_tokens=256, tasks=2),
+    "multi_turn": Workload(row=_triage_row, reward=triage_reward, max_tokens=320, env=Triage),
+    "long_prompt": Workload(row=_log_row, reward=variety, max_tokens=64),
+    "long_reply": Workload(row=_story_row, reward=variety, max_tokens=256),
 }
 
 
