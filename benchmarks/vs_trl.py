@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from speed.machine import alone, matrix_rate
@@ -14,6 +15,7 @@ from speed.workloads import WORKLOADS
 
 # Ample for a process to import TRL and load the model.
 START_SECONDS = 30
+RATES = ("matrix_gflops", "threads", "update_share", "sampling_share")
 
 
 def prepare(name: str, cache: Path) -> dict[str, Any]:
@@ -32,44 +34,57 @@ def trl_step(name: str, model: str, tasks: int, micro_batch: int, continuous_bat
     return step(WORKLOADS[name], model, tasks, micro_batch, continuous_batching=continuous_batching)
 
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    model, tasks = alone(prepare, name, options.cache)["model"], options.tasks
+def our_rated_step(name: str, model: str, tasks: int) -> dict[str, Any]:
     # A shared machine's rate drifts by a tenth within a minute, so it is taken on both sides of the step.
     before, ours, after = alone(matrix_rate), alone(our_step, name, model, tasks), alone(matrix_rate)
     if ours["flat_groups"]:
         raise SystemExit(f"{name} had a flat group, which Drillyard skips and TRL does not. The work is not the same.")
     flops = (before["gflops"] + after["gflops"]) / 2 * 1e9
-    result = {
+    return ours | {
         "matrix_gflops": flops / 1e9,
         "threads": before["threads"],
         "update_share": ours["update_flop"] / (ours["seconds"] - ours["sampling_seconds"]) / flops,
         "sampling_share": ours["sampling_flop"] / ours["sampling_seconds"] / flops,
-        "drillyard": ours,
     }
+
+
+def summary(steps: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each rate is a median, and `drillyard` is the step of the median time."""
+    rates = {key: median(step[key] for step in steps) for key in RATES}
+    middle = sorted(steps, key=lambda step: step["seconds"])[len(steps) // 2]
+    return rates | {"drillyard": middle, "drillyard_steps": steps}
+
+
+def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    """Drillyard's step is short enough to fall in one slow spell, so it is timed before, between and after TRL's."""
+    work = name, alone(prepare, name, options.cache)["model"], options.tasks
+    first = our_rated_step(*work)
     if options.no_trl:
-        return result
-    theirs = alone(trl_step, name, model, tasks, options.trl_batch, False)
+        return summary([first])
+    theirs, second = alone(trl_step, *work, options.trl_batch, False), our_rated_step(*work)
     # TRL gets the faster of its two ways to sample. The second is stopped once it has clearly lost.
     patience = theirs["sampling_seconds"] + START_SECONDS
-    batching = alone(trl_step, name, model, tasks, options.trl_batch, True, seconds=patience).get("sampling_seconds")
+    batching = alone(trl_step, *work, options.trl_batch, True, seconds=patience).get("sampling_seconds")
     saved = max(theirs["sampling_seconds"] - batching, 0) if batching else 0
+    result = summary([first, second, our_rated_step(*work)])
     ratios = {
-        "speedup": (theirs["seconds"] - saved) / ours["seconds"],
-        "memory_ratio": ours["peak_gib"] / theirs["peak_gib"],
+        "speedup": (theirs["seconds"] - saved) / result["drillyard"]["seconds"],
+        "memory_ratio": result["drillyard"]["peak_gib"] / theirs["peak_gib"],
     }
     return ratios | result | {"trl": theirs, "trl_continuous_batching_seconds": batching}
 
 
 def show(name: str, result: dict[str, Any]) -> str:
-    runs = {label: run for label, run in result.items() if isinstance(run, dict)}
-    figures = [f"{key} {value:.3g}" for key, value in result.items() if key not in runs and value is not None]
+    runs = [("drillyard", step) for step in result["drillyard_steps"]]
+    runs += [("trl", result["trl"])] if "trl" in result else []
+    figures = [f"{key} {value:.3g}" for key, value in result.items() if isinstance(value, int | float)]
     return "\n".join(
         [f"{name}: {', '.join(figures)}"]
         + [
             f"  {label}: {run['seconds']:6.1f} s ({run['sampling_seconds']:.1f} sampling)  {run['peak_gib']:.2f} GiB  "
             f"tokens: {run['prompt_tokens']} prompt, {run['sampled_tokens']} sampled, {run['update_tokens']} updated  "
             f"reward {run['reward']:.3f}  flat groups {run['flat_groups']:.0%}"
-            for label, run in runs.items()
+            for label, run in runs
         ]
     )
 
@@ -79,7 +94,7 @@ def main() -> None:
     parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="Default: all three.")
     parser.add_argument("--tasks", type=int, default=2, help="Groups in a step. With more, a run may pass an hour.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
-    parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard.")
+    parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard, once.")
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="Where the warmed model is kept.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
