@@ -58,6 +58,8 @@ def load_model(
         )
     except (OSError, ValueError, ImportError) as error:
         raise _unloadable(name, error) from error
+    if quantization:
+        _keep_four_bit_layout(module)
     if lora is None:
         module.requires_grad_(False)
     adapter = _add_adapter(module, lora, seed) if lora is not None and lora.rank else None
@@ -111,6 +113,13 @@ def _four_bit(lora: LoraSettings | None, dtype: torch.dtype) -> dict[str, Any]:
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
     return {"quantization_config": config}
+
+
+def _keep_four_bit_layout(module: Any) -> None:
+    """On a CPU with avx512_bf16, a pass without gradients would repack the weights for a kernel with no backward."""
+    for layer in module.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
 
 
 def _no_dropout(config: Any) -> None:
