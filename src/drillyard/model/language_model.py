@@ -129,16 +129,16 @@ class LanguageModel:
         """The fastest form of the weights as they are now."""
         if not self.fused:
             return self.own_decoder, self.head
-        library = self._kernels()
+        library = self.kernels()
         head = Head(PackedLinears(self.head.linear, library=library), self.config)
         return FusedDecoder(self.module.get_decoder(), library), head
 
     def sampling_pass(self, spans: Sequence[Span], first: int, store: Store | None) -> TreePass:
         """The fastest attention for new nodes that need no gradient."""
-        library = self._kernels()
+        library = self.kernels()
         return NativePass(spans, first, store, library) if library else BlockPass(spans, first, store, self.device)
 
-    def _kernels(self) -> CDLL | None:
+    def kernels(self) -> CDLL | None:
         return checked_kernels(self.module.get_decoder().layers[0].self_attn.head_dim) if self.fused else None
 
     def trains_fused(self) -> bool:

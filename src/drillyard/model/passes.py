@@ -11,6 +11,7 @@ from torch import Tensor
 from drillyard.model.attention import BlockPass
 from drillyard.model.flex import FlexPass
 from drillyard.model.fused.frozen_head import frozen_logprobs
+from drillyard.model.fused.kernels import fastest_product
 from drillyard.model.fused.pages import Pages
 from drillyard.model.fused.trainer import fused_hidden
 from drillyard.model.head import pick_logprobs
@@ -99,7 +100,14 @@ def tree_logprobs(
     tokens, pages = _target_tokens(model, samples), pages or Pages()
     hidden = _hidden(model, tree, spans, trunk, wanted, pages)
     if model.trains_fused():
-        return frozen_logprobs(hidden / (temperature or 1.0), model.head.linear.weight, rows, tokens, pages)
+        return frozen_logprobs(
+            hidden / (temperature or 1.0),
+            model.head.linear.weight,
+            rows,
+            tokens,
+            pages,
+            fastest_product(model.kernels()),
+        )
     with model.autocast():
         return model.head.logprobs(hidden, rows, tokens, temperature, model.budget.head_chunk)
 

@@ -65,3 +65,17 @@ def test_a_sampling_kernel_that_disagrees_is_not_used(tmp_path, monkeypatch, old
     monkeypatch.setattr("drillyard.model.language_model.checked_kernels", lambda width: spoilt)
     with pytest.warns(UserWarning, match="fused pass differs"):
         assert not load(save_tiny(tmp_path / "model", head_dim=32)).fused
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(0, 5, 32), (1, 1, 32), (13, 500, 96), (7, 40, 33)])
+def test_the_updates_native_product_adds_to_its_output(rows, depth, columns, transposed, threads):
+    torch.manual_seed(0)
+    a, out = torch.randn(rows, depth + 3)[:, :depth], torch.randn(rows, columns + 5)
+    b = torch.randn(columns, depth).T if transposed else torch.randn(depth, columns)
+    wanted = out.double()
+    wanted[:, :columns] += a.double() @ b.double()
+    with torch_threads(threads):
+        kernels.native_product(library_for(32), out[:, :columns], a, b)
+    assert torch.allclose(out.double(), wanted, atol=1e-4)

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drillyard.model.fused.kernels import AddProduct
+
 
 class AdaptedLinears:
     """Each of `layers` is peft's LoRA layer around an `nn.Linear`, and all read the same input."""
 
-    def __init__(self, *layers: Any) -> None:
+    def __init__(self, *layers: Any, add_product: AddProduct) -> None:
+        self._add_product = add_product
         self.widths: list[int] = [layer.out_features for layer in layers]
         downs, self._ups = (
             [getattr(layer, name)["default"].weight for layer in layers] for name in ("lora_A", "lora_B")
@@ -27,7 +30,7 @@ class AdaptedLinears:
         for (weight, bias), up, narrow, output in zip(
             self._frozen, self._ups, low.chunk(len(outputs), 1), outputs, strict=True
         ):
-            output.addmm_(narrow, up.T).addmm_(inputs, weight.T)
+            self._add_product(output.addmm_(narrow, up.T), inputs, weight.T)
             if bias is not None:
                 output += bias
         return low
@@ -42,7 +45,7 @@ class AdaptedLinears:
         if of_inputs is not None:
             torch.mm(of_low, self._downs, out=of_inputs)
             for (weight, _), part in zip(self._frozen, of_outputs, strict=True):
-                of_inputs.addmm_(part, weight)
+                self._add_product(of_inputs, part, weight)
 
     def take_gradients(self) -> list[Tensor]:
         """Those of `factors`, summed over the calls of `backward` since they were last taken."""

@@ -5,23 +5,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drillyard.model.fused.kernels import AddProduct
 from drillyard.model.fused.pages import Arena, Pages
 from drillyard.model.fused.wavefront import sweep, tile_count
 
 _SLICE = 1024
 
 
-def frozen_logprobs(hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, pages: Pages) -> Tensor:
+def frozen_logprobs(
+    hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, pages: Pages, add_product: AddProduct
+) -> Tensor:
     """hidden [nodes, width], weight [vocabulary, width] -> the log-prob of `tokens[i]` after node `rows[i]`."""
     picked = torch.linalg.vecdot(hidden.index_select(0, rows), weight[tokens])
-    return picked - _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pages).index_select(0, rows)
+    return picked - _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pages, add_product).index_select(0, rows)
 
 
 class _LogSumExp(torch.autograd.Function):
     """Of each node's logits. Its gradient, the mean row of `weight` under their softmax, is all that is kept."""
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor, with_gradient: bool, pages: Pages) -> Tensor:
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, with_gradient: bool, pages: Pages, add_product: AddProduct
+    ) -> Tensor:
         peaks = hidden.new_full((len(hidden), 1), -torch.inf)
         totals, means = torch.zeros_like(peaks), torch.zeros_like(hidden)
         parts = (whole.tensor_split(tile_count(len(hidden))) for whole in (hidden, peaks, totals, means))
@@ -30,18 +35,18 @@ class _LogSumExp(torch.autograd.Function):
         def work(tile: int, number: int) -> None:
             (states, peak, total, mean), words = tiles[tile], slices[number]
             with Arena(pages) as scratch:
-                logits = torch.mm(states, words.T, out=scratch.empty(len(states), len(words)))
+                logits = add_product(scratch.zeros(len(states), len(words)), states, words.T)
                 higher = torch.maximum(peak, logits.amax(1, keepdim=True))
                 shrink, odds = (peak - higher).exp_(), logits.sub_(higher).clamp_(min=-60).exp_()  # Denormals are slow.
                 peak.copy_(higher)
                 total.mul_(shrink).add_(odds.sum(1, keepdim=True))
                 if with_gradient:
-                    mean.mul_(shrink).addmm_(odds, words)
+                    add_product(mean.mul_(shrink), odds, words)
 
         sweep(len(tiles), len(slices), work)
         context.save_for_backward(means.div_(totals))
         return (peaks + totals.log())[:, 0]
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return gradient[:, None] * context.saved_tensors[0], None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient[:, None] * context.saved_tensors[0], None, None, None, None

@@ -5,8 +5,9 @@ import platform
 import shutil
 import subprocess
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int64, c_void_p
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,11 +21,14 @@ from drillyard.model.attention import Layer
 from drillyard.model.fused.pages import fresh
 from drillyard.model.tree import Block
 
-_SOURCES = tuple(Path(__file__).with_name(name) for name in ("attention.c", "linear.c"))
+_SOURCES = tuple(Path(__file__).with_name(name) for name in ("attention.c", "linear.c", "product.c"))
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-falign-loops=64", "-fopenmp", "-shared", "-fPIC")
 _BUILD_SECONDS = 30
 # The kernels read whole vectors, so each key's line of a mask is this many floats longer than there are rows.
 _PADDING = 32
+
+# (out, a, b) adds the matrix product of a and b to out, and returns it.
+AddProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class _Block(ctypes.Structure):
@@ -118,6 +122,20 @@ class NativeLinear:
         sizes = map(c_int64, (torch.get_num_threads(), len(inputs), depth, strips))
         self._library.linear(*sizes, *map(_address, (inputs, self._strips, out)))
         return out[:, : self._outputs]
+
+
+def fastest_product(library: ctypes.CDLL | None) -> AddProduct:
+    return partial(native_product, library) if library and library.outruns_blas() else Tensor.addmm_
+
+
+def native_product(library: ctypes.CDLL, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`out.addmm_(a, b)` for fp32 on the CPU, without gradients."""
+    strips, spare = divmod(b.shape[1], ctypes.c_int.in_dll(library, "strip").value)
+    if spare or a.stride(1) != 1 or out.stride(1) != 1:
+        return out.addmm_(a, b)
+    sizes = torch.get_num_threads(), *a.shape, strips, a.stride(0), *b.stride(), out.stride(0)
+    library.add_product(*map(c_int64, sizes), *(c_void_p(tensor.data_ptr()) for tensor in (a, b, out)))
+    return out
 
 
 def _address(tensor: Tensor) -> c_void_p:

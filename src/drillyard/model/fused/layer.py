@@ -14,6 +14,7 @@ from drillyard.model.attention import Layer
 from drillyard.model.fused.adapted import AdaptedLinears
 from drillyard.model.fused.blocks import TileAttention
 from drillyard.model.fused.elementwise import Norm, Normed, rotate
+from drillyard.model.fused.kernels import AddProduct
 from drillyard.model.fused.pages import Arena
 
 
@@ -48,11 +49,11 @@ class _Gated:
 class AttentionHalf:
     """A stream is [the tile's nodes, width], and pairs are [all nodes, 2 * kv heads, head width]."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, add_product: AddProduct) -> None:
         attention = layer.self_attn
         self._layer = Layer.of(attention, attention.scaling)
-        self._qkv = AdaptedLinears(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = AdaptedLinears(attention.o_proj)
+        self._qkv = AdaptedLinears(attention.q_proj, attention.k_proj, attention.v_proj, add_product=add_product)
+        self._out = AdaptedLinears(attention.o_proj, add_product=add_product)
         self.linears = self._qkv, self._out
         self._norm = Norm.of(layer.input_layernorm)
         self._head_norms = [Norm.of(getattr(attention, n)) for n in ("q_norm", "k_norm") if hasattr(attention, n)]
@@ -91,9 +92,9 @@ class AttentionHalf:
 
 
 class MlpHalf:
-    def __init__(self, layer: Any) -> None:
-        self._gate_up = AdaptedLinears(layer.mlp.gate_proj, layer.mlp.up_proj)
-        self._down = AdaptedLinears(layer.mlp.down_proj)
+    def __init__(self, layer: Any, add_product: AddProduct) -> None:
+        self._gate_up = AdaptedLinears(layer.mlp.gate_proj, layer.mlp.up_proj, add_product=add_product)
+        self._down = AdaptedLinears(layer.mlp.down_proj, add_product=add_product)
         self.linears = self._gate_up, self._down
         self._norm = Norm.of(layer.post_attention_layernorm)
 

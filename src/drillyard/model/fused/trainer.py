@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from drillyard.model.fused.blocks import TileAttention, checked_kernels
+from drillyard.model.fused.kernels import fastest_product
 from drillyard.model.fused.layer import AttentionHalf, MlpHalf, Tile
 from drillyard.model.fused.pages import Arena, Pages, fresh
 from drillyard.model.fused.wavefront import sweep, tile_count
@@ -51,8 +52,9 @@ class _Pass:
         self, decoder: Any, spans: Sequence[Span], first: int, turns: Sequence[Tensor], wanted: Tensor, pages: Pages
     ) -> None:
         config, self._first, self._pages = decoder.config, first, pages
-        self._attentions = [AttentionHalf(layer) for layer in decoder.layers]
-        self._mlps = [MlpHalf(layer) for layer in decoder.layers]
+        library = checked_kernels(turns[0].shape[-1])
+        self._attentions = [AttentionHalf(layer, fastest_product(library)) for layer in decoder.layers]
+        self._mlps = [MlpHalf(layer, fastest_product(library)) for layer in decoder.layers]
         self.linears = [
             linears for halves in (self._attentions, self._mlps) for half in halves for linears in half.linears
         ]
@@ -62,7 +64,7 @@ class _Pass:
         self._wanted: list[Tensor] = []
         start = 0
         for blocks in _deal(plan_blocks(spans, most_queries=_MOST_QUERIES, call_cost=1_000)):
-            attention = TileAttention(blocks, checked_kernels(self._pair_shape[1]))
+            attention = TileAttention(blocks, library)
             end = start + attention.nodes
             cos, sin = (part[0, start:end, None] for part in turns)
             self._tiles.append(Tile(nodes=slice(first + start, first + end), cos=cos, sin=sin, attention=attention))
