@@ -19,7 +19,8 @@ from speed.shaped import QWEN3, save_shaped
 from drillyard.agent import Agent
 from drillyard.background import wait_for
 from drillyard.envs.ops.env import Ops
-from drillyard.model.passes import Sample, passes
+from drillyard.model.passes import passes
+from drillyard.model.sample import Sample
 from drillyard.policies.scripted import ScriptedPolicy
 from drillyard.recipe import load_recipe
 from drillyard.rollout import Rollout

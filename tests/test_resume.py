@@ -33,7 +33,11 @@ def outcome(path):
     run = RunFolder(Path(path))
     loose = ("seconds", "sampling_seconds", "entropy", "logprob_gap", "logprob_gap_max")
     loose += ("ratio_min", "ratio_mean", "ratio_max")
-    rows = [{k: v for k, v in row.items() if k not in loose} for row in (*run.metrics(), *run.interim(), *run.stages())]
+
+    def firm(row):
+        return {k: firm(v) if isinstance(v, dict) else v for k, v in row.items() if k not in loose}
+
+    rows = [firm(row) for row in (*run.metrics(), *run.interim(), *run.stages())]
     episodes = [list(run.episodes(stage["name"], split)) for stage in run.stages() for split in ("train", "eval")]
     return rows, episodes, {name: weight.tolist() for name, weight in read_weights(run.checkpoint()).items()}
 

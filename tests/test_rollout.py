@@ -9,7 +9,7 @@ from drillyard.chat.format import ChatFormat
 from drillyard.episode import Outcome
 from drillyard.policies.scripted import ScriptedPolicy
 from drillyard.rollout import Rollout
-from drillyard.training.grpo import sample_of
+from drillyard.training.lessons import sample_of
 from tests.chat.kit import load
 from tests.scripted import TASK, play, scripted_rollout
 from tests.toys import Guess, Letters

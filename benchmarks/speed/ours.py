@@ -6,14 +6,14 @@ from typing import Any
 
 from drillyard.agent import Agent
 from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import Sample
+from drillyard.model.sample import Sample
 from drillyard.model.tree import TokenTree
 from drillyard.preflight import check_inputs
 from drillyard.recipe import load_recipe
 from drillyard.runs.records import figures
 from drillyard.stages import plan_stages
 from drillyard.training.advantages import is_flat
-from drillyard.training.grpo import sample_of
+from drillyard.training.lessons import sample_of
 from drillyard.training.stage import Stage
 from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, Workload
 
@@ -22,6 +22,7 @@ def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
     """A recipe's GRPO stage, as a run would begin it, on the CPU in fp32."""
     compute = {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False}
     recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK, "eval.episodes": 0, "check": False})
+    recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"grammar": False})})  # TRL has none.
     agent = Agent.load(recipe, trainable=True)
     return agent, plan_stages(agent, check_inputs(recipe))[0].begin()
 

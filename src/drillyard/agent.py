@@ -1,30 +1,35 @@
 """A recipe's model, ready to play: its weights, chat format and sampler together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from drillyard.chat.format import ChatFormat
 from drillyard.chat.probe import episode_tokens
 from drillyard.cluster import ALONE, Cluster
+from drillyard.errors import InputError, describe
+from drillyard.grammar.grammars import Grammars
 from drillyard.model.embeddings import repair_untrained
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.load import load_model, load_tokenizer, stop_ids
 from drillyard.model.save import save_model
 from drillyard.policies.model import ModelPolicy
-from drillyard.recipe import Recipe, load_recipe
+from drillyard.recipe import Recipe, stored_recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.samplers.base import Sampler, Sampling
 from drillyard.samplers.local import LocalSampler
 from drillyard.samplers.vllm.sampler import VllmSampler, check_setup
 from drillyard.textfile import read_text
 from drillyard.training.checkpoint import read_weights
-from drillyard.training.settings import GrpoSettings
+from drillyard.training.settings import SELF, GrpoSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Agent:
-    """`repaired` names the template's tokens that had no trained embedding."""
+    """`repaired` names the template's tokens that had no trained embedding.
+
+    There are `grammars` if some stage wants them, unless `no_grammar` says why there cannot be.
+    """
 
     recipe: Recipe
     model: LanguageModel
@@ -32,6 +37,8 @@ class Agent:
     chat: ChatFormat
     sampler: Sampler
     repaired: list[str]
+    grammars: Grammars | None = None
+    no_grammar: str | None = None
 
     @classmethod
     def load(
@@ -56,13 +63,30 @@ class Agent:
         added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         repaired = repair_untrained(model, added.keys() & set(episode_tokens(chat.dialogue)), added)
         sampler = _sampler(recipe, model)
-        return cls(recipe=recipe, model=model, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired)
+        agent = cls(recipe=recipe, model=model, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired)
+        return agent._with_grammars()
+
+    def _with_grammars(self) -> "Agent":
+        recipe = self.recipe
+        phases = [recipe.grpo, *recipe.grpo_phases()]
+        teaches = recipe.warmup.steps and recipe.warmup.teacher == SELF and recipe.grpo.grammar
+        if not (teaches or any(map(recipe.uses_grammar, phases))):
+            return self
+        why = "vLLM does not say which tokens its structured output allowed"
+        if recipe.vllm.mode == "off":
+            try:
+                return replace(self, grammars=Grammars(self.tokenizer, self.chat, self.model.head.vocabulary))
+            except ValueError as error:
+                why = f"llguidance cannot read this tokenizer ({describe(error):.200})"
+        if any(phase.grammar is True for phase in phases):
+            raise InputError(f"grpo.grammar cannot be true: {why}.")
+        return replace(self, no_grammar=why)
 
     @classmethod
     def from_run(cls, run: RunFolder, checkpoint: Path | None = None) -> "Agent":
         """The model at a checkpoint, by default the newest, on whatever device this machine has, without vLLM."""
         weights = read_weights(checkpoint or run.checkpoint())
-        recipe = load_recipe(run.recipe_file, {"compute.device": "auto", "vllm.mode": "off"})
+        recipe = stored_recipe(run, {"compute.device": "auto", "vllm.mode": "off"})
         agent = cls.load(recipe, trainable=True, run=run)
         agent.model.restore(weights)
         return agent
@@ -83,6 +107,7 @@ class Agent:
             sampling=Sampling(temperature=temperature, top_k=settings.top_k, top_p=settings.top_p),
             max_turn_tokens=settings.max_turn_tokens,
             max_episode_tokens=self.episode_limit(settings),
+            grammars=self.grammars if self.recipe.uses_grammar(settings) else None,
         )
 
     def held_out_policy(self) -> ModelPolicy:
@@ -92,8 +117,8 @@ class Agent:
     def episode_limit(self, settings: GrpoSettings) -> int:
         return _within_context(self.model, settings.max_episode_tokens)
 
-    def notes(self) -> list[str]:
-        """What the user should know about how the model is run."""
+    def notes(self, *, tools: bool = True) -> list[str]:
+        """What the user should know about how the model is run, in an environment with `tools` or none."""
         model = self.model
         notes = [f"{self.recipe.model} on {model.device}, {str(model.dtype).removeprefix('torch.')}."]
         if isinstance(self.sampler, VllmSampler):
@@ -107,6 +132,11 @@ class Agent:
                 f"This model never learned the template's tokens {', '.join(self.repaired)}, so they were given new "
                 "embeddings. Warm up to teach it their use, or start from an instruction-tuned model."
             )
+        if tools and self.no_grammar:
+            notes.append(f"Tool calls are not held to a grammar: {self.no_grammar}.")
+        if tools and self.grammars:
+            slower = "" if model.device.type == "cpu" else " It must see each token, so they are not drawn in bursts."
+            notes.append(f"Tool calls are held to a grammar, one call a turn.{slower}")
         return [*notes, self.chat.description]
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from drillyard.tokenset import TokenSet
 
 Split = Literal["train", "eval"]
 
@@ -64,7 +67,8 @@ class Turn:
 
     An episode's tokens are each turn's `context_tokens` then `sampled_tokens`, joined. They are only ever appended.
     `raw` is the sampled text before parsing; `cut` says that a token limit ended it. `exact` is the sampler's word that
-    it ran the trainer's own model.
+    it ran the trainer's own model. `allowed` and `grammar` are the sampler's too. `reward` is the part of the
+    episode's reward that the environment granted in this turn.
     """
 
     reply: Reply
@@ -75,6 +79,9 @@ class Turn:
     sampler_logprobs: tuple[float, ...] = ()
     policy_version: int = 0
     exact: bool = True
+    allowed: "tuple[TokenSet | None, ...]" = ()
+    grammar: "tuple[TokenSet, ...]" = ()
+    reward: float = 0.0
     results: tuple[Message, ...] = ()
     well_formed: bool = True
 
@@ -89,11 +96,15 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """An environment's verdict. `reward` is finite; it is the sum of `parts` where there are any."""
+    """An environment's verdict. `reward` is finite; it is the sum of `parts` where there are any.
+
+    Without `judged`, the environment never said whether the task was solved.
+    """
 
     reward: float
     parts: Mapping[str, float] = field(default_factory=dict)
     solved: bool = False
+    judged: bool = field(default=True, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

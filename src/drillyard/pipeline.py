@@ -10,7 +10,7 @@ from typing import Any
 from drillyard.cluster import Cluster, join_cluster
 from drillyard.errors import InputError, RunError
 from drillyard.preflight import Inputs, check_inputs
-from drillyard.recipe import Recipe, load_recipe
+from drillyard.recipe import Recipe, load_recipe, stored_recipe
 from drillyard.report.notebook import run_html
 from drillyard.report.observer import Callback, Observer
 from drillyard.runs.files import new_folder
@@ -51,9 +51,9 @@ def run_recipe(
     out: str | os.PathLike[str] | None,
     callbacks: Sequence[Callback] = (),
 ) -> Run:
-    recipe = load_recipe({} if source is None else source, overrides)
     name = Path(source).stem if isinstance(source, str | os.PathLike) else "run"
     folder = RunFolder(Path("runs", name) if out is None else Path(out).expanduser())
+    recipe = load_recipe({} if source is None else source, overrides, folder)
     if not (recipe.warmup.steps or recipe.grpo_phases() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
     cluster = join_cluster(recipe.compute.device)
@@ -80,7 +80,7 @@ def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer |
     try:
         run = TrainingRun(agent, inputs, Scribe(folder, recipe.checkpoint, observer) if observer else None)
         if observer:
-            for note in agent.notes():
+            for note in agent.notes(tools=inputs.has_tools):
                 observer.terminal.note(note)
             if not created:
                 _create(folder, recipe)
@@ -132,7 +132,7 @@ def _check_folder(folder: RunFolder, recipe: Recipe) -> bool:
         return False
     if not (folder.stages() or folder.checkpoints.all()):
         return False
-    if changes := recipe.changes_from(load_recipe(folder.recipe_file)):
+    if changes := recipe.changes_from(stored_recipe(folder)):
         raise InputError(
             f"{folder.path} holds a run of another recipe ({'; '.join(changes[:5])}). "
             "Restore those settings to resume it, or give another --out."

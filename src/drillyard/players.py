@@ -9,11 +9,12 @@ from drillyard.errors import InputError, suggest
 from drillyard.policies.completions import REQUESTS_AT_ONCE, Completions
 from drillyard.policies.endpoint import EndpointPolicy, is_endpoint
 from drillyard.policies.scripted import SCRIPTED, ScriptedPolicy
-from drillyard.recipe import Recipe, load_recipe
+from drillyard.recipe import Recipe, stored_recipe
 from drillyard.report.terminal import Terminal
 from drillyard.rollout import Rollout
 from drillyard.runs.folder import RunFolder
 from drillyard.sources import Source
+from drillyard.training.settings import GrpoSettings
 
 
 def check_policy(name: str, source: Source) -> Recipe | None:
@@ -23,7 +24,7 @@ def check_policy(name: str, source: Source) -> Recipe | None:
     elif is_endpoint(name):
         Completions(name)
     elif (run := _run(name)).exists():
-        recipe = load_recipe(run.recipe_file)
+        recipe = stored_recipe(run)
         if _differs_in_arguments(recipe, source):
             Terminal().note(
                 f"{name} was evaluated with the env_args {recipe.env_args}, and now plays with "
@@ -44,7 +45,7 @@ def check_policy(name: str, source: Source) -> Recipe | None:
 def rollout_for(
     name: str, source: Source, terminal: Terminal, *, like: Recipe | None = None, temperature: float | None = None
 ) -> Rollout:
-    """A model that is not a run takes its limits and chat settings from `like`, or else the defaults."""
+    """A model that is not a run takes its limits, grammar and chat settings from `like`, or else has no grammar."""
     if name in SCRIPTED:
         return Rollout(make_env=source.make_env, policy=ScriptedPolicy(name))
     if is_endpoint(name):
@@ -54,9 +55,9 @@ def rollout_for(
     if (run := _run(name)).exists():
         agent = Agent.from_run(run)
     else:
-        recipe = Recipe(model=name, env=source.name)
+        recipe = Recipe(model=name, env=source.name, grpo=GrpoSettings(grammar=False))
         if like is not None:
-            shared = ["grpo", "eval", "chat_template_kwargs", "tool_format"]
+            shared = ["warmup", "grpo", "eval", "chat_template_kwargs", "tool_format"]
             shared += ["chat_template"] if Path(like.model).resolve() == Path(name).resolve() else []
             recipe = recipe.model_copy(update={key: getattr(like, key) for key in shared})
         agent = Agent.load(recipe, trainable=False)

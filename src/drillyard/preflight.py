@@ -18,6 +18,7 @@ from drillyard.recipe import Recipe
 from drillyard.report.terminal import Terminal
 from drillyard.sources import Source
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
+from drillyard.training.settings import SELF
 
 # For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
 _SURVEY_SECONDS = 1.5
@@ -25,11 +26,15 @@ _SURVEY_SECONDS = 1.5
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """`source` gives the held-out tasks and warm-up's. Warm-up has a `teacher` or `demonstrations`."""
+    """`source` gives the held-out tasks and warm-up's. Warm-up has a `teacher` or `demonstrations`.
+
+    A teacher that is text names a model, which is yet to be loaded.
+    """
 
     source: Source
     phase_sources: Mapping[str, Source]
-    teacher: Policy | None = None
+    has_tools: bool = False
+    teacher: Policy | str | None = None
     demonstrations: Sequence[Demonstration] = ()
 
 
@@ -51,7 +56,9 @@ def check_inputs(recipe: Recipe) -> Inputs:
     terminal = Terminal()
     for check, finding in warnings.items():
         terminal.warn_once(check, finding.text())
-    return Inputs(source=source, phase_sources=phases, teacher=teacher, demonstrations=demonstrations)
+    return Inputs(
+        source=source, phase_sources=phases, has_tools=any(tools), teacher=teacher, demonstrations=demonstrations
+    )
 
 
 def _try(source: Source, seconds: float | None, warnings: dict[str, Finding]) -> Sequence[ToolSchema]:
@@ -70,13 +77,16 @@ def _refuse(finding: Finding, way_out: str = "") -> None:
         raise InputError(finding.text() + way_out)
 
 
-def _teacher(recipe: Recipe, source: Source) -> Policy:
+def _teacher(recipe: Recipe, source: Source) -> Policy | str:
     name = recipe.warmup.teacher
     if is_endpoint(name):
         return EndpointPolicy(server=Completions(name), max_turn_tokens=recipe.grpo.max_turn_tokens)
     if name not in SCRIPTED:
+        if name == SELF or "/" in name or Path(name).is_dir():
+            return name
         raise InputError(
-            f"warmup.teacher: no player {name!r}. {suggest(name, SCRIPTED)} An endpoint is http(s)://host/v1."
+            f"warmup.teacher: no player {name!r}. {suggest(name, [*SCRIPTED, SELF])} "
+            "A model is a folder or owner/name, and an endpoint is http(s)://host/v1."
         )
     teacher = ScriptedPolicy(name)
     teacher.check(source.probe)

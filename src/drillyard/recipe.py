@@ -17,12 +17,14 @@ from drillyard.adapters.rewards import TrainerState
 from drillyard.errors import InputError, suggest
 from drillyard.evaluation.settings import EvalSettings
 from drillyard.model.settings import ComputeSettings, LoraSettings
+from drillyard.policies.scripted import SCRIPTED
 from drillyard.runs.checkpoints import CheckpointSettings
+from drillyard.runs.folder import RunFolder
 from drillyard.samplers.vllm.settings import VllmSettings
 from drillyard.settings import Settings, explain
 from drillyard.sources import Source
 from drillyard.textfile import read_text
-from drillyard.training.settings import GrpoSettings, WarmupSettings
+from drillyard.training.settings import EXPLORATION, SELF, GrpoSettings, WarmupSettings
 
 # Keys that change how a run is computed or stored, not what it is. A resumed run may change them.
 _FREE_KEYS = (
@@ -38,6 +40,9 @@ _FREE_KEYS = (
     "report_to",
     "vllm.",
 )
+
+# The defaults of runs that were stored before `grpo.grammar` was a key.
+_FORMER_DEFAULTS = {"grpo": {"steps": 10, "grammar": False}}
 
 
 class Phase(GrpoSettings):
@@ -108,6 +113,13 @@ class Recipe(Settings):
         phases = self.phases or [Phase(name="grpo", **self.grpo.model_dump())]
         return [phase for phase in phases if phase.steps]
 
+    def uses_grammar(self, settings: GrpoSettings) -> bool:
+        return not self.warmup.steps if settings.grammar == "auto" else settings.grammar
+
+    def exploration(self, settings: GrpoSettings) -> float:
+        default = 0.0 if self.warmup.steps else EXPLORATION
+        return default if settings.exploration is None else settings.exploration
+
     def source(self, env_args: Mapping[str, Any] = {}) -> Source:
         """The environment, with a phase's `env_args` laid over the recipe's."""
         return Source(self.env, merge(self.env_args, env_args), self._trl())
@@ -143,12 +155,23 @@ def built_in_recipes() -> dict[str, Path]:
     return {path.stem: path for path in Path(str(files("drillyard") / "recipes")).glob("*.toml")}
 
 
-def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] = {}) -> Recipe:
-    """`source` is a built-in's name, a TOML file or its content. An override's key may be dotted, `grpo.steps`."""
+def stored_recipe(run: RunFolder, overrides: Mapping[str, Any] = {}) -> Recipe:
+    return load_recipe(run.recipe_file, overrides, run)
+
+
+def load_recipe(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] = {}, run: RunFolder | None = None
+) -> Recipe:
+    """`source` is a built-in's name, a TOML file or its content. An override's key may be dotted, `grpo.steps`.
+
+    Keys that neither gives have the defaults with which `run` began.
+    """
     if isinstance(source, Mapping):
         values, label = merge({}, source), "Recipe"
     else:
         values, label = _read(os.fspath(source)), f"Recipe {os.fspath(source)}"
+    if run and run.exists() and "grammar" not in _read(str(run.recipe_file)).get("grpo", {}):
+        values = merge(_FORMER_DEFAULTS, values)
     values = merge(values, overrides)
     _anchor_paths(values, Path.cwd())
     try:
@@ -230,7 +253,10 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         return f"{anchored(file)}:{attribute}" if file.endswith(".py") else name
 
     paths = [(values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")]
-    for table, key in (*paths, (values.get("warmup"), "data")):
+    warmup = values.get("warmup")
+    if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF):
+        paths.append((warmup, "teacher"))
+    for table, key in (*paths, (warmup, "data")):
         if isinstance(table, dict) and key in table:
             table[key] = anchored(table[key])
     values.update({key: anchored_code(values[key]) for key in ("env", "reward_funcs") if key in values})

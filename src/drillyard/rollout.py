@@ -69,7 +69,8 @@ class Rollout:
             turns.append(turn)  # Kept even if the environment now fails, to show what caused it.
             response = await _env(session.act(turn.reply))
             heard = response.messages
-            turns[-1] = replace(turn, results=heard, well_formed=response.well_formed)
+            reward = await _env(session.reward_so_far()) - sum(earlier.reward for earlier in turns)
+            turns[-1] = replace(turn, results=heard, well_formed=response.well_formed, reward=reward)
             if turn.cut:
                 return Outcome.OUT_OF_TOKENS
             if session.env.done:

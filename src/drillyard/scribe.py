@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from drillyard.episode import Episode
-from drillyard.evaluation.held_out import difference, result
+from drillyard.evaluation.held_out import by_difficulty, difference, result
 from drillyard.report.observer import Observer
 from drillyard.runs.checkpoints import CheckpointSettings, Position
 from drillyard.runs.folder import RunFolder
@@ -67,21 +67,30 @@ class Scribe:
         self.folder.log_interim(row)
         return row
 
-    def close_stage(self, plan: Plan, position: Position | None, held_out: Sequence[Episode], seconds: float) -> None:
-        """`seconds` is the time of the evaluation, if there was one."""
+    def close_stage(
+        self, plan: Plan, position: Position | None, held_out: Mapping[str, Sequence[Episode]], seconds: float
+    ) -> None:
+        """`held_out` has the episodes of each way of playing, the recipe's own under "". They took `seconds`."""
         seconds += position.seconds if position else 0.0
         entry: dict[str, Any] = {"name": plan.name, "kind": plan.kind, "steps": plan.steps, "seconds": seconds}
         entry |= {"reward": None, "solved": None, "gain": None, "checkpoint": position and position.name}
-        if held_out:
-            records = [record_of(episode) for episode in held_out]
-            self.folder.write_evaluation(plan.name, records)
-            entry |= figures(held_out) | result(records)
-            if self._stages:
-                entry["gain"] = difference(list(self.folder.episodes(self._stages[-1]["name"], "eval")), records)
+        for way, episodes in held_out.items():
+            if not way:
+                entry |= self._evaluation(plan.name, "eval", episodes)
+            elif any(episode.score for episode in episodes):
+                entry[way] = self._evaluation(plan.name, f"{way}.eval", episodes)
         self._stages.append(entry)
         self.folder.write_stages(self._stages)
         self.observer.finished(entry)
         self._tidy()
+
+    def _evaluation(self, stage: str, split: str, episodes: Sequence[Episode]) -> dict[str, Any]:
+        """Store the episodes, and compare them with the stage before, played in the same way."""
+        records = [record_of(episode) for episode in episodes]
+        self.folder.write_evaluation(stage, records, split)
+        before = list(self.folder.episodes(self._stages[-1]["name"], split)) if self._stages else []
+        summed = {"gain": difference(before, records), "by_difficulty": by_difficulty(records)}
+        return figures(episodes) | result(records) | summed
 
     def _tidy(self) -> None:
         """Drop old checkpoints and bring the copy up to date. A copy that fails does not stop the run."""

@@ -3,7 +3,6 @@
 Every process of a run goes through this loop. Only the main one has a scribe.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -12,9 +11,12 @@ from drillyard.agent import Agent
 from drillyard.episode import Episode
 from drillyard.errors import RunError
 from drillyard.evaluation.held_out import choose_plays
+from drillyard.policies.model import ModelPolicy
 from drillyard.preflight import Inputs
+from drillyard.report.wording import WAYS
 from drillyard.runs.checkpoints import Position
 from drillyard.runs.records import Record, figures, record_of
+from drillyard.samplers.base import Sampling
 from drillyard.scribe import Resumed, Scribe
 from drillyard.stages import Plan, plan_stages, shared_rollout
 from drillyard.training.interrupts import Interrupts
@@ -25,7 +27,7 @@ class TrainingRun:
     def __init__(self, agent: Agent, inputs: Inputs, scribe: Scribe | None) -> None:
         self._agent = agent
         self._recipe = agent.recipe
-        self._source = inputs.source
+        self._source, self._has_tools = inputs.source, inputs.has_tools
         self._trainer_states = [source.trainer_state for source in (inputs.source, *inputs.phase_sources.values())]
         self._plans = plan_stages(agent, inputs)
         self._scribe = scribe
@@ -41,9 +43,10 @@ class TrainingRun:
             for index, plan in list(enumerate(self._plans))[self._resumed.finished :]:
                 position = self._train(index, plan)
                 started = perf_counter()
-                episodes = self._play_held_out(plan.name) if self._recipe.eval.episodes else []
+                policies = self._held_out_policies(plan) if self._recipe.eval.episodes else {}
+                played = {way: self._play_held_out(policy, plan.name, way=way) for way, policy in policies.items()}
                 if scribe:
-                    scribe.close_stage(plan, position, episodes, perf_counter() - started)
+                    scribe.close_stage(plan, position, played, perf_counter() - started)
 
     def _train(self, index: int, plan: Plan) -> Position | None:
         if plan.begin is None:
@@ -125,20 +128,30 @@ class TrainingRun:
         """Evaluate in mid-stage, if it is due."""
         settings, scribe = self._recipe.eval, self._scribe
         if settings.episodes and settings.every and position.step and position.step % settings.every == 0:
-            episodes = self._play_held_out(position.stage, position.step)
+            episodes = self._play_held_out(self._agent.held_out_policy(), position.stage, position.step)
             with self._interrupts.held():
                 row = scribe.log_interim(position, episodes) if scribe else {}
                 self._save(stage, position)
             if scribe:
                 scribe.observer.looked_in(row)
 
-    def _play_held_out(self, stage: str, step: int | None = None) -> Sequence[Episode]:
+    def _held_out_policies(self, plan: Plan) -> dict[str, ModelPolicy]:
+        """The recipe's own way of playing, under no name, then those in which the model may be put to use."""
+        policy = self._agent.held_out_policy()
+        policies = {"": policy}
+        if policy.sampling.temperature:
+            policies["greedy"] = replace(policy, sampling=Sampling(temperature=0.0))
+        if policy.grammars and self._has_tools and plan.begin:
+            policies["no_grammar"] = replace(policy, grammars=None)
+        return policies
+
+    def _play_held_out(self, policy: ModelPolicy, stage: str, step: int | None = None, way: str = "") -> list[Episode]:
         agent, recipe = self._agent, self._recipe
         plays = choose_plays(self._source.tasks("eval"), recipe.eval.episodes, recipe.seed)
-        rollout = shared_rollout(agent, self._source, agent.held_out_policy(), recipe.grpo.max_turns)
+        rollout = shared_rollout(agent, self._source, policy, recipe.grpo.max_turns)
         if self._scribe:
             own = len(plays[:: agent.model.cluster.size])
-            self._scribe.observer.evaluating(stage, step, own, recipe.concurrency)
+            self._scribe.observer.evaluating(f"{stage}, {WAYS[way]}" if way else stage, step, own, recipe.concurrency)
         episodes = rollout.episodes(plays, self._scribe.observer.played if self._scribe else lambda _: None)
         agent.sampler.release()
         return episodes

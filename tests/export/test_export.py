@@ -13,7 +13,7 @@ from drillyard.export.folder import export_run
 from drillyard.model.passes import tree_logprobs
 from drillyard.rollout import Rollout
 from drillyard.runs.folder import RunFolder
-from drillyard.training.grpo import sample_of
+from drillyard.training.lessons import sample_of
 from tests.model.test_embeddings import damaged
 from tests.scripted import play
 from tests.tiny import save_tiny

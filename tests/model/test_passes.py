@@ -7,7 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from drillyard.model.flex import FlexPass
-from drillyard.model.passes import Sample, passes, plain_logprobs, split, tree_logprobs
+from drillyard.model.passes import passes, plain_logprobs, split, tree_logprobs
+from drillyard.model.sample import Sample
 from drillyard.model.tree import Span, TokenTree
 from tests.tiny import FAMILIES, load, relative, save_tiny, take_gradient, torch_threads
 

@@ -10,12 +10,13 @@ from drillyard.agent import Agent
 from drillyard.background import wait_for
 from drillyard.envs.ops.env import Ops
 from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import Sample, plain_logprobs, tree_logprobs
+from drillyard.model.passes import plain_logprobs, tree_logprobs
+from drillyard.model.sample import Sample
 from drillyard.recipe import load_recipe
 from drillyard.rollout import Rollout
 from drillyard.samplers.base import Request, Sampling
 from drillyard.samplers.local import LocalSampler
-from drillyard.training.grpo import sample_of
+from drillyard.training.lessons import sample_of
 from tests.tiny import FAMILIES, load, save_tiny
 
 STOPS = frozenset(range(20))
@@ -25,15 +26,16 @@ def converse(sampler, seeds, sampling=Sampling(), turns=3, length=8, stops=STOPS
     """For each seed, (sample, sampler's log-probs) of a conversation with a shared opening and one of two tasks."""
 
     async def one(seed):
-        tokens, targets, logprobs = list(range(30, 60)) + [70 + seed % 2] * 6, [], []
+        tokens, targets, logprobs, allowed = list(range(30, 60)) + [70 + seed % 2] * 6, [], [], []
         for turn in range(turns):
             request = Request(tokens=tokens, max_tokens=length, stop_ids=stops, seed=seed, sampling=sampling)
             completion = await sampler.sample(request)
             targets += range(len(tokens), len(tokens) + len(completion.tokens))
             logprobs += completion.logprobs
+            allowed += completion.allowed
             tokens += [*completion.tokens, *[100 + turn] * 4]
             await asyncio.sleep(Random(seed).random() / 200)
-        return Sample(tokens=tuple(tokens), targets=tuple(targets)), logprobs
+        return Sample(tokens=tuple(tokens), targets=tuple(targets), allowed=tuple(allowed)), logprobs
 
     async def together():
         return await asyncio.gather(*map(one, seeds))

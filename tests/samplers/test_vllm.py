@@ -22,7 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import drillyard
 from drillyard.agent import Agent
 from drillyard.background import wait_for
-from drillyard.model.passes import Sample, plain_logprobs
+from drillyard.model.passes import plain_logprobs
+from drillyard.model.sample import Sample
 from drillyard.recipe import load_recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.samplers.base import Request, Sampling

@@ -14,7 +14,8 @@ from drillyard.recipe import load_recipe
 from drillyard.rollout import Rollout
 from drillyard.runs.records import figures
 from drillyard.training import advantages
-from drillyard.training.grpo import Grpo, sample_of
+from drillyard.training.grpo import Grpo
+from drillyard.training.lessons import sample_of
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import GrpoSettings
 from drillyard.training.stage import Batch
@@ -75,7 +76,7 @@ def test_reward_does_not_rise_when_the_advantages_sign_is_flipped(tiny, monkeypa
     def flipped(groups, scale):
         return [[-value for value in group] for group in advantages.advantages(groups, scale)]
 
-    monkeypatch.setattr("drillyard.training.grpo.advantages", flipped)
+    monkeypatch.setattr("drillyard.training.lessons.advantages", flipped)
     rewards = rewards_while_training(tiny(), 8)
     assert not rose(rewards) and fmean(rewards[-5:]) < fmean(rewards[:3])
 

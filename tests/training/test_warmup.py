@@ -8,7 +8,7 @@ from drillyard.policies.scripted import ScriptedPolicy
 from drillyard.rollout import Rollout
 from drillyard.training.demonstrations import read_demonstrations
 from drillyard.training.draws import draw
-from drillyard.training.grpo import sample_of
+from drillyard.training.lessons import sample_of
 from drillyard.training.settings import WarmupSettings
 from drillyard.training.warmup import played_lessons, written_lessons
 from tests.chat.kit import load

@@ -66,7 +66,7 @@ class TrlEnv(Env):
     def reward(self) -> Any:
         if not self._rewards.functions:
             own = self._read("get_reward" if hasattr(type(self.inner), "get_reward") else "reward")
-            self.solved = bool(self._read("solved"))
+            self._judge()
             return own
         turns = self._turns or self._noted
         episode = {
@@ -78,7 +78,7 @@ class TrlEnv(Env):
         # TRL adds `get_reward`. It never reads `reward`, which the functions themselves usually return.
         if (own := verdict("get_reward", self._read("get_reward"))) is not None:
             parts[unused(type(self.inner).__name__, self._rewards.functions)] = own
-        self.solved = bool(self._read("solved"))
+        self._judge()
         if not parts:
             raise RunError("every reward function returned None")
         return parts
@@ -91,6 +91,10 @@ class TrlEnv(Env):
 
     def _review(self, turns: Sequence[Turn]) -> None:
         self._turns = turns
+
+    def _judge(self) -> None:
+        if (solved := self._read("solved")) is not None:
+            self.solved = bool(solved)
 
     def _run(self, tool: Tool, /, **arguments: Any) -> str:
         try:

@@ -37,6 +37,10 @@ class Dialogue:
         tokens = self._turns.after([normalize(message) for message in results])
         return tokens if stopped else [self._turns.end_id, *tokens]
 
+    def spelled(self, reply: Reply) -> str:
+        """The text that a model would write for `reply`, without the stop token."""
+        return self._turns.renderer.vocabulary.decode(self._turns.own(reply.message(), self._syntax.separator)[:-1])
+
     def demonstration(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
         """The tokens of an episode in which the model wrote the assistant's messages, and True on those it wrote.
 

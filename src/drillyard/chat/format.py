@@ -34,6 +34,7 @@ class ChatFormat:
     """
 
     stop_ids: frozenset[int]
+    end_id: int
     description: str
     template: str
 
@@ -65,7 +66,7 @@ class ChatFormat:
             why = f"{whose} {flaw}" if sources else "the model has no chat template"
             self.template, self._syntax, turns = self._choose([self._plain_template(why)], native=False)
             self.description = f"Using a plain User/Assistant template with compact tool calls, because {why}."
-        self.stop_ids = turns.stop_ids
+        self.stop_ids, self.end_id = turns.stop_ids, turns.end_id
         self._cached_turns = lru_cache(maxsize=16)(self._turns)
 
     def dialogue(self, tools: Sequence[ToolSchema], template_kwargs: Mapping[str, Any] | None = None) -> Dialogue:

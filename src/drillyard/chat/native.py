@@ -1,12 +1,11 @@
 """Readers for the call syntaxes that models were trained on. Their own templates do the writing."""
 
 import re
-from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 from drillyard.chat.syntax import LINE_START, Signatures, Syntax
-from drillyard.chat.values import from_json, from_literal
+from drillyard.chat.values import from_json, from_literal, kinds
 from drillyard.episode import ToolCall
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
@@ -66,21 +65,13 @@ def _read_xml(start: re.Match[str], tools: Signatures) -> tuple[ToolCall, int]:
 
 def _typed(text: str, schema: Any) -> Any:
     """XML has no quotes, so only the schema tells the text `[1]` from a list."""
-    kinds = _kinds(schema)
-    if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
+    types = kinds(schema)
+    if "string" in types and not ("null" in types and text in ("null", "None")):
         return text
     try:
         return from_literal(text)
     except ValueError:
         return text
-
-
-def _kinds(schema: Any) -> list[str]:
-    if not isinstance(schema, Mapping):
-        return []
-    kind = schema.get("type", [])
-    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    return [*([kind] if isinstance(kind, str) else kind), *(k for option in options for k in _kinds(option))]
 
 
 _PYTHON_TAG = "<|python_tag|>"

@@ -42,6 +42,10 @@ class Env:
         """Called once, however the episode ended. Return a number, named parts to add up, or None for no verdict."""
         raise NotImplementedError
 
+    def reward_so_far(self) -> Any:
+        """Define this if steps earn rewards: the part of `reward` earned up to now. Called after each turn."""
+        raise NotImplementedError
+
     def reply(self, text: str) -> Any:
         """Define this to take replies that call no tool. Return the user's answer, or None to end the episode."""
         raise NotImplementedError

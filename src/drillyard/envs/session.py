@@ -70,10 +70,16 @@ class Session:
     async def score(self) -> Score:
         """A missing or non-finite reward raises: it is never read as zero."""
         value = await self.call("reward", self.env.reward)
+        solved, judged = bool(self.env.solved), "solved" in vars(self.env) or defines(self.env, "solved")
         if isinstance(value, Mapping) and value:
             parts = {str(name): _finite(f"reward part {name!r}", part) for name, part in value.items()}
-            return Score(reward=math.fsum(parts.values()), parts=parts, solved=bool(self.env.solved))
-        return Score(reward=_finite("the reward", value), solved=bool(self.env.solved))
+            return Score(reward=math.fsum(parts.values()), parts=parts, solved=solved, judged=judged)
+        return Score(reward=_finite("the reward", value), solved=solved, judged=judged)
+
+    async def reward_so_far(self) -> float:
+        if not (defines(self.env, "reward_so_far") and callable(self.env.reward_so_far)):
+            return 0.0
+        return _finite("reward_so_far", await self.call("reward_so_far", self.env.reward_so_far))
 
     async def close(self) -> None:
         try:

@@ -33,6 +33,14 @@ def result(records: Sequence[Record]) -> dict[str, Any]:
     }
 
 
+def by_difficulty(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
+    """The result of each difficulty that has a score. Nothing where there is only one, or more than 20."""
+    levels = sorted({record["difficulty"] for record in records if record["reward"] is not None})
+    return {
+        level: result([r for r in records if r["difficulty"] == level]) for level in levels if 1 < len(levels) <= 20
+    }
+
+
 def difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any] | None:
     """Second minus first, over the tasks that both have a score for. None if there are none."""
 

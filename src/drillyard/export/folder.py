@@ -5,7 +5,7 @@ from pathlib import Path
 
 from drillyard.errors import InputError, RunError
 from drillyard.export.card import model_card
-from drillyard.recipe import load_recipe
+from drillyard.recipe import stored_recipe
 from drillyard.runs.files import new_folder, to_json
 from drillyard.runs.folder import RunFolder
 from drillyard.seeds import derive
@@ -16,7 +16,7 @@ _ORIGIN = "drillyard.json"
 def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, best: bool) -> None:
     """If `out` already holds this very export it is left as it is, so that a failed upload can be tried again."""
     checkpoint = run.checkpoint(best=best)
-    recipe = load_recipe(run.recipe_file)
+    recipe = stored_recipe(run)
     merge = merge or recipe.lora.rank == 0
     if dtype and not merge:
         raise InputError("--dtype is for merged weights. Add --merge; an adapter stays in float32.")

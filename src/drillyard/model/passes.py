@@ -1,7 +1,6 @@
 """Log-probs of chosen tokens: on the token tree, and by the plain padded pass that is its oracle and fallback."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -14,27 +13,16 @@ from drillyard.model.fused.frozen_head import frozen_logprobs
 from drillyard.model.fused.kernels import fastest_product
 from drillyard.model.fused.pages import Pages
 from drillyard.model.fused.trainer import fused_hidden
-from drillyard.model.head import pick_logprobs
+from drillyard.model.head import masked, pick_logprobs
 from drillyard.model.language_model import LanguageModel
+from drillyard.model.sample import Sample
 from drillyard.model.tree import Span, TokenTree, shared_length
 from drillyard.model.trunk import Trunk
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sample:
-    """`targets` are the ascending positions, from 1, of the tokens to score. There is at least one."""
-
-    tokens: tuple[int, ...]
-    targets: tuple[int, ...]
-
-    @property
-    def inputs(self) -> tuple[int, ...]:
-        """The tokens that some target depends on."""
-        return self.tokens[: self.targets[-1]]
+from drillyard.tokenset import TokenSet
 
 
 def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0) -> Iterator[dict[int, Tensor]]:
-    """Yield, a pass at a time, {index of a sample: log-probs of its targets}. Run `backward` before taking the next.
+    """Yield, a pass at a time, {index of a sample: log-probs of its queries}. Run `backward` before taking the next.
 
     A sample is never divided, so any loss that sums over samples has the same gradient however the passes fall. That
     gradient is whole only once the iterator is used up.
@@ -51,7 +39,7 @@ def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float =
             if on_tree
             else plain_logprobs(model, chosen, temperature)
         )
-        yield dict(zip(indices, logprobs.split([len(sample.targets) for sample in chosen]), strict=True))
+        yield dict(zip(indices, logprobs.split([len(sample.queries) for sample in chosen]), strict=True))
     if trunk:
         trunk.backward()
     model.catch_up()
@@ -89,27 +77,51 @@ def tree_logprobs(
     trunk: Trunk | None = None,
     pages: Pages | None = None,
 ) -> Tensor:
-    """Every sample's target log-probs, joined: [targets]. Each distinct token is computed once."""
+    """Every sample's log-probs, joined: [queries]. Each distinct token is computed once."""
     tree, spans, paths = TokenTree(), [], [list[int]() for _ in samples]
     first = tree.extend([], samples[0].tokens[: trunk.length]) if trunk else 0
     for sample, path in sorted(zip(samples, paths, strict=True), key=lambda pair: pair[0].inputs):
         if count := tree.extend(path, sample.inputs):
             spans.append(Span(path=np.array(path), count=count))
-    before = [path[target - 1] for sample, path in zip(samples, paths, strict=True) for target in sample.targets]
-    wanted, rows = (torch.tensor(before, device=model.device) - first).unique(return_inverse=True)
-    tokens, pages = _target_tokens(model, samples), pages or Pages()
-    hidden = _hidden(model, tree, spans, trunk, wanted, pages)
-    if model.trains_fused():
-        return frozen_logprobs(
-            hidden / (temperature or 1.0),
-            model.head.linear.weight,
-            rows,
-            tokens,
-            pages,
-            fastest_product(model.kernels()),
-        )
+    queries = [
+        (path[target - 1] - first, allowed, sample.tokens[target])
+        for sample, path in zip(samples, paths, strict=True)
+        for target, allowed in sample.queries
+    ]
+    wanted = {node: place for place, node in enumerate(sorted({node for node, _, _ in queries}))}
+    pages = pages or Pages()
+    hidden = _hidden(model, tree, spans, trunk, torch.tensor(list(wanted), device=model.device), pages)
+    kinds: dict[bool, list[int]] = {}
+    for number, (_, allowed, _) in enumerate(queries):
+        kinds.setdefault(bool(allowed and allowed.few), []).append(number)
+    parts = [
+        _score(model, hidden, [(wanted[queries[n][0]], *queries[n][1:]) for n in numbers], temperature, pages, few=few)
+        for few, numbers in kinds.items()
+    ]
+    order = torch.tensor([number for numbers in kinds.values() for number in numbers], device=model.device)
+    return torch.cat(parts).index_select(0, order.argsort())
+
+
+def _score(
+    model: LanguageModel,
+    hidden: Tensor,
+    queries: Sequence[tuple[int, TokenSet | None, int]],
+    temperature: float,
+    pages: Pages,
+    *,
+    few: bool,
+) -> Tensor:
+    """The log-prob of each (row of `hidden`, allowed set, token). A row is normalised once for each of its sets."""
+    distinct: dict[tuple[int, TokenSet | None], int] = {}
+    places = [distinct.setdefault((row, allowed), len(distinct)) for row, allowed, _ in queries]
+    rows, tokens = torch.tensor([places, [token for _, _, token in queries]], device=model.device)
+    states = hidden.index_select(0, torch.tensor([row for row, _ in distinct], device=model.device))
+    sets = [allowed for _, allowed in distinct]
+    if model.trains_fused() and not few:
+        weight, product = model.head.linear.weight, fastest_product(model.kernels())
+        return frozen_logprobs(states / (temperature or 1.0), weight, rows, tokens, pages, product, sets)
     with model.autocast():
-        return model.head.logprobs(hidden, rows, tokens, temperature, model.budget.head_chunk)
+        return model.head.logprobs(states, rows, tokens, temperature, model.budget.head_chunk, sets)
 
 
 def _grow_trunk(model: LanguageModel, samples: Sequence[Sample], pages: Pages) -> Trunk | None:
@@ -145,10 +157,8 @@ def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature:
     model.prepare(tree=False, training=torch.is_grad_enabled())
     with model.autocast():
         logits = model.module(input_ids=tokens, attention_mask=real.long().to(model.device), use_cache=False).logits
-    places = [row * length + target - 1 for row, sample in enumerate(samples) for target in sample.targets]
-    rows = torch.arange(len(places), device=model.device)
-    return pick_logprobs(logits.flatten(0, 1)[places].float(), rows, _target_tokens(model, samples), temperature)
-
-
-def _target_tokens(model: LanguageModel, samples: Sequence[Sample]) -> Tensor:
-    return torch.tensor([sample.tokens[target] for sample in samples for target in sample.targets], device=model.device)
+    queries = [(row, target, allowed) for row, sample in enumerate(samples) for target, allowed in sample.queries]
+    places = torch.tensor([row * length + target - 1 for row, target, _ in queries], device=model.device)
+    chosen = masked(logits.flatten(0, 1).index_select(0, places).float(), [allowed for _, _, allowed in queries])
+    wanted = torch.tensor([samples[row].tokens[target] for row, target, _ in queries], device=model.device)
+    return pick_logprobs(chosen, torch.arange(len(places), device=model.device), wanted, temperature)

@@ -11,7 +11,8 @@ from torch import Tensor
 from drillyard.errors import describe
 from drillyard.model.fused.decoder import is_llama_like
 from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import Sample, plain_logprobs, tree_logprobs
+from drillyard.model.passes import plain_logprobs, tree_logprobs
+from drillyard.model.sample import Sample
 from drillyard.model.tree import Span
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}

@@ -2,23 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from random import Random
 
 from drillyard.chat.format import ChatFormat
+from drillyard.envs.base import defines
 from drillyard.envs.session import Session
 from drillyard.episode import Message, Outcome, Turn
+from drillyard.grammar.exploration import Explorer
+from drillyard.grammar.frame import Frame, measure
+from drillyard.grammar.grammars import Grammars
 from drillyard.policies.base import Stop
-from drillyard.samplers.base import Request, Sampler, Sampling
+from drillyard.samplers.base import Constraint, Request, Sampler, Sampling
+from drillyard.seeds import derive
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelPolicy:
-    """`max_episode_tokens` counts everything: the prompt, the replies and the results."""
+    """`max_episode_tokens` counts everything: the prompt, the replies and the results.
+
+    With `grammars`, calls are held to the tools' schemas, and `exploration` is the share of episodes that explore.
+    Those put off calling the `final_tools`.
+    """
 
     chat: ChatFormat
     sampler: Sampler
     sampling: Sampling
     max_turn_tokens: int
     max_episode_tokens: int
+    grammars: Grammars | None = None
+    exploration: float = 0.0
+    final_tools: frozenset[str] = frozenset()
 
     def join(self, session: Session, seed: int) -> "ModelPlayer":
         return ModelPlayer(self, session, seed)
@@ -33,6 +47,10 @@ class ModelPlayer:
         self._dialogue = policy.chat.dialogue(session.schemas(), session.task.data.get("chat_template_kwargs"))
         self._tokens: list[int] = []
         self._last: Turn | None = None
+        self._replies = defines(session.env, "reply")
+        self._calls = policy.grammars.calls(session.schemas()) if policy.grammars else {}
+        explores = Random(derive(seed, "explores")).random() < policy.exploration
+        self._explorer = Explorer(self._calls, policy.final_tools, derive(seed, "explorer")) if explores else None
 
     async def act(self, messages: Sequence[Message]) -> Turn:
         policy, last = self._policy, self._last
@@ -54,6 +72,7 @@ class ModelPlayer:
                 stop_ids=policy.chat.stop_ids,
                 seed=self._seed,
                 sampling=policy.sampling,
+                constraint=self._constraint(messages),
             )
         )
         self._tokens += completion.tokens
@@ -67,5 +86,19 @@ class ModelPlayer:
             sampler_logprobs=completion.logprobs,
             policy_version=completion.policy_version,
             exact=completion.exact,
+            allowed=completion.allowed,
+            grammar=completion.grammar,
         )
         return self._last
+
+    def _constraint(self, heard: Sequence[Message]) -> Constraint | None:
+        grammars, calls, replies = self._policy.grammars, self._calls, self._replies
+        if not (grammars and calls):
+            return None
+        if self._explorer:
+            calls, replies = self._explorer.narrow(self._last.reply if self._last else None, heard, replies=replies)
+        return grammars.matcher(self._frame, calls, replies=replies)
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return measure(self._dialogue)

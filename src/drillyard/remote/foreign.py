@@ -111,6 +111,9 @@ class OpenEnv(LinkedEnv):
             )
         return math.fsum(self._rewards) if self._options.reward == "sum" else self._rewards[-1]
 
+    async def reward_so_far(self) -> float:
+        return math.fsum(self._rewards) if self._options.reward == "sum" else 0.0
+
     async def _act(self, /, **action: Any) -> str:
         return self._narrator.tell(await self._step(action)) or "No change."
 
@@ -143,9 +146,9 @@ class OpenEnv(LinkedEnv):
                 raise RunError(f"a step's reward is {reward!r:.60}, not a finite number")
             self._rewards.append(float(reward))
         self.done, self._last_step_paid = bool(answer.get("done")), reward is not None
-        self.solved = any(
-            isinstance(part, dict) and part.get("solved") is True for part in (seen, seen.get("metadata"))
-        )
+        said = [part["solved"] for part in (seen, seen.get("metadata")) if isinstance(part, dict) and "solved" in part]
+        if said or self.solved:
+            self.solved = any(solved is True for solved in said)
         return seen
 
     def _complaint(self, refusal: Refusal, action: Mapping[str, Any]) -> str | None:

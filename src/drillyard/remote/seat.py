@@ -120,6 +120,8 @@ class Seat:
     async def _observe(self, session: Session, seen: dict[str, Any], over: bool) -> dict[str, Any]:
         for name, read in self._catalogue.shape.fields.items():
             seen[name] = read(session.env, self._opening, self._results)
+        if earned := await session.reward_so_far():
+            seen["reward_so_far"] = earned
         if not over:
             return {"observation": seen, "reward": None, "done": False}
         try:

@@ -77,6 +77,9 @@ class ServedEnv(LinkedEnv):
         self.solved = seen["solved"]
         return seen["reward_parts"] or self._last["reward"]
 
+    async def reward_so_far(self) -> float:
+        return self._last["observation"].get("reward_so_far", 0.0)
+
     def random(self, rng: Random) -> Script:
         """The served environment's own random player, with our generator."""
         action: dict[str, Any] = {"type": "random", "rng": rng.getstate()[1]}

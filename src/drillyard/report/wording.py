@@ -8,6 +8,8 @@ from typing import Any
 Interval = Mapping[str, Any]
 
 ENDINGS = ("solved", "not solved", "out of turns", "out of tokens", "excluded")
+# The other ways in which a stage is evaluated, by their keys in the summary.
+WAYS = {"greedy": "greedy", "no_grammar": "without the grammar"}
 
 
 def reward_text(interval: Interval | None, sign: str = "") -> str:
@@ -54,10 +56,29 @@ def stage_line(stage: Mapping[str, Any]) -> str:
     return f"{stage['name']}: {result_text(stage) if stage['reward'] else 'done, not evaluated'}"
 
 
+def stage_lines(stage: Mapping[str, Any]) -> list[str]:
+    """`stage_line`, then the figures for each difficulty and for each other way of playing."""
+    parts = [
+        *stage.get("by_difficulty", {}).items(),
+        *((name, stage[way]) for way, name in WAYS.items() if way in stage),
+    ]
+    details = (f"  {name}: reward {reward_text(p['reward'])}, solved {rate_text(p['solved'])}" for name, p in parts)
+    return [stage_line(stage), *details]
+
+
 def verdicts(stages: Sequence[Mapping[str, Any]]) -> list[str]:
     """Each stage against the one before."""
     pairs = pairwise(stages)
-    return [f"{new['name']} against {old['name']}: {gain_text(new['gain'])}" for old, new in pairs if new["reward"]]
+    return [f"{new['name']} against {old['name']}: {verdict(new)}" for old, new in pairs if new["reward"]]
+
+
+def verdict(stage: Mapping[str, Any]) -> str:
+    sampled, greedy = stage["gain"], stage.get("greedy", {}).get("gain")
+    if not (sampled and greedy):
+        return gain_text(sampled)
+    only_sampled = change(sampled["reward"]) == "better" != change(greedy["reward"])
+    caveat = " The gain is shown only under sampling." if only_sampled else ""
+    return f"{gain_text(sampled)}. Greedy: {gain_text(greedy)}.{caveat}"
 
 
 def step_line(metrics: Mapping[str, Any]) -> str:

@@ -141,8 +141,8 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return list(_read(self._metrics_file))
 
-    def write_evaluation(self, stage: str, episodes: Iterable[Record]) -> None:
-        replace_file(self.episodes_file(stage, "eval"), to_jsonl(episodes))
+    def write_evaluation(self, stage: str, episodes: Iterable[Record], split: str = "eval") -> None:
+        replace_file(self.episodes_file(stage, split), to_jsonl(episodes))
 
     def episodes(self, stage: str, split: str) -> Iterator[Record]:
         return _read(self.episodes_file(stage, split))

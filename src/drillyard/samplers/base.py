@@ -4,6 +4,8 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
+from drillyard.tokenset import TokenSet
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -12,6 +14,20 @@ class Sampling:
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1.0)
+
+
+class Constraint(Protocol):
+    """What one turn may consist of."""
+
+    def allowed(self, guesses: Sequence[int] = ()) -> list[TokenSet]:
+        """The tokens that may come next, then those that may follow each of `guesses`, as far as these are allowed."""
+
+    def take(self, token: int, room: int) -> int:
+        """Move past an allowed token. If the turn could then not end within `room`, take and return another."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +39,14 @@ class Request:
     stop_ids: Set[int]
     seed: int
     sampling: Sampling
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """`tokens` include the stop token. `logprobs` are at the temperature, over the whole vocabulary.
+    """`tokens` include the stop token. `logprobs` are at the temperature, over the tokens that were `allowed`.
 
+    Those are what the `grammar` let through, less what `top_k` and `top_p` cut. None, or no entry, stands for all.
     Without `exact`, another implementation of the model gave them: they may differ from the trainer's, or be NaN.
     """
 
@@ -36,6 +54,8 @@ class Completion:
     logprobs: tuple[float, ...]
     policy_version: int
     exact: bool = True
+    allowed: tuple[TokenSet | None, ...] = ()
+    grammar: tuple[TokenSet, ...] = ()
 
 
 class Sampler(Protocol):

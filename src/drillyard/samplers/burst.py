@@ -19,7 +19,7 @@ from drillyard.model.memory import is_out_of_memory
 from drillyard.model.store import NodeStore
 from drillyard.model.tree import TokenTree
 from drillyard.samplers.base import Sampling
-from drillyard.samplers.choose import exponentials, pick, require_finite
+from drillyard.samplers.choose import exponentials, kept_sets, pick, require_finite
 from drillyard.samplers.row import Row
 
 # A row that ends early wastes the rest of its burst, and an episode that is ready waits for the next.
@@ -45,17 +45,19 @@ class Bursts:
         starts = np.array([len(row.tokens) for row in padded])
         seeds, positions = [row.request.seed for row in padded] * count, (starts + np.arange(count)[:, None]).ravel()
         clocks = exponentials(seeds, positions.tolist(), step.vocabulary).to(self._model.device).view(count, width, -1)
-        drawn = []
+        drawn, kept = [], []
         for clock in clocks:
             step.clocks.copy_(clock)
             drawn.append(self._take(step).clone())
+            kept.append(step.kept[: len(rows)].clone())
         tokens, logprobs = torch.stack(drawn, -1).cpu()  # The one wait.
+        sets = [kept_sets(bits) for bits in kept] if step.kept.numel() else None
         moved = []
         for number, row in enumerate(rows):
             for place in range(count):
                 if not row.finished:
                     require_finite(logprob := logprobs[number, place].item())
-                    row.append(int(tokens[number, place]), logprob)
+                    row.append(int(tokens[number, place]), logprob, sets[place][number] if sets else None)
                     if row.finished:
                         break
                     if tree.extend(row.path, row.tokens[-1:]):
@@ -102,6 +104,8 @@ class Step:
         self.vocabulary = head(like[:1]).shape[1]
         self.clocks = exponentials([0] * width, [0] * width, self.vocabulary).to(like.device)
         self.drawn = like.new_zeros((2, width), dtype=torch.float32)  # Exact for any vocabulary below 16 million.
+        bits = pick(head(self._hidden), self._rows, self.clocks, sampling)[2] if sampling.truncates else None
+        self.kept = like.new_zeros((width, 0)) if bits is None else bits
         self.taken = 0
         self.replay: Callable[[], None] | None = None
 
@@ -116,7 +120,9 @@ class Step:
         self._slots.copy_(self._rows + first)
 
     def compute(self) -> None:
-        tokens, logprobs = pick(self._head(self._hidden), self._rows, self.clocks, self._sampling)
+        tokens, logprobs, kept = pick(self._head(self._hidden), self._rows, self.clocks, self._sampling)
+        if kept is not None:
+            self.kept.copy_(kept)
         self.drawn.copy_(torch.stack([tokens.float(), logprobs]))
         self._key_positions.scatter_(1, self._slots[:, None], self._positions[:, None])
         self._masks.clear()

@@ -9,41 +9,60 @@ from torch import Tensor
 from torch.nn import functional
 
 from drillyard.errors import RunError
+from drillyard.model.head import masked
 from drillyard.samplers.base import Sampling
+from drillyard.tokenset import TokenSet
 
 _WIDTH = 256
 
 
 def choose(
-    logits: Tensor, rows: Sequence[int], seeds: Sequence[int], positions: Sequence[int], sampling: Sampling
-) -> tuple[list[int], list[float]]:
-    """A token and its log-prob for each draw `i`, from row `rows[i]` of logits [rows, vocabulary]."""
+    logits: Tensor,
+    rows: Sequence[int],
+    seeds: Sequence[int],
+    positions: Sequence[int],
+    sampling: Sampling,
+    allowed: Sequence[TokenSet | None] = (),
+) -> tuple[list[int], list[float], list[TokenSet | None]]:
+    """For each draw `i`, from row `rows[i]` of logits [rows, vocabulary]: a token, its log-prob and its set.
+
+    `allowed` has a set for each row of `logits`, or is empty.
+    """
     clocks = exponentials(seeds, positions, logits.shape[-1]).to(logits.device)
-    tokens, logprobs = pick(logits, torch.tensor(rows, device=logits.device), clocks, sampling)
+    tokens, logprobs, kept = pick(masked(logits, allowed), torch.tensor(rows, device=logits.device), clocks, sampling)
     require_finite(logprobs.sum().item())
-    return tokens.tolist(), logprobs.tolist()
+    sets = kept_sets(kept) if kept is not None else allowed or [None] * len(logits)
+    return tokens.tolist(), logprobs.tolist(), [sets[row] for row in rows]
 
 
-def pick(logits: Tensor, rows: Tensor, clocks: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """`choose` on the device, with its `exponentials` given.
+def kept_sets(kept: Tensor) -> list[TokenSet]:
+    return [TokenSet.from_bits(bits.tobytes()) for bits in kept.cpu().numpy()]
+
+
+def pick(logits: Tensor, rows: Tensor, clocks: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`choose` on the device, with its `exponentials` given. Last come the bits of what truncation kept of each row.
 
     A draw is two exponential races: among slices of the vocabulary, then within the winner. That needs few random
     numbers and, unlike a running sum, almost never turns on the rounding that differs from one batch to another.
     """
     if sampling.temperature not in (0.0, 1.0):
         logits = logits / sampling.temperature
-    probabilities = logits.softmax(-1)
+    probabilities, bits = logits.softmax(-1), None
     if sampling.temperature == 0.0:
         tokens = logits.argmax(-1)[rows]
     else:
-        kept = _truncate(probabilities, sampling)
-        if padding := -kept.shape[-1] % _WIDTH:
-            kept = functional.pad(kept, (0, padding))
-        slices = kept.unflatten(-1, (-1, _WIDTH))
+        if sampling.truncates:
+            probabilities = _truncate(probabilities, sampling)
+        if padding := -probabilities.shape[-1] % _WIDTH:
+            probabilities = functional.pad(probabilities, (0, padding))
+        if sampling.truncates:
+            places = torch.arange(8, dtype=torch.uint8, device=logits.device)
+            bits = ((probabilities > 0).unflatten(-1, (-1, 8)).byte() << places).sum(-1, dtype=torch.uint8)
+        slices = probabilities.unflatten(-1, (-1, _WIDTH))
         winner = (slices.sum(-1)[rows] / clocks[:, _WIDTH:]).argmax(-1)
         tokens = winner * _WIDTH + (slices[rows, winner] / clocks[:, :_WIDTH]).argmax(-1)
     tokens = tokens.clamp(max=logits.shape[-1] - 1)
-    return tokens, probabilities[rows, tokens].log()
+    return tokens, probabilities[rows, tokens].log(), bits
 
 
 def require_finite(logprob: float) -> None:
@@ -52,13 +71,11 @@ def require_finite(logprob: float) -> None:
 
 
 def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """Zero all but the top k, then all but the fewest of those that hold `top_p` of their mass."""
-    if not sampling.top_k and sampling.top_p >= 1.0:
-        return probabilities
+    """Zero all but the top k, then all but the fewest of those that hold `top_p` of their mass, and rescale."""
     best, tokens = probabilities.topk(min(sampling.top_k or probabilities.shape[-1], probabilities.shape[-1]))
     if sampling.top_p < 1.0:
         best = best * (best.cumsum(-1) - best < sampling.top_p * best.sum(-1, keepdim=True))
-    return torch.zeros_like(probabilities).scatter_(-1, tokens, best)
+    return torch.zeros_like(probabilities).scatter_(-1, tokens, best / best.sum(-1, keepdim=True))
 
 
 def exponentials(seeds: Sequence[int], positions: Sequence[int], vocabulary: int) -> Tensor:

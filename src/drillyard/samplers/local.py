@@ -32,6 +32,17 @@ class LocalSampler:
 
     async def sample(self, request: Request) -> Completion:
         row = Row(request)
+        if not row.finished:  # A grammar may force the whole turn.
+            await self._finish(row)
+        return Completion(
+            tokens=tuple(row.tokens[len(request.tokens) :]),
+            logprobs=tuple(row.logprobs),
+            policy_version=self._model.version,
+            allowed=tuple(row.allowed),
+            grammar=tuple(row.grammar),
+        )
+
+    async def _finish(self, row: Row) -> None:
         self._waiting[row] = asyncio.get_running_loop().create_future()
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -39,8 +50,6 @@ class LocalSampler:
             await self._waiting[row]
         finally:
             del self._waiting[row]
-        tokens = tuple(row.tokens[len(request.tokens) :])
-        return Completion(tokens=tokens, logprobs=tuple(row.logprobs), policy_version=self._version)
 
     def release(self) -> None:
         # On the model's thread, so that it also waits for work that a cancelled episode left running.

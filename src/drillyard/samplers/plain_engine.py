@@ -29,10 +29,11 @@ class PlainEngine:
             forced = torch.full_like(logits, -torch.inf)
             if live:
                 seeds, positions = [rows[i].request.seed for i in live], [len(rows[i].tokens) for i in live]
-                chosen = choose(logits.float(), live, seeds, positions, rows[0].request.sampling)
-                for index, token, logprob in zip(live, *chosen, strict=True):
-                    rows[index].append(token, logprob)
-                    forced[index, token] = 0.0
+                allowed = [None if row.finished else row.ahead()[0] for row in rows]
+                chosen = choose(logits.float(), live, seeds, positions, rows[0].request.sampling, allowed)
+                for index, token, logprob, among in zip(live, *chosen, strict=True):
+                    rows[index].append(token, logprob, among)
+                    forced[index, rows[index].tokens[-1]] = 0.0
             return forced
 
         def finished(*_: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ class PlainEngine:
                     input_ids=tokens,
                     attention_mask=real.long().to(model.device),
                     generation_config=GenerationConfig(
-                        max_new_tokens=max(row.request.max_tokens for row in rows), do_sample=False, pad_token_id=0
+                        max_new_tokens=max(row.room for row in rows), do_sample=False, pad_token_id=0
                     ),
                     logits_processor=[pick],
                     stopping_criteria=[finished],

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from drillyard.model.head import union
 from drillyard.model.language_model import LanguageModel
 from drillyard.model.store import NodeStore
 from drillyard.model.tree import Span, TokenTree
@@ -11,6 +14,7 @@ from drillyard.samplers.burst import Bursts
 from drillyard.samplers.choose import choose
 from drillyard.samplers.drafts import Drafter, Guess
 from drillyard.samplers.row import Row
+from drillyard.tokenset import TokenSet
 
 # On a CPU, reading the weights for a pass takes about as long as computing this many tokens.
 _PASS_COST = 14
@@ -20,7 +24,7 @@ class TreeEngine:
     """Holds keys, values and the final hidden state of each node, for one version of the weights.
 
     With a `drafter`, a pass also computes the tokens that probably come next. With `bursts`, several tokens are
-    drawn without waiting for the device.
+    drawn without waiting for the device, unless a grammar has to see each.
     """
 
     def __init__(self, model: LanguageModel, *, drafter: Drafter | None, bursts: bool) -> None:
@@ -35,7 +39,7 @@ class TreeEngine:
         self._model.prepare(tree=True, training=False)
         with self._model.inference():
             chains = self._compute(self._admit(rows))
-            if self._bursts:
+            if self._bursts and not any(row.request.constraint for row in chains):
                 self._bursts.run(self._tree, list(chains))
             else:
                 self._draw(chains)
@@ -82,6 +86,7 @@ class TreeEngine:
             if self._drafter:
                 self._drafter.learn(row.tokens, max(len(row.tokens) - count, known + bool(row.logprobs)))
                 chains[row] = row.possible(self._drafter.guess(row.tokens, least_chance))
+                del chains[row][len(row.ahead(chains[row][:-1])) :]
                 count += tree.extend(row.path, [guess.token for guess in chains[row][:-1]])
             if count:
                 spans.append(Span(path=np.array(row.path), count=count))
@@ -96,19 +101,42 @@ class TreeEngine:
     def _draw(self, chains: dict[Row, list[Guess]]) -> None:
         """Draw after each row's last token and each of its drafts, and keep up to the first draw not drafted."""
         draws = [(row, length) for row in chains for length in range(len(row.tokens), len(row.path) + 1)]
-        nodes, index = np.unique([row.path[length - 1] for row, length in draws], return_inverse=True)
-        logits = self._head(self._store["hidden"][nodes.tolist()])
+        sets = [allowed for row, chain in chains.items() for allowed in row.ahead(chain[:-1])]
+        choices: dict[tuple[int, TokenSet | None], int] = {}
+        index = [
+            choices.setdefault((row.path[length - 1], allowed), len(choices))
+            for (row, length), allowed in zip(draws, sets, strict=True)
+        ]
+        distinct = [allowed for _, allowed in choices]
+        logits = self._logits(self._store["hidden"][[node for node, _ in choices]], distinct)
         seeds, positions = [row.request.seed for row, _ in draws], [length for _, length in draws]
-        drawn = choose(logits, index.tolist(), seeds, positions, draws[0][0].request.sampling)
+        drawn = choose(logits, index, seeds, positions, draws[0][0].request.sampling, distinct)
         guesses, seen = {row: iter(chain) for row, chain in chains.items()}, set()
-        for (row, length), token, logprob in zip(draws, *drawn, strict=True):
+        for (row, length), wanted, token, logprob, among in zip(draws, sets, *drawn, strict=True):
             if length > len(row.path):
                 continue
-            row.append(token, logprob)
-            guess = next(guesses[row], None)
+            if wanted and row.ahead()[0] != wanted:  # The call has begun to close since this was drawn.
+                del row.path[length:]
+                continue
+            row.append(token, logprob, among)
+            token, guess = row.tokens[-1], next(guesses[row], None)
             if self._drafter and guess and (row.path[length - 1], token) not in seen:
                 seen.add((row.path[length - 1], token))
                 self._drafter.score(guess, token)
                 self._drafter.learn(row.tokens, length)
             if guess is None or guess.token != token:
                 del row.path[length:]
+        for row in chains:
+            row.skip_forced()
+
+    def _logits(self, hidden: Tensor, allowed: Sequence[TokenSet | None]) -> Tensor:
+        """Where few tokens are allowed, only their logits are computed, and the rest are 0."""
+        few = {place: among for place, among in enumerate(allowed) if among and among.few}
+        if not few:
+            return self._head(hidden)
+        logits = hidden.new_zeros((len(hidden), self._model.head.vocabulary), dtype=torch.float32)
+        if wide := [place for place in range(len(allowed)) if place not in few]:
+            logits[wide] = self._head(hidden[wide])
+        columns, places = union(few.values(), hidden.device), torch.tensor(list(few), device=hidden.device)
+        logits[places[:, None], columns] = self._model.head(hidden[places], columns)
+        return logits

@@ -1,8 +1,11 @@
-"""How much better each episode did than the others on its task."""
+"""How much better each episode, or each turn, did than the others on its task."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Literal
+
+from drillyard.episode import Episode, text_of
 
 
 def advantages(
@@ -20,6 +23,29 @@ def advantages(
         mean = fmean(rewards)
         divisor = 1.0 if scale == "none" else (stdev(rewards) if scale == "group" else batch_spread) + 1e-4
         result.append([None if reward is None else (reward - mean) / divisor for reward in group])
+    return result
+
+
+def turn_advantages(
+    episodes: Sequence[Episode], whole: Sequence[float], scale: Literal["group", "batch", "none"]
+) -> list[list[float]]:
+    """For one group's scored episodes, given the advantage of each as a `whole`: that of each of their turns.
+
+    Turns that answer the same observation are compared by the reward that was still to come, as in GiGPO. A turn's
+    advantage is the mean of that and its episode's, or its episode's alone if no other turn had its observation.
+    """
+    peers: dict[tuple[str, ...], list[tuple[int, int, float]]] = defaultdict(list)
+    for member, episode in enumerate(episodes):
+        heard, to_come = episode.opening, episode.score.reward if episode.score else 0.0
+        for place, turn in enumerate(episode.turns):
+            peers[tuple(map(text_of, heard))].append((member, place, to_come))
+            heard, to_come = turn.results, to_come - turn.reward
+    compared = [turns for turns in peers.values() if len({member for member, _, _ in turns}) > 1]
+    result = [[advantage] * len(episode.turns) for episode, advantage in zip(episodes, whole, strict=True)]
+    returns = [[round(to_come, 9) for _, _, to_come in turns] for turns in compared]
+    for turns, values in zip(compared, advantages(returns, scale), strict=True):
+        for (member, place, _), value in zip(turns, values, strict=True):
+            result[member][place] = (whole[member] + (value or 0.0)) / 2
     return result
 
 

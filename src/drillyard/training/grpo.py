@@ -5,36 +5,33 @@ term is off by default. The first update on a batch is on-policy, so it needs no
 a KL term an episode with no advantage needs no pass at all.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from drillyard.episode import Episode, Group, Outcome, Task
+from drillyard.episode import Episode, Group, Task
+from drillyard.grammar.exploration import Endings
 from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import Sample, passes
+from drillyard.model.passes import passes
+from drillyard.model.sample import Sample
+from drillyard.policies.model import ModelPolicy
 from drillyard.rollout import Rollout
 from drillyard.seeds import derive
-from drillyard.training.advantages import advantages, is_flat
+from drillyard.training.advantages import is_flat
 from drillyard.training.agreement import agreement
 from drillyard.training.curriculum import SuccessRates
 from drillyard.training.draws import draw
-from drillyard.training.losses import episode_weights, token_losses
+from drillyard.training.lessons import lessons_by_group
+from drillyard.training.losses import format_losses, token_losses
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import GrpoSettings
 from drillyard.training.stage import Batch, FailureWatch
 
-
-@dataclass(frozen=True, kw_only=True)
-class _Lesson:
-    """`weight` is what each of the episode's tokens counts for in the step's loss."""
-
-    episode: Episode
-    advantage: float
-    weight: float
+# The part of a phase over which exploration falls to nothing. The rest trains the policy as it will be used.
+_EXPLORING = 0.75
 
 
 class Grpo:
@@ -46,20 +43,28 @@ class Grpo:
         self._tasks = tasks
         self._settings = settings
         self._seed = seed
-        self._optimizer = Optimizer(model, settings, default_rate=5e-5 if model.adapter else 2e-6)
+        self._optimizer = Optimizer(model, settings, _default_rate(model, settings))
         self._reference = model.snapshot() if settings.beta else None
         self._watch = FailureWatch(settings.steps)
         self._drawn = 0
         self._success = SuccessRates()
+        self._endings = Endings()
 
     def gather(self, step: int) -> Batch:
         settings, groups = self._settings, list[Group]()
+        rollout, metrics = self._rollout, {}
+        if settings.exploration and isinstance(rollout.policy, ModelPolicy):
+            metrics["exploration"] = settings.exploration * max(0.0, 1 - (step - 1) / (_EXPLORING * settings.steps))
+            policy = replace(
+                rollout.policy, exploration=metrics["exploration"], final_tools=self._endings.final_tools()
+            )
+            rollout = replace(rollout, policy=policy)
         for attempt in range(1 + settings.max_redraws):
             if wanted := settings.tasks_per_step - sum(not _flat(group) for group in groups):
                 tasks = self._draw(self._drawn + len(groups), wanted)
                 seed = derive(self._seed, step, attempt) if attempt else derive(self._seed, step)
-                groups += self._rollout.groups(tasks, settings.group_size, seed)
-        batch = Batch(groups=groups)
+                groups += rollout.groups(tasks, settings.group_size, seed)
+        batch = Batch(groups=groups, metrics=metrics)
         self._watch.see(batch.episodes)
         return batch
 
@@ -67,23 +72,30 @@ class Grpo:
         settings = self._settings
         # Redraws take the places of flat groups.
         kept = sorted(batch.groups, key=_flat)[: settings.tasks_per_step] if settings.max_redraws else batch.groups
-        lessons = self._own_lessons(kept)
-        samples = [sample_of(lesson.episode) for lesson in lessons]
+        cluster = self._model.cluster
+        lessons = [one for group in lessons_by_group(kept, settings)[cluster.rank :: cluster.size] for one in group]
+        samples = [lesson.sample for lesson in lessons]
         sampled = [_sampler_logprobs(lesson.episode).to(self._model.device) for lesson in lessons]
-        reference = self._reference_logprobs(samples)
+        reference = self._reference_logprobs([replace(sample, grammar=()) for sample in samples])
         old: dict[int, Tensor] = {}
 
-        def loss(index: int, logprobs: Tensor) -> Tensor:
-            lesson = lessons[index]
+        def loss(index: int, scored: Tensor) -> Tensor:
+            sample = samples[index]
+            logprobs, *with_and_without = scored.split(len(sample.targets))
             old.setdefault(index, logprobs.detach())
-            inexact = None if lesson.episode.turns[0].exact else sampled[index]
-            losses = token_losses(logprobs, old[index], reference.get(index), lesson.advantage, settings, inexact)
-            return losses.sum() * lesson.weight
+            inexact = None if lessons[index].episode.turns[0].exact else sampled[index]
+            advantages = scored.new_tensor(sample.advantages)
+            losses = token_losses(logprobs, old[index], reference.get(index), advantages, settings, inexact)
+            if with_and_without:
+                losses = losses + format_losses(with_and_without[0], with_and_without[1], advantages)
+            return losses @ scored.new_tensor(sample.weights)
 
         updates = [
             self._optimizer.update(step, samples, loss, settings.temperature) for _ in range(settings.num_iterations)
         ]
         self._drawn += len(batch.groups)
+        if settings.exploration:
+            self._endings.see(batch.episodes)
         if settings.task_sampling == "learnable":
             for group in batch.groups:
                 self._success.see(group)
@@ -91,41 +103,19 @@ class Grpo:
         return metrics | _flat_shares(batch.groups) | agreement(self._model.cluster, old, sampled, reference)
 
     def state(self) -> dict[str, Any]:
-        state = {"optimizer": self._optimizer.state(), "reference": self._reference}
+        state = {"optimizer": self._optimizer.state(), "reference": self._reference, "endings": self._endings.lead}
         return state | {"drawn": self._drawn, "success": self._success.rates}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._optimizer.restore(state["optimizer"])
         self._reference, self._drawn = state["reference"], state["drawn"]
         self._success = SuccessRates(state["success"])
+        self._endings = Endings(state.get("endings", {}))
 
     def _draw(self, position: int, count: int) -> list[Task]:
         if self._settings.task_sampling == "learnable":
             return self._success.draw(self._tasks, count, derive(self._seed, "learnable", position))
         return draw(self._tasks, position, count, self._seed)
-
-    def _own_lessons(self, groups: Sequence[Group]) -> list[_Lesson]:
-        """The episodes that have a gradient and are this process's. Weights count those of every process."""
-        settings, cluster = self._settings, self._model.cluster
-        rewards = [[e.score.reward if e.score else None for e in group.episodes] for group in groups]
-        scored = [
-            (number, episode, advantage)
-            for number, values in enumerate(advantages(rewards, settings.scale_rewards))
-            for episode, advantage in zip(groups[number].episodes, values, strict=True)
-            if advantage is not None
-        ]
-        lengths = [self._trained_tokens(episode) for _, episode, _ in scored]
-        weights = episode_weights(lengths, settings)
-        by_group: dict[int, list[_Lesson]] = defaultdict(list)
-        for (number, episode, advantage), length, weight in zip(scored, lengths, weights, strict=True):
-            if length and (advantage or settings.beta):
-                by_group[number].append(_Lesson(episode=episode, advantage=advantage, weight=weight))
-        return [lesson for group in list(by_group.values())[cluster.rank :: cluster.size] for lesson in group]
-
-    def _trained_tokens(self, episode: Episode) -> int:
-        if self._settings.mask_truncated_completions and episode.outcome == Outcome.OUT_OF_TOKENS:
-            return 0
-        return sum(len(turn.sampled_tokens) for turn in episode.turns)
 
     def _reference_logprobs(self, samples: Sequence[Sample]) -> dict[int, Tensor]:
         if self._reference is None:
@@ -135,15 +125,11 @@ class Grpo:
             return {index: logprobs for part in parts for index, logprobs in part.items()}
 
 
-def sample_of(episode: Episode) -> Sample:
-    """The episode's tokens exactly as they were sampled. Only the model's own are targets."""
-    tokens: list[int] = []
-    targets: list[int] = []
-    for turn in episode.turns:
-        tokens += turn.context_tokens
-        targets += range(len(tokens), len(tokens) + len(turn.sampled_tokens))
-        tokens += turn.sampled_tokens
-    return Sample(tokens=tuple(tokens), targets=tuple(targets))
+def _default_rate(model: LanguageModel, settings: GrpoSettings) -> float:
+    """A model that explores has a whole task to learn, and the narrower it is, the higher the rate that it bears."""
+    if not model.adapter:
+        return 2e-6
+    return max(5e-5, min(3e-4, 0.17 / model.config.hidden_size)) if settings.exploration else 5e-5
 
 
 def _sampler_logprobs(episode: Episode) -> Tensor:

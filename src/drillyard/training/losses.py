@@ -1,14 +1,35 @@
 """The policy losses, an episode at a time. A step's loss is the sum over its episodes, whatever pass each falls in."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from drillyard.model.sample import Sample
 from drillyard.training.settings import GrpoSettings
 
 # Log-ratios are capped before `exp`, low enough that the result fits in fp16.
 _MOST_LOG_RATIO = 10.0
+_FORMAT_WEIGHT = 0.1
+
+
+def imitated(sample: Sample, weight: float) -> Sample:
+    count = len(sample.targets)
+    return replace(sample, advantages=(1.0,) * count, weights=(weight,) * count)
+
+
+def imitation_loss(sample: Sample, logprobs: Tensor) -> Tensor:
+    return -(logprobs * logprobs.new_tensor(sample.advantages) * logprobs.new_tensor(sample.weights)).sum()
+
+
+def format_losses(constrained: Tensor, free: Tensor, advantages: Tensor) -> Tensor:
+    """For each token, from its log-prob under the grammar and with none: a multiple of -log P(the grammar's set).
+
+    A mask takes the gradient from whatever it decides. This gives it back, in full where the turn did well, so that
+    the model comes to make the same calls unaided.
+    """
+    return (constrained - free) * (_FORMAT_WEIGHT + advantages.clamp(min=0))
 
 
 def episode_weights(lengths: Sequence[int], settings: GrpoSettings) -> list[float]:
@@ -25,7 +46,7 @@ def token_losses(
     logprobs: Tensor,
     old_logprobs: Tensor,
     reference_logprobs: Tensor | None,
-    advantage: float,
+    advantage: Tensor | float,
     settings: GrpoSettings,
     sampler_logprobs: Tensor | None = None,
 ) -> Tensor:

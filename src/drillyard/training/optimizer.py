@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import Sample, passes
+from drillyard.model.passes import passes
+from drillyard.model.sample import Sample
 from drillyard.model.sharding import is_sliced, joined, sliced_like
 from drillyard.training.settings import OptimizerSettings
 

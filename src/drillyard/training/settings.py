@@ -6,11 +6,18 @@ from pydantic import Field, field_validator
 
 from drillyard.settings import Settings
 
+EXPLORATION = 0.75
+# The teacher that is the model in training.
+SELF = "self"
+
 
 class OptimizerSettings(Settings):
     steps: int = Field(0, ge=0, description="0 skips the stage.")
     learning_rate: float | None = Field(
-        None, gt=0, description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO. With all weights: 2e-5 and 2e-6."
+        None,
+        gt=0,
+        description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO, and more where a small model explores. "
+        "With all weights: 2e-5 and 2e-6.",
     )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the learning rate falls after `warmup_steps`."
@@ -22,13 +29,28 @@ class OptimizerSettings(Settings):
 
 
 class WarmupSettings(OptimizerSettings):
-    teacher: str = Field("oracle", description="Who plays the demonstrations: `oracle`, `novice` or an endpoint's URL.")
+    teacher: str = Field(
+        "oracle",
+        description="Who demonstrates: `oracle`, `novice`, `self`, a model, a run folder or an endpoint's URL.",
+    )
     data: str | None = Field(None, description="A JSONL file of conversations, used in place of the teacher.")
     episodes_per_step: int = Field(8, ge=1, description="Demonstrations in one step.")
 
 
 class GrpoSettings(OptimizerSettings):
-    steps: int = Field(10, ge=0, description="0 skips the stage.")
+    steps: int = Field(64, ge=0, description="0 skips the stage.")
+    grammar: Literal["auto"] | bool = Field(
+        "auto", description="Hold tool calls to their schemas. `auto` does where the run has no warm-up."
+    )
+    exploration: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="With a grammar, the share of episodes that explore at first. Default: 0.75, or 0 after a warm-up.",
+    )
+    credit: Literal["auto", "turn", "episode"] = Field(
+        "auto", description="What gets an advantage. `auto` is `turn` with a grammar, and otherwise `episode`."
+    )
     tasks_per_step: int = Field(4, ge=1, description="Groups in one step.")
     group_size: int = Field(8, description="Episodes of each task. At least 2.")
     max_turns: int | None = Field(None, ge=1, description="Default: the environment's own limit.")

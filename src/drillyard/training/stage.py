@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from drillyard.episode import Episode, Group
 from drillyard.errors import RunError
-from drillyard.model.passes import Sample
+from drillyard.model.sample import Sample
 
 
 @dataclass(frozen=True, kw_only=True)

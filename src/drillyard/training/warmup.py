@@ -9,11 +9,14 @@ from drillyard.chat.format import ChatFormat
 from drillyard.episode import Episode, Task
 from drillyard.errors import InputError, describe
 from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import Sample
+from drillyard.model.sample import Sample
+from drillyard.policies.model import ModelPolicy
+from drillyard.policies.scripted import ScriptedPolicy
 from drillyard.rollout import Rollout
 from drillyard.seeds import derive
 from drillyard.training.demonstrations import Demonstration
 from drillyard.training.draws import draw
+from drillyard.training.losses import imitated, imitation_loss
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import WarmupSettings
 from drillyard.training.stage import Batch, FailureWatch
@@ -33,8 +36,8 @@ class Warmup:
 
     def learn(self, step: int, batch: Batch) -> dict[str, Any]:
         targets = sum(len(sample.targets) for sample in batch.samples)
-        mine = batch.samples[self._cluster.rank :: self._cluster.size]
-        metrics = self._optimizer.update(step, mine, lambda _, logprobs: -logprobs.sum() / targets)
+        mine = [imitated(sample, 1 / targets) for sample in batch.samples[self._cluster.rank :: self._cluster.size]]
+        metrics = self._optimizer.update(step, mine, lambda index, logprobs: imitation_loss(mine[index], logprobs))
         return metrics | {"demonstrations": len(batch.samples), "trained_tokens": targets}
 
     def state(self) -> dict[str, Any]:
@@ -47,15 +50,18 @@ class Warmup:
 def played_lessons(
     teacher: Rollout, tasks: Sequence[Task], chat: ChatFormat, settings: WarmupSettings, limit: int, seed: int
 ) -> Lessons:
-    """Fresh episodes from a teacher at each step."""
+    """Fresh episodes from a teacher at each step: all of a scripted player's, and a model's that succeeded."""
     count, watch = settings.episodes_per_step, FailureWatch(settings.steps)
 
     def lessons(step: int) -> Batch:
         played = Batch(groups=teacher.groups(draw(tasks, (step - 1) * count, count, seed), 1, derive(seed, step)))
+        if isinstance(teacher.policy, ModelPolicy):
+            teacher.policy.sampler.release()
         watch.see(played.episodes)
         scored = [episode for episode in played.episodes if episode.score and episode.turns]
-        shown = [Demonstration.of(part) for episode in scored if (part := _sound_part(episode)).turns]
-        if scored and not shown and step == 1:
+        kept = scored if isinstance(teacher.policy, ScriptedPolicy) else _successes(scored)
+        shown = [Demonstration.of(part) for episode in kept if (part := _sound_part(episode)).turns]
+        if step == 1 and scored and not any(_sound_part(episode).turns for episode in scored):
             raise InputError(
                 "warmup.teacher began every episode with a turn that was malformed or cut off. "
                 "Raise grpo.max_turn_tokens, or use a teacher that can call the tools."
@@ -81,6 +87,15 @@ def written_lessons(
         return Batch(samples=[sample for sample in drawn if sample], metrics={"too_long": drawn.count(None)})
 
     return lessons
+
+
+def _successes(episodes: Sequence[Episode]) -> list[Episode]:
+    """Where the environment never says what is solved, those with the best reward, if that is above 0."""
+    scores = [(episode, episode.score) for episode in episodes if episode.score]
+    if any(score.judged for _, score in scores):
+        return [episode for episode, score in scores if score.solved]
+    best = max((score.reward for _, score in scores), default=0.0)
+    return [episode for episode, score in scores if score.reward == best > 0]
 
 
 def _sound_part(episode: Episode) -> Episode:

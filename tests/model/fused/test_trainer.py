@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from drillyard.model.fused import frozen_head, kernels, pages
-from drillyard.model.passes import Sample, passes, plain_logprobs
+from drillyard.model.passes import passes, plain_logprobs
+from drillyard.model.sample import Sample
 from tests.model.test_passes import assert_passes_agree, random_tree, with_system_prompt
 from tests.tiny import load, relative, take_gradient, torch_threads
 

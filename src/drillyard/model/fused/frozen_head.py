@@ -8,16 +8,26 @@ from torch import Tensor
 from drillyard.model.fused.kernels import AddProduct
 from drillyard.model.fused.pages import Arena, Pages
 from drillyard.model.fused.wavefront import sweep, tile_count
+from drillyard.model.head import Allowed, exclusions
 
 _SLICE = 1024
+# Not infinite, since a whole slice may be ruled out.
+_RULED_OUT = -1e30
 
 
 def frozen_logprobs(
-    hidden: Tensor, weight: Tensor, rows: Tensor, tokens: Tensor, pages: Pages, add_product: AddProduct
+    hidden: Tensor,
+    weight: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    pages: Pages,
+    add_product: AddProduct,
+    allowed: Allowed = (),
 ) -> Tensor:
     """hidden [nodes, width], weight [vocabulary, width] -> the log-prob of `tokens[i]` after node `rows[i]`."""
     picked = torch.linalg.vecdot(hidden.index_select(0, rows), weight[tokens])
-    return picked - _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pages, add_product).index_select(0, rows)
+    totals = _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pages, add_product, allowed)
+    return picked - totals.index_select(0, rows)
 
 
 class _LogSumExp(torch.autograd.Function):
@@ -25,17 +35,26 @@ class _LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, with_gradient: bool, pages: Pages, add_product: AddProduct
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        with_gradient: bool,
+        pages: Pages,
+        add_product: AddProduct,
+        allowed: Allowed,
     ) -> Tensor:
         peaks = hidden.new_full((len(hidden), 1), -torch.inf)
         totals, means = torch.zeros_like(peaks), torch.zeros_like(hidden)
-        parts = (whole.tensor_split(tile_count(len(hidden))) for whole in (hidden, peaks, totals, means))
+        outside, sets = exclusions(allowed, len(weight), hidden.device) if any(allowed) else (None, peaks)
+        parts = (whole.tensor_split(tile_count(len(hidden))) for whole in (hidden, peaks, totals, means, sets))
         tiles, slices = list(zip(*parts, strict=True)), weight.split(_SLICE)
 
         def work(tile: int, number: int) -> None:
-            (states, peak, total, mean), words = tiles[tile], slices[number]
+            (states, peak, total, mean, own_sets), words = tiles[tile], slices[number]
             with Arena(pages) as scratch:
                 logits = add_product(scratch.zeros(len(states), len(words)), states, words.T)
+                if outside is not None:
+                    logits.masked_fill_(outside[:, number * _SLICE : (number + 1) * _SLICE][own_sets], _RULED_OUT)
                 higher = torch.maximum(peak, logits.amax(1, keepdim=True))
                 shrink, odds = (peak - higher).exp_(), logits.sub_(higher).clamp_(min=-60).exp_()  # Denormals are slow.
                 peak.copy_(higher)
@@ -49,4 +68,4 @@ class _LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient[:, None] * context.saved_tensors[0], None, None, None, None
+        return gradient[:, None] * context.saved_tensors[0], None, None, None, None, None

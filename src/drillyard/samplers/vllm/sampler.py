@@ -14,7 +14,8 @@ import torch
 from drillyard.background import wait_for
 from drillyard.errors import InputError, RunError, describe
 from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import Sample, plain_logprobs
+from drillyard.model.passes import plain_logprobs
+from drillyard.model.sample import Sample
 from drillyard.samplers.base import Completion, Request, Sampling
 from drillyard.samplers.vllm.backend import Backend, gives_logprobs
 from drillyard.samplers.vllm.colocated import Colocated
@@ -55,6 +56,11 @@ class VllmSampler:
         else:
             self._backend = Colocated(model, settings, folder, limit=limit, samplings=samplings)
         self.notes = [self._backend.description]
+        if any(sampling.truncates for sampling in samplings):
+            self.notes.append(
+                "vLLM does not say which tokens top_k and top_p kept, so the trainer cannot normalise over them and "
+                "is slightly off-policy."
+            )
         if not all(gives_logprobs(self._backend.logprobs_mode, sampling) for sampling in samplings):
             self.notes.append(
                 "vLLM gives no log-probs over the whole vocabulary at a temperature other than 1 together with top_k "

@@ -1,0 +1,1 @@
+"""Tool calls by grammar: which tokens a model may write next."""
