@@ -1,6 +1,6 @@
 """Any task of reasoning-gym (pip install reasoning-gym), with its own questions and its own scorer.
 
-drillyard train examples/lookup.toml --set env=examples/gym.py:Gym
+drillyard train examples/reasoning.toml
 """
 
 import reasoning_gym
