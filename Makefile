@@ -1,13 +1,17 @@
 PYTHON ?= python3
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test test-all lint
 
 quickstart: .venv/.installed
 	.venv/bin/drillyard train ops --out runs/quickstart
 
 test: .venv/.installed-dev
-	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-all: .venv/.installed-dev
+	$(PYTEST)
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .

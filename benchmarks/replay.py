@@ -16,15 +16,16 @@ from typing import Any
 import torch
 from speed.shaped import QWEN3, save_shaped
 
-from drillyard.agent import Agent
-from drillyard.background import wait_for
+from drillyard.core.background import wait_for
+from drillyard.engine.agent import Agent
+from drillyard.engine.model.passes import passes
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.envs.ops.env import Ops
-from drillyard.model.passes import passes
-from drillyard.model.sample import Sample
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.recipe import load_recipe
-from drillyard.rollout import Rollout
-from drillyard.samplers.base import Request, Sampling
+from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.recipe import load_recipe
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 
 
 def fixed_episodes(agent: Agent, tasks: int) -> list[Sample]:
@@ -75,7 +76,7 @@ def timed(agent: Agent, work: Callable[[Agent, Sequence[Sample]], None], episode
 
 def measure(model: str, device: str, path: str, tasks: int) -> dict[str, Any]:
     compute = {"device": device, "path": path}
-    agent = Agent.load(load_recipe({"model": model, "env": "ops", "compute": compute}), trainable=True)
+    agent = Agent.load(resolve(load_recipe({"model": model, "env": "ops", "compute": compute})).agent)
     episodes = fixed_episodes(agent, tasks)
     facts = {"device": str(agent.model.device), "dtype": str(agent.model.dtype), "flex": agent.model.flex}
     return facts | {"sampling": timed(agent, sample_turns, episodes), "update": timed(agent, update, episodes)}

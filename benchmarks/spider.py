@@ -11,8 +11,8 @@ from pathlib import Path
 
 from drillyard.envs.sql.env import Sql
 from drillyard.envs.sql.hardness import analyse
-from drillyard.policies.scripted import SCRIPTED, ScriptedPolicy
-from drillyard.rollout import Rollout
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
 
 
 def load_seconds(folder: Path) -> float:

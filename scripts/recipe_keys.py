@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from drillyard.recipe import Phase, Recipe
-from drillyard.settings import Settings
+from drillyard.core.settings import Settings
+from drillyard.pipeline.recipe import Phase, Recipe
 from drillyard.training.settings import GrpoSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"

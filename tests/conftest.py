@@ -20,6 +20,14 @@ def _own_trackio_store(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_plots():
+    """PNG files take as long as a tiny run's training. Commands that run in a process of their own still draw them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("drillyard.report.html.write_plot", lambda *_: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family)` is the folder of a small random model, with a byte-level tokenizer."""

@@ -1,10 +1,10 @@
 """A sampler whose output the test writes."""
 
-from drillyard.chat.format import ChatFormat
-from drillyard.episode import Task
-from drillyard.policies.model import ModelPolicy
-from drillyard.rollout import Rollout
-from drillyard.samplers.base import Completion, Sampling
+from drillyard.core.episode import Task
+from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.policy import ModelPolicy
+from drillyard.engine.samplers.base import Completion, Sampling
+from drillyard.rollout.loop import Rollout
 
 TASK = Task(id="t", seed=3)
 

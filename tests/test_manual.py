@@ -19,7 +19,8 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from drillyard.cli.main import app
-from drillyard.recipe import load_recipe, parse_assignments
+from drillyard.core.overrides import parse_assignments
+from drillyard.pipeline.recipe import load_recipe
 from tests.cli.kit import ROOT, command, environment, free_port
 from tests.tiny import save_tiny
 
@@ -83,8 +84,7 @@ def parse_line(line):
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("drillyard.pipeline.load_recipe", shortened)
-    monkeypatch.setattr("drillyard.report.html.write_plot", lambda *_: None)
+    monkeypatch.setattr("drillyard.pipeline.train.load_recipe", shortened)
     save_tiny(Path(MODEL), max_position_embeddings=8192)
     port = free_port()
     with ExitStack() as cleanup:

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from drillyard.model.load import load_model
-from drillyard.model.settings import ComputeSettings, LoraSettings
-from tests.chat.kit import source, tokenizer_for
+from drillyard.engine.model.load import load_model
+from drillyard.engine.model.settings import ComputeSettings, LoraSettings
+from tests.engine.chat.kit import source, tokenizer_for
 
 _SHAPE = {
     "hidden_size": 32,

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from drillyard.agent import Agent
-from drillyard.model.language_model import LanguageModel
-from drillyard.model.sample import Sample
-from drillyard.model.tree import TokenTree
-from drillyard.preflight import check_inputs
-from drillyard.recipe import load_recipe
-from drillyard.runs.records import figures
-from drillyard.stages import plan_stages
+from drillyard.engine.agent import Agent
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.model.tree import TokenTree
+from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.preflight import check_inputs
+from drillyard.pipeline.recipe import load_recipe
+from drillyard.pipeline.stages import plan_stages
+from drillyard.runs.records import episode_metrics
 from drillyard.training.advantages import is_flat
-from drillyard.training.lessons import sample_of
+from drillyard.training.samples import sample_of
 from drillyard.training.stage import Stage
 from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, Workload
 
@@ -23,8 +24,9 @@ def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
     compute = {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False}
     recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK, "eval.episodes": 0, "check": False})
     recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"grammar": False})})  # TRL has none.
-    agent = Agent.load(recipe, trainable=True)
-    return agent, plan_stages(agent, check_inputs(recipe))[0].begin()
+    agent = Agent.load((parts := resolve(recipe)).agent)
+    plans, _ = plan_stages(agent, parts, check_inputs(recipe))
+    return agent, plans[0].begin()
 
 
 def begin(workload: Workload, model: str, tasks: int) -> tuple[Agent, Stage]:
@@ -43,7 +45,7 @@ def step(workload: Workload, model: str, tasks: int) -> dict[str, Any]:
     learned = stage.learn(1, batch)
     ended = perf_counter()
 
-    played = figures(batch.episodes)
+    played = episode_metrics(batch.episodes)
     taught = [group for group in batch.groups if not is_flat([e.score.reward for e in group.episodes if e.score])]
     tokens, update = _operations(agent.model, [sample_of(e) for group in taught for e in group.episodes], update=True)
     return {

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import drillyard
+from drillyard.core.episode import Task
 from drillyard.envs.ops.env import Ops
-from drillyard.episode import Task
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.recipe import load_recipe
-from drillyard.rollout import Rollout
+from drillyard.pipeline.recipe import load_recipe
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
@@ -149,7 +149,7 @@ WORKLOADS = {
 def _warmed(folder: Path) -> Path:
     """The base model after the quickstart's warm-up, in Qwen2.5's template. Made once, from tasks not timed."""
     if not folder.exists():
-        from drillyard.agent import Agent
+        from drillyard.pipeline.trained import trained_agent
         from drillyard.runs.folder import RunFolder
 
         with TemporaryDirectory() as scratch:
@@ -167,7 +167,7 @@ def _warmed(folder: Path) -> Path:
                 grpo={"steps": 0},
                 eval={"episodes": 0},
             )
-            Agent.from_run(RunFolder(run.folder)).save(folder, merge=True)
+            trained_agent(RunFolder(run.folder)).save(folder, merge=True)
     return folder
 
 

@@ -3,19 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from drillyard.core.episode import Task
 from drillyard.envs.base import Env
 from drillyard.envs.tools import tool
-from drillyard.episode import Task
 
 if TYPE_CHECKING:
-    from drillyard.compare import evaluate
-    from drillyard.pipeline import train
-    from drillyard.trl_bridge import to_trl
+    from drillyard.interop.to_trl import to_trl
+    from drillyard.pipeline.evaluate import evaluate
+    from drillyard.pipeline.train import train
 
 __all__ = ["Env", "Task", "evaluate", "to_trl", "tool", "train"]
 
 # Loaded on first use, so that a file which only defines an environment imports quickly.
-_LAZY = {"evaluate": "drillyard.compare", "to_trl": "drillyard.trl_bridge", "train": "drillyard.pipeline"}
+_LAZY = {
+    "evaluate": "drillyard.pipeline.evaluate",
+    "to_trl": "drillyard.interop.to_trl",
+    "train": "drillyard.pipeline.train",
+}
 
 
 def __getattr__(name: str) -> Any:

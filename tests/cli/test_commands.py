@@ -57,7 +57,7 @@ def test_bad_input_exits_2_with_one_message(arguments, message, tmp_path):
     assert message in done.stderr
 
 
-def test_r2_a_run_that_cannot_go_on_exits_1_with_the_cause():
+def test_a_run_that_cannot_go_on_exits_1_with_the_cause():
     done = drillyard("eval", "tests.toys:BrokenGrader", "--policy", "oracle")
     assert done.returncode == 1 and "the grader is down" in done.stderr and "Traceback" not in done.stderr
 

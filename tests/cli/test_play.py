@@ -50,7 +50,7 @@ def test_a_person_repeats_the_oracles_game_without_torch():
     ending = "G G G G G\nYou won.\n\nreward: 1.000 (win 0.700, legal 0.100, consistent 0.100, narrowed 0.100)\n"
     assert played.stdout.endswith(f"{ending}solved: yes\n")
     assert "guess(word)  Guess a word." in played.stdout
-    assert " drillyard.rollout\n" in played.stderr and not re.search(r"\| +(torch|transformers)\n", played.stderr)
+    assert " drillyard.rollout.loop\n" in played.stderr and not re.search(r"\| +(torch|transformers)\n", played.stderr)
 
 
 def test_slips_cost_no_turn():

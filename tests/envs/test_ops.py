@@ -13,13 +13,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from drillyard.core.episode import Reply, Task, ToolCall
+from drillyard.core.errors import InputError
 from drillyard.envs.ops import players
 from drillyard.envs.ops.env import Ops
 from drillyard.envs.ops.scenarios import KINDS_AT, scenario
 from drillyard.envs.options import choices
 from drillyard.envs.session import Session
-from drillyard.episode import Reply, Task, ToolCall
-from drillyard.errors import InputError
 
 VARIANTS = [(level, kind) for level, kinds in KINDS_AT.items() for kind in kinds]
 READ, FINISH = ("read_runbook", {}), ("finish", {})

@@ -10,11 +10,11 @@ from random import Random
 import numpy as np
 import pytest
 
+from drillyard.core.episode import Reply, Score, Task, ToolCall
+from drillyard.core.errors import RunError
 from drillyard.envs.base import Env, defines
 from drillyard.envs.session import Session
 from drillyard.envs.tools import tool
-from drillyard.episode import Reply, Score, Task, ToolCall
-from drillyard.errors import RunError
 
 
 class Sums(Env):
@@ -107,7 +107,7 @@ def test_a_reset_that_returns_no_messages_is_an_error(opening):
         (call("x" * 5000), "no tool named"),
     ],
 )
-def test_t6_a_bad_call_gets_a_short_error_and_nothing_runs(bad, why):
+def test_a_bad_call_gets_a_short_error_and_nothing_runs(bad, why):
     played = Played(Sums, calls(bad))
     (text,) = played.texts
     assert text.startswith("Error: ") and why in text and len(text) < 100
@@ -116,18 +116,18 @@ def test_t6_a_bad_call_gets_a_short_error_and_nothing_runs(bad, why):
 
 
 @pytest.mark.parametrize("bad", [call("\ud800"), call("add", a=1, b=2, **{"\ud800": 3}), ToolCall(error="\ud800")])
-def test_t6_an_error_that_quotes_a_lone_surrogate_can_be_tokenized(bad):
+def test_an_error_that_quotes_a_lone_surrogate_can_be_tokenized(bad):
     assert Played(Sums, calls(bad)).texts[0].encode().startswith(b"Error: ")
 
 
 @pytest.mark.parametrize("arguments", ['{"a": 3, "b": 4}', {"a": "3", "b": 4.0}, '{"a": "3", "b": "4"}'])
-def test_t7_arguments_are_decoded_and_cast(arguments):
+def test_arguments_are_decoded_and_cast(arguments):
     played = Played(Sums, calls(ToolCall(name="add", arguments=arguments)))
     assert played.texts == ["7"]
     assert played.responses[0].well_formed
 
 
-def test_t8_valid_broken_and_valid_calls_answer_in_order():
+def test_valid_broken_and_valid_calls_answer_in_order():
     played = Played(Sums, calls(call("add", a=1, b=2), ToolCall(error="broken"), call("add", a=3, b=4)))
     assert played.texts == ["3", "Error: broken", "7"]
     assert {message["role"] for message in played.responses[0].messages} == {"tool"}
@@ -141,7 +141,7 @@ RIGHT, WRONG = call("answer", value=7), call("answer", value=8)
     "replies",
     [[calls(RIGHT, WRONG)], [calls(RIGHT), calls(WRONG)], [calls(RIGHT, call("fly"))], [calls(RIGHT), Reply(text="8")]],
 )
-def test_t10_the_episode_ends_at_the_first_final_answer(replies):
+def test_the_episode_ends_at_the_first_final_answer(replies):
     played = Played(Sums, *replies)
     assert (played.texts, played.env.ran, played.env.refused) == (["Noted"], [7], [])
     assert played.score == Score(reward=1.0, solved=True)

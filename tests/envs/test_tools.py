@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import BaseModel, Field
 
+from drillyard.core.errors import InputError
 from drillyard.envs.base import Env
 from drillyard.envs.tools import BadCall, marked_tools, tool
-from drillyard.errors import InputError
 
 
 class Size(Enum):
@@ -131,13 +131,13 @@ def test_a_hint_that_json_cannot_hold_names_the_tool():
         ({"item": "tea", "x" * 5000: 1}, "unknown argument"),
     ],
 )
-def test_t6_bad_arguments_get_a_short_reason(tools, arguments, why):
+def test_bad_arguments_get_a_short_reason(tools, arguments, why):
     with pytest.raises(BadCall, match=why) as caught:
         tools["order"].check(arguments)
     assert len(str(caught.value)) < 100
 
 
-def test_t7_values_are_cast_to_their_hints(tools):
+def test_values_are_cast_to_their_hints(tools):
     assert tools["order"].check({"item": 42, "count": "3"}) == {"item": "42", "count": 3}
     sent = {"to": {"street": "High", "floor": "2"}, "size": "large", "speed": "fast", "tags": [1], "note": None}
     assert tools["ship"].check(sent) == sent | {
@@ -147,7 +147,7 @@ def test_t7_values_are_cast_to_their_hints(tools):
     }
 
 
-def test_t7_a_json_string_is_decoded_exactly_once(tools):
+def test_a_json_string_is_decoded_exactly_once(tools):
     arguments = {"item": '{"looks": "like JSON"}'}
     assert tools["order"].check(json.dumps(arguments)) == arguments
     with pytest.raises(BadCall, match="must be an object"):

@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drillyard import Task
+from drillyard.core.episode import Outcome
+from drillyard.core.errors import InputError
 from drillyard.envs.wordle import players
 from drillyard.envs.wordle.env import REFUSAL, Wordle
 from drillyard.envs.wordle.rules import candidates, feedback, fits
 from drillyard.envs.wordle.words import BUILT_IN_LENGTHS
-from drillyard.episode import Outcome
-from drillyard.errors import InputError
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.preflight import check_inputs
-from drillyard.recipe import load_recipe
-from drillyard.rollout import Rollout
-from drillyard.sources import leaked_task
+from drillyard.interop.sources import leaked_task
+from drillyard.pipeline.preflight import check_inputs
+from drillyard.pipeline.recipe import load_recipe
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 
 MISSES = ["slate", "adieu", "eerie", "babes", "puppy", "mound"]
 
@@ -50,7 +50,7 @@ def play(policy, tasks, make_env=Wordle, **limits):
     ("secret", "guess", "marks"),
     [("crane", "EERIE", "X X Y X G"), ("apple", "PUPPY", "Y X G X X"), ("abbey", "BABES", "Y Y G G X")],
 )
-def test_w1_repeated_letters(secret, guess, marks):
+def test_repeated_letters(secret, guess, marks):
     assert game(secret).guess(guess) == marks
 
 
@@ -63,13 +63,13 @@ def test_each_shared_letter_is_marked_once(secret, guess):
 
 
 @pytest.mark.parametrize("invalid", ["zzzzz", "cat", "", "stare"])
-def test_w2_invalid_moves_are_worse_than_legal_misses(invalid):
+def test_invalid_moves_are_worse_than_legal_misses(invalid):
     idle, env = total("share", ["stare", *[invalid] * 5])
     assert env.done and not env.solved
     assert idle < total("share", ["stare", "puppy", "mound", "vivid", "fizzy", "jumbo"])[0]
 
 
-def test_w2_malformed_calls_end_the_game_too():
+def test_malformed_calls_end_the_game_too():
     class Babbler(Wordle):
         def oracle(self):
             while True:
@@ -79,7 +79,7 @@ def test_w2_malformed_calls_end_the_game_too():
     assert (episode.outcome, len(episode.turns), episode.score.reward) == (Outcome.FINISHED, 6, 0)
 
 
-def test_w3_the_sixth_guess_can_win_and_a_seventh_is_refused():
+def test_the_sixth_guess_can_win_and_a_seventh_is_refused():
     _, won = total("share", [*MISSES[:5], "share"])
     assert won.solved and won.done
     before, lost = total("share", MISSES)
@@ -175,11 +175,10 @@ def test_the_oracle_wins_from_feedback_alone():
     assert sum(map(wins, lexicon.secrets)) >= 0.97 * len(lexicon.secrets)
 
 
-def test_games_that_start_together_search_each_position_once():
-    players._best.cache_clear()
-    play("oracle", Wordle().tasks("eval")[:16])
-    cache = players._best.cache_info()
-    assert cache.misses == cache.currsize > 0
+def test_the_oracle_plays_a_game_beside_others_as_it_does_alone():
+    tasks = Wordle().tasks("eval")[:16]
+    together = play("oracle", tasks)
+    assert [e.messages() for e in together] == [play("oracle", [task])[0].messages() for task in tasks]
 
 
 def test_players_rank_and_make_only_legal_moves():

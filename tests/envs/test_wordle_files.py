@@ -2,9 +2,9 @@ import unicodedata
 
 import pytest
 
+from drillyard.core.errors import InputError
 from drillyard.envs.wordle.env import Wordle
 from drillyard.envs.wordle.wordfile import MAX_BYTES
-from drillyard.errors import InputError
 
 CLEAN = "crane\nslate\nabbey\n"
 

@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
-from drillyard.errors import InputError
+from drillyard.core.errors import InputError
 from drillyard.evaluation.audit.policy import policy_findings
 from drillyard.evaluation.audit.suites import audit, quick_audit
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.preflight import check_inputs
-from drillyard.recipe import load_recipe
-from drillyard.rollout import Rollout
-from drillyard.sources import Source
+from drillyard.interop.sources import Source
+from drillyard.pipeline.preflight import check_inputs
+from drillyard.pipeline.recipe import load_recipe
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 from tests.cli.kit import drillyard
 from tests.evaluation import broken
 
@@ -142,24 +142,25 @@ def test_flat_groups_are_told_apart_as_all_solved_or_all_failed(env, player, sta
 
 
 def test_a_model_is_measured_against_its_limits(tiny):
-    from drillyard.agent import Agent
+    from drillyard.engine.agent import Agent
+    from drillyard.pipeline.parts import resolve
 
     source = Source(broken.Shop, {})
-    agent = Agent.load(load_recipe({"model": tiny(), "env": "ops", "grpo.max_turn_tokens": 2}), trainable=False)
-    found = policy_findings(source, Rollout(make_env=source.make_env, policy=agent.held_out_policy()), 2, print)
+    agent = Agent.load(resolve(load_recipe({"model": tiny(), "env": "ops", "grpo.max_turn_tokens": 2})).agent)
+    found = policy_findings(source, Rollout(make_env=source.make_env, policy=agent.policy()), 2, print)
     _, formed, length, _ = found
     assert (formed.status, formed.figures["share"], length.status) == ("warning", 0, "warning")
     assert "grpo.max_turn_tokens" in length.advice and 2 < length.figures["longest_tokens"] < 4096
 
 
 @pytest.mark.parametrize("env", [broken.IgnoresSeed, broken.DrawOnlyInReward, broken.SharedSecret])
-def test_s5_training_is_refused_when_one_task_gives_different_episodes(env):
+def test_training_is_refused_when_one_task_gives_different_episodes(env):
     with pytest.raises(InputError, match=r"two different episodes.*check = false"):
         preflight(env)
     assert preflight(env, check=False).source.name == env.__name__
 
 
-def test_s7_training_is_refused_when_every_reward_is_null():
+def test_training_is_refused_when_every_reward_is_null():
     with pytest.raises(InputError, match=r"None of \d+ episodes got a reward"):
         preflight(broken.NullReward)
 

@@ -6,9 +6,8 @@ from tests.report.kit import TINY
 
 
 @pytest.fixture
-def train(tiny, tmp_path, monkeypatch):
-    """A real run of a tiny model. It draws no PNG, which would take longer than the training."""
-    monkeypatch.setattr("drillyard.report.html.write_plot", lambda *_: None)
+def train(tiny, tmp_path):
+    """A real run of a tiny model."""
 
     def run(**overrides):
         recipe = {"model": tiny(), "env": "tests.toys:Letters", "grpo": TINY, "eval": {"episodes": 0}, "check": False}

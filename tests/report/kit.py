@@ -1,9 +1,9 @@
 """Run folders written with no model, from episodes that are made to order."""
 
-from drillyard.episode import Episode, Outcome, Reply, Score, Task, Turn
-from drillyard.evaluation.held_out import difference, result
+from drillyard.core.episode import Episode, Outcome, Reply, Score, Task, Turn
 from drillyard.runs.folder import RunFolder
-from drillyard.runs.records import figures, record_of
+from drillyard.runs.records import episode_metrics, record_of
+from drillyard.runs.results import difference, result
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>[red]x[/red]\x1b[2J\u202e $\\frac$ {0} café 日本 🟩'
 SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
@@ -27,7 +27,7 @@ def metrics(step, episodes=None, stage="grpo", **changes):
     """A GRPO step, healthy but for the `changes`."""
     episodes = episodes or [episode(n, n % 2 == 0) for n in range(32)]
     flat = {"flat_groups": 0.25, "flat_all_solved": 0.0, "flat_all_failed": 0.25, "logprob_gap": 1e-5}
-    return {"stage": stage, "kind": "grpo", "step": step, "seconds": 1.0} | figures(episodes) | flat | changes
+    return {"stage": stage, "kind": "grpo", "step": step, "seconds": 1.0} | episode_metrics(episodes) | flat | changes
 
 
 def new_run(path):
@@ -47,7 +47,7 @@ def add_stage(folder, name, episodes):
     gain = difference(list(folder.episodes(stages[-1]["name"], "eval")), records) if stages else None
     steps = sum(row["stage"] == name for row in folder.metrics())
     entry = {"name": name, "kind": name, "steps": steps, "seconds": 60.0, "gain": gain, "checkpoint": None}
-    folder.write_stages([*stages, figures(episodes) | result(records) | entry])
+    folder.write_stages([*stages, episode_metrics(episodes) | result(records) | entry])
 
 
 def learned_run(path, text=""):

@@ -4,7 +4,7 @@ from time import process_time
 
 import pytest
 
-from drillyard.episode import Outcome
+from drillyard.core.episode import Outcome
 from drillyard.report import charts, selection
 from drillyard.report.history import History
 from drillyard.report.html import write_report

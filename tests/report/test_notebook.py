@@ -4,7 +4,7 @@ from html import escape
 import pytest
 
 import drillyard
-from drillyard.pipeline import Run
+from drillyard.pipeline.train import Run
 from drillyard.report.notebook import Evaluation
 from tests.cli.kit import ROOT, environment
 from tests.report.kit import HOSTILE, learned_run

@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from drillyard.errors import InputError, RunError
+from drillyard.core.errors import InputError, RunError
 from drillyard.report import terminal
 from drillyard.report.history import History
 from drillyard.report.live import Status, panel

@@ -4,7 +4,7 @@ import threading
 import pytest
 from accelerate import tracking
 
-from drillyard.errors import InputError, RunError
+from drillyard.core.errors import InputError, RunError
 from drillyard.report import trackers
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from drillyard import Task
-from drillyard.episode import Episode, Group, Outcome, Reply, Score, Turn
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.rollout import Rollout
-from drillyard.training.lessons import lessons_by_group
+from drillyard.core.episode import Episode, Group, Outcome, Reply, Score, Turn
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
+from drillyard.training.samples import samples_by_group
 from drillyard.training.settings import GrpoSettings
 from tests.scripted import play
 from tests.toys import Guess
@@ -29,7 +29,7 @@ def episode(reward, *results, paid=0.0):
 
 def credited(*episodes, credit="turn"):
     settings = GrpoSettings(credit=credit, scale_rewards="none")
-    groups = lessons_by_group([Group(task=TASK, episodes=episodes)], settings)
+    groups = samples_by_group([Group(task=TASK, episodes=episodes)], settings)
     return [pytest.approx(lesson.sample.advantages) for lessons in groups for lesson in lessons]
 
 

@@ -3,7 +3,7 @@ from random import Random
 from types import SimpleNamespace
 
 from drillyard import Task
-from drillyard.episode import Group
+from drillyard.core.episode import Group
 from drillyard.training.grpo import Grpo
 from drillyard.training.settings import GrpoSettings
 from tests.tiny import load

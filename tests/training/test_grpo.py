@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from drillyard import Task
-from drillyard.agent import Agent
-from drillyard.episode import Episode, Group, Outcome, Reply, Score, Turn
-from drillyard.model.passes import plain_logprobs
-from drillyard.recipe import load_recipe
-from drillyard.rollout import Rollout
-from drillyard.runs.records import figures
+from drillyard.core.episode import Episode, Group, Outcome, Reply, Score, Turn
+from drillyard.engine.agent import Agent
+from drillyard.engine.model.passes import plain_logprobs
+from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.recipe import load_recipe
+from drillyard.rollout.loop import Rollout
+from drillyard.runs.records import episode_metrics
 from drillyard.training import advantages
 from drillyard.training.grpo import Grpo
-from drillyard.training.lessons import sample_of
 from drillyard.training.optimizer import Optimizer
+from drillyard.training.samples import sample_of
 from drillyard.training.settings import GrpoSettings
 from drillyard.training.stage import Batch
 from tests.tiny import flat, load, relative
@@ -52,14 +53,14 @@ def step_gradient(model, batch, **settings):
 
 def rewards_while_training(folder, rank):
     grpo = {"steps": 25, "tasks_per_step": 2, "max_turn_tokens": 6, "learning_rate": 0.02 if rank else 0.005}
-    agent = Agent.load(load_recipe({"model": folder, "env": "-", "lora.rank": rank, "grpo": grpo}), trainable=True)
-    settings = agent.recipe.grpo
-    rollout = Rollout(make_env=Letters, policy=agent.policy(settings))
+    recipe = load_recipe({"model": folder, "env": "-", "lora.rank": rank, "grpo": grpo})
+    agent, settings = Agent.load(resolve(recipe).agent), recipe.grpo
+    rollout = Rollout(make_env=Letters, policy=agent.policy())
     stage, rewards = Grpo(agent.model, rollout, Letters().tasks("train"), settings, 0), []
     for step in range(1, settings.steps + 1):
         batch = stage.gather(step)
         assert (stage.learn(step, batch)["logprob_gap_max"] or 0) < 1e-3
-        rewards.append(figures(batch.episodes)["reward"])
+        rewards.append(episode_metrics(batch.episodes)["reward"])
     return rewards
 
 
@@ -76,19 +77,19 @@ def test_reward_does_not_rise_when_the_advantages_sign_is_flipped(tiny, monkeypa
     def flipped(groups, scale):
         return [[-value for value in group] for group in advantages.advantages(groups, scale)]
 
-    monkeypatch.setattr("drillyard.training.lessons.advantages", flipped)
+    monkeypatch.setattr("drillyard.training.samples.advantages", flipped)
     rewards = rewards_while_training(tiny(), 8)
     assert not rose(rewards) and fmean(rewards[-5:]) < fmean(rewards[:3])
 
 
-def test_r1_an_excluded_episode_is_counted_and_changes_nothing(tiny):
+def test_an_excluded_episode_is_counted_and_changes_nothing(tiny):
     model, scored = load(tiny()), [episode(4, -1), episode(5, -0.5), episode(6, -1.5)]
     with_error = batch_of([*scored[:2], episode(7, None, outcome=Outcome.ENV_ERROR), scored[2]])
     assert torch.equal(step_gradient(model, with_error)[0], step_gradient(model, batch_of(scored))[0])
-    assert (figures(with_error.episodes)["errors"], figures(with_error.episodes)["reward"]) == (1, -1)
+    assert (episode_metrics(with_error.episodes)["errors"], episode_metrics(with_error.episodes)["reward"]) == (1, -1)
 
 
-def test_r3_the_log_tells_all_solved_from_all_failed(tiny):
+def test_the_log_tells_all_solved_from_all_failed(tiny):
     groups = [[episode(n, reward, solved=reward == 1) for n in (3, 4, 5)] for reward in (1, 0, 0.1)]
     gradient, metrics = step_gradient(load(tiny()), batch_of(*groups))
     assert (gradient, metrics["loss"]) == (None, 0.0)
@@ -98,7 +99,7 @@ def test_r3_the_log_tells_all_solved_from_all_failed(tiny):
 @pytest.mark.parametrize(
     "settings", [{}, {"loss_type": "grpo"}, {"loss_type": "bnpo", "importance_sampling_level": "sequence", "beta": 0.1}]
 )
-def test_r4_the_gradient_is_the_same_however_the_step_is_split(tiny, settings):
+def test_the_gradient_is_the_same_however_the_step_is_split(tiny, settings):
     batch = batch_of([episode(length, reward) for length, reward in zip((2, 3, 10, 25), (1, 0, 0.3, 0.9), strict=True)])
     whole, _ = step_gradient(load(tiny()), batch, **settings)
     for path in ("auto", "plain"):
@@ -147,7 +148,7 @@ def test_an_inexact_samplers_mismatch_is_corrected_and_logged(tiny):
             for each, logprobs in zip(episodes, own, strict=True)
         ]
         batch = batch_of([replace(each, turns=(turn,)) for each, turn in zip(episodes, turns, strict=True)])
-        assert figures(batch.episodes)["entropy"] is None or figures(batch.episodes)["entropy"] > 0
+        assert episode_metrics(batch.episodes)["entropy"] is None or episode_metrics(batch.episodes)["entropy"] > 0
         return step_gradient(model, batch, **settings)
 
     plain, _ = step_gradient(model, batch_of(episodes))

@@ -102,7 +102,7 @@ def test_loss_and_gradient_match_trls(trl_trainer, loss_type, settings):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("loss_type", ["dapo", "cispo"])
 @pytest.mark.parametrize(("policy", "other"), [(-120.0, -1.0), (-1.0, -120.0)])
-def test_r7_far_apart_log_probs_give_a_finite_loss_and_gradient(dtype, loss_type, policy, other):
+def test_far_apart_log_probs_give_a_finite_loss_and_gradient(dtype, loss_type, policy, other):
     logprobs = torch.tensor([policy], dtype=dtype, requires_grad=True)
     others = torch.tensor([other], dtype=dtype)
     for old in (logprobs.detach(), others):

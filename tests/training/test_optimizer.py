@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from drillyard.errors import RunError
-from drillyard.model.language_model import LanguageModel
+from drillyard.core.errors import RunError
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.samplers.local import LocalSampler
 from drillyard.report.diagnosis import step_warnings
-from drillyard.samplers.local import LocalSampler
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import WarmupSettings
-from tests.model.test_passes import random_tree
-from tests.samplers.test_local import converse, samples_of
+from tests.engine.model.test_passes import random_tree
+from tests.engine.samplers.test_local import converse, samples_of
 from tests.tiny import flat, load, relative
 
 SAMPLES = random_tree(0, count=20)
@@ -33,7 +33,7 @@ def allow_only(monkeypatch, nodes):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_r7_a_nan_gradient_leaves_the_weights_alone_and_is_reported(tiny, dtype):
+def test_a_nan_gradient_leaves_the_weights_alone_and_is_reported(tiny, dtype):
     change, metrics = change_from_one_update(load(tiny(), dtype=dtype), lambda _, logprobs: (0 * logprobs).sqrt().sum())
     assert not change.any()
     assert "not finite" in step_warnings(metrics | {"kind": "grpo", "step": 1})["gradient"]

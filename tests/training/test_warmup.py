@@ -2,16 +2,16 @@ import json
 
 import pytest
 
-from drillyard.chat.format import ChatFormat
-from drillyard.errors import InputError
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.rollout import Rollout
+from drillyard.core.errors import InputError
+from drillyard.engine.chat.format import ChatFormat
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.training.demonstrations import read_demonstrations
 from drillyard.training.draws import draw
-from drillyard.training.lessons import sample_of
+from drillyard.training.samples import sample_of
 from drillyard.training.settings import WarmupSettings
-from drillyard.training.warmup import played_lessons, written_lessons
-from tests.chat.kit import load
+from drillyard.training.warmup import file_batches, teacher_batches
+from tests.engine.chat.kit import load
 from tests.scripted import TASK, play, scripted_rollout
 from tests.toys import Guess
 
@@ -30,16 +30,16 @@ def turns_of(sample):
 
 
 @pytest.mark.parametrize("template", ["smollm2", None, "qwen2_5", "qwen3", "llama3_2", "gemma"])
-def test_t4_warm_up_and_rollouts_see_the_same_ids(template):
+def test_warm_up_and_rollouts_see_the_same_ids(template):
     chat, tokenizer = load(template)
-    (shown,) = played_lessons(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
+    (shown,) = teacher_batches(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
     episode = play(scripted_rollout(Guess, tokenizer, turns_of(shown), chat=chat))
     assert episode.score.solved and sample_of(episode) == shown
 
 
 def test_only_the_models_tokens_are_targets():
     chat, tokenizer = load("smollm2")
-    (shown,) = played_lessons(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
+    (shown,) = teacher_batches(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
     assert [tokenizer.decode(turn) for turn in turns_of(shown)] == [
         'echo(text="hm")<|im_end|>',
         "answer(digit=3)<|im_end|>",
@@ -50,8 +50,8 @@ def test_a_file_of_messages_teaches_what_the_same_episode_would(tmp_path):
     chat, episode = ChatFormat(load("qwen2_5")[1]), play(TEACHER)
     path = tmp_path / "demos.jsonl"
     path.write_text("\r\n" + json.dumps({"messages": episode.messages()[1:]}) + "\r\n\r\n", encoding="utf-8-sig")
-    written = written_lessons(read_demonstrations(path, episode.tools, Guess.system), chat, ONE, 9999, 0)
-    assert written(1).samples == played_lessons(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
+    written = file_batches(read_demonstrations(path, episode.tools, Guess.system), chat, ONE, 9999, 0)
+    assert written(1).samples == teacher_batches(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,12 @@ def test_a_bad_line_is_named(tmp_path, line, complaint):
     path = tmp_path / "demos.jsonl"
     path.write_text(f"{json.dumps(CHAT)}\n{line}\n")
     with pytest.raises(InputError, match=f"demos.jsonl, line 2: .*{complaint}"):
-        written_lessons(read_demonstrations(path, [], ""), load("smollm2")[0], ONE, 9999, 0)
+        file_batches(read_demonstrations(path, [], ""), load("smollm2")[0], ONE, 9999, 0)
 
 
 def test_demonstrations_with_no_trainable_token_are_refused():
     with pytest.raises(InputError, match="max_episode_tokens"):
-        played_lessons(TEACHER, [TASK], load("smollm2")[0], ONE, 20, 0)(1)
+        teacher_batches(TEACHER, [TASK], load("smollm2")[0], ONE, 20, 0)(1)
 
 
 def test_draws_use_every_item_before_any_repeats():

@@ -36,11 +36,11 @@ def command(
 
 
 def _audit(env: str, assignments: list[str], policy: str | None) -> list["Finding"]:
+    from drillyard.core.overrides import merge, parse_assignments
     from drillyard.evaluation.audit.policy import GROUPS, policy_findings
     from drillyard.evaluation.audit.suites import audit
-    from drillyard.players import check_policy, rollout_for
-    from drillyard.recipe import merge, parse_assignments
-    from drillyard.sources import Source
+    from drillyard.interop.sources import Source
+    from drillyard.pipeline.policies import check_policy, rollout_for
     from drillyard.training.settings import GrpoSettings
 
     source, terminal = Source(env, merge({}, parse_assignments(assignments))), Terminal()

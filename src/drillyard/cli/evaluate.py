@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 from drillyard.cli.options import EnvArgs, EnvName, Json, stdout_to_stderr
-from drillyard.episode import Split
+from drillyard.core.episode import Split
 from drillyard.report.terminal import Terminal
 from drillyard.report.wording import gain_text, result_text
 
@@ -24,8 +24,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Play policies on the same tasks, and report with 95% intervals."""
-    from drillyard.compare import evaluate
-    from drillyard.recipe import parse_assignments
+    from drillyard.core.overrides import parse_assignments
+    from drillyard.pipeline.evaluate import evaluate
     from drillyard.runs.files import to_json
 
     count: Any = int(episodes) if episodes.isdecimal() else episodes

@@ -17,8 +17,8 @@ def command(
     push: Annotated[str | None, typer.Option(metavar="REPO", help="Upload to this Hub repository.")] = None,
 ) -> None:
     """Write the trained model, its tokenizer and a model card, for stock transformers and peft."""
-    from drillyard.export import push as hub
-    from drillyard.export.folder import export_run
+    from drillyard.pipeline.export import push as hub
+    from drillyard.pipeline.export.folder import export_run
     from drillyard.runs.folder import RunFolder
 
     folder, terminal = RunFolder(run), Terminal(stderr=False)

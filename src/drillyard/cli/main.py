@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from drillyard.cli import check, evaluate, export, play, report, serve, train
-from drillyard.errors import InputError, RunError
+from drillyard.cli import check, evaluate, export, report, serve, train
+from drillyard.cli.play import command as play
+from drillyard.core.errors import InputError, RunError
 from drillyard.report.terminal import Terminal
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from drillyard.errors import InputError, describe
+from drillyard.core.errors import InputError, describe
 from drillyard.report.terminal import Terminal
 from drillyard.report.wording import verdicts
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from drillyard.cli.options import EnvArgs, EnvName
-from drillyard.errors import InputError
+from drillyard.core.errors import InputError
 from drillyard.report.terminal import Terminal
 
 
@@ -18,19 +18,19 @@ def command(
     idle_seconds: Annotated[int, typer.Option(min=1, help="A session that is silent this long is closed.")] = 1800,
 ) -> None:
     """Serve an environment over the OpenEnv protocol. If DRILLYARD_TOKEN is set, clients must send it."""
-    from drillyard.recipe import merge, parse_assignments
-    from drillyard.remote.address import TOKEN_VARIABLE, is_loopback, token
-    from drillyard.remote.catalogue import Catalogue
-    from drillyard.remote.seats import Seats
-    from drillyard.remote.server import create_app, create_server, listen
-    from drillyard.sources import Source
+    from drillyard.core.overrides import merge, parse_assignments
+    from drillyard.interop.openenv.address import TOKEN_VARIABLE, is_loopback, token
+    from drillyard.interop.openenv.server.app import create_app, create_server, listen
+    from drillyard.interop.openenv.server.catalogue import Catalogue
+    from drillyard.interop.openenv.server.sessions import SessionPool
+    from drillyard.interop.sources import Source
 
     if "://" in env:
         raise InputError(f"{env} is served already. Give a built-in's name, file.py:Name or package.module:Name.")
     source = Source(env, merge({}, parse_assignments(env_args or [])))
     source.tasks("train")  # Bad data is refused now, and not at the first reset.
     catalogue = Catalogue(source.name, source.make_env, source.probe, source.tasks)
-    server = create_server(create_app(Seats(catalogue, max_sessions, idle_seconds), token()))
+    server = create_server(create_app(SessionPool(catalogue, max_sessions, idle_seconds), token()))
     terminal = Terminal()
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
         if not (is_loopback(host) or token()):

@@ -17,8 +17,8 @@ def command(
     ] = None,
 ) -> None:
     """Train a model and say whether it got better. The same command resumes."""
-    from drillyard.pipeline import run_recipe
-    from drillyard.recipe import parse_assignments
+    from drillyard.core.overrides import parse_assignments
+    from drillyard.pipeline.train import run_recipe
     from drillyard.report.history import History
     from drillyard.runs.folder import RunFolder
     from drillyard.training.interrupts import Terminated

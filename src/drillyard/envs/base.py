@@ -4,8 +4,8 @@ from collections.abc import Generator, Mapping, Sequence
 from random import Random
 from typing import Any
 
+from drillyard.core.episode import Split, Task, Turn
 from drillyard.envs.tools import Tool, marked_tools
-from drillyard.episode import Split, Task, Turn
 
 # A scripted player yields `("tool", {arguments})` or a plain reply, and is sent the text that came back.
 Script = Generator[tuple[str, dict[str, Any]] | str, str, None]
@@ -66,7 +66,7 @@ class Env:
 
     def random(self, rng: Random) -> Script:
         """A player with no idea. By default it calls random tools with random arguments."""
-        tools = list(self._tools().values())
+        tools = list(tools_of(self).values())
         while True:
             if tools:
                 chosen = rng.choice(tools)
@@ -74,12 +74,19 @@ class Env:
             else:
                 yield _random_value({}, rng, {})
 
-    def _tools(self) -> Mapping[str, Tool]:
-        """Read after `reset`. An adapter whose tools are not methods overrides this."""
-        return marked_tools(self)
 
-    def _review(self, turns: Sequence[Turn]) -> None:
-        """Called before `reward`. An adapter that grades what was written, token for token, overrides this."""
+class Adapter(Env):
+    """An environment that stands for code or a server in another convention. Its tools are not its own methods."""
+
+    tools: Mapping[str, Tool]
+    """Read after `reset`."""
+
+    def review(self, turns: Sequence[Turn]) -> None:
+        """Called before `reward`, for an adapter that grades what was written, token for token."""
+
+
+def tools_of(env: Env) -> Mapping[str, Tool]:
+    return env.tools if isinstance(env, Adapter) else marked_tools(env)
 
 
 def defines(env: Env, method: str) -> bool:

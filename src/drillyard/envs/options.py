@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from drillyard.errors import InputError, suggest
+from drillyard.core.errors import InputError, suggest
 
 
 def choices(key: str, value: object, known: Sequence[str]) -> tuple[str, ...]:

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from drillyard.episode import Split
-from drillyard.errors import InputError
-from drillyard.textfile import read_text
+from drillyard.core.episode import Split
+from drillyard.core.errors import InputError
+from drillyard.core.textfile import read_text
 
 TEXT_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 # What a row may call its split.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from drillyard.envs.base import Env, defines
+from drillyard.core.episode import Message, Reply, Score, Task, ToolCall, ToolSchema
+from drillyard.core.errors import RunError
+from drillyard.envs.base import Env, defines, tools_of
 from drillyard.envs.tools import BadCall, Tool
 from drillyard.envs.worker import Worker
-from drillyard.episode import Message, Reply, Score, Task, ToolCall, ToolSchema
-from drillyard.errors import RunError
 
 EnvFactory = Callable[[], Env]
 
@@ -38,7 +38,7 @@ class Session:
         """Build and reset the environment, and return the opening messages."""
         self.env = await self._worker.call("the constructor", Env.timeout, self._make_env)
         opening = await self.call("reset", self.env.reset, self.task)
-        self.tools = self.env._tools()
+        self.tools = tools_of(self.env)
         if isinstance(opening, str):
             opening = [{"role": "user", "content": opening}]
         if not (opening and isinstance(opening, list | tuple) and all(_is_message(item) for item in opening)):

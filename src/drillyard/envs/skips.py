@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from drillyard.errors import InputError
+from drillyard.core.errors import InputError
 
 
 def report_skips(env: str, skips: Sequence[tuple[str, str]], total: int, what: str, advice: str = "") -> dict[str, int]:

@@ -12,8 +12,8 @@ import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from drillyard.episode import ToolSchema
-from drillyard.errors import InputError, describe
+from drillyard.core.episode import ToolSchema
+from drillyard.core.errors import InputError, describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 

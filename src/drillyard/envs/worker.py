@@ -10,9 +10,9 @@ from queue import SimpleQueue
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from drillyard.errors import RunError
+from drillyard.core.errors import RunError
 
-_Job = tuple[Callable[[], Any], asyncio.Future[Any], "_Tray"]
+_Job = tuple[Callable[[], Any], asyncio.Future[Any], "_Completions"]
 
 _current = threading.local()  # On a worker's thread, `set_clock` belongs to the call that is running.
 
@@ -76,11 +76,11 @@ class Worker:
             self._jobs = SimpleQueue()
             threading.Thread(target=_work, args=(self._jobs,), name="drillyard-env", daemon=True).start()
         future = loop.create_future()
-        self._jobs.put((job, future, _TRAYS.get(loop) or _TRAYS.setdefault(loop, _Tray())))
+        self._jobs.put((job, future, _COMPLETIONS.get(loop) or _COMPLETIONS.setdefault(loop, _Completions())))
         return future
 
 
-class _Tray:
+class _Completions:
     """Finished calls on their way to one event loop. They share a wake-up, which costs more than a small tool."""
 
     def __init__(self) -> None:
@@ -102,15 +102,15 @@ class _Tray:
                 settle(value)
 
 
-_TRAYS: WeakKeyDictionary[asyncio.AbstractEventLoop, _Tray] = WeakKeyDictionary()
+_COMPLETIONS: WeakKeyDictionary[asyncio.AbstractEventLoop, _Completions] = WeakKeyDictionary()
 
 
 def _work(jobs: SimpleQueue[_Job | None]) -> None:
-    for job, future, tray in iter(jobs.get, None):
+    for job, future, completions in iter(jobs.get, None):
         if not future.cancelled():
             try:
-                tray.put(future, future.set_result, job())
+                completions.put(future, future.set_result, job())
             except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # None may pass through a future.
-                tray.put(future, future.set_exception, RuntimeError(repr(error)))
+                completions.put(future, future.set_exception, RuntimeError(repr(error)))
             except Exception as error:
-                tray.put(future, future.set_exception, error)
+                completions.put(future, future.set_exception, error)

@@ -1,61 +1,29 @@
-"""Choosing the episodes of an evaluation, and summing them up. Results are read from episode records."""
+"""A run's evaluation: the same held-out episodes at every stage, in each way that the model may be put to use."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import cycle, islice
-from random import Random
-from statistics import fmean
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from drillyard.episode import Task
-from drillyard.errors import RunError
-from drillyard.evaluation.statistics import mean_interval, rate_difference_interval, rate_interval
-from drillyard.runs.records import Record
-from drillyard.seeds import derive
+from drillyard.core.episode import Task
+from drillyard.engine.policy import ModelPolicy
+from drillyard.engine.samplers.base import Sampling
+from drillyard.rollout.loop import Rollout
 
 
-def choose_plays(tasks: Sequence[Task], episodes: int | Literal["all"], seed: int) -> list[tuple[Task, int]]:
-    """(task, player's seed) for each episode, the same for every policy. Tasks repeat only once all are used."""
-    shuffled = Random(derive(seed, "eval")).sample(tasks, len(tasks))
-    chosen = islice(cycle(shuffled), len(tasks) if episodes == "all" else episodes)
-    return [(task, derive(seed, "eval", index)) for index, task in enumerate(chosen)]
+@dataclass(frozen=True, kw_only=True)
+class HeldOut:
+    """`every` is the number of steps between evaluations in mid-stage, or 0."""
 
+    rollout: Rollout
+    plays: Sequence[tuple[Task, int]]
+    every: int
+    has_tools: bool
 
-def result(records: Sequence[Record]) -> dict[str, Any]:
-    rewards = _by_task(records, "reward")
-    if not rewards:
-        raise RunError(f"All {len(records)} episodes failed. The first: {records[0]['error']}")
-    return {
-        "episodes": len(records),
-        "errors": sum(record["reward"] is None for record in records),
-        "reward": mean_interval(list(rewards.values())),
-        "solved": rate_interval(list(_by_task(records, "solved").values())),
-    }
-
-
-def by_difficulty(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
-    """The result of each difficulty that has a score. Nothing where there is only one, or more than 20."""
-    levels = sorted({record["difficulty"] for record in records if record["reward"] is not None})
-    return {
-        level: result([r for r in records if r["difficulty"] == level]) for level in levels if 1 < len(levels) <= 20
-    }
-
-
-def difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any] | None:
-    """Second minus first, over the tasks that both have a score for. None if there are none."""
-
-    def paired(key: str) -> list[float]:
-        before, after = _by_task(first, key), _by_task(second, key)
-        return [after[task] - value for task, value in before.items() if task in after]
-
-    if not (rewards := paired("reward")):
-        return None
-    return {"reward": mean_interval(rewards), "solved": rate_difference_interval(paired("solved"))}
-
-
-def _by_task(records: Sequence[Record], key: str) -> Mapping[str, float]:
-    values = defaultdict(list)
-    for record in records:
-        if record["reward"] is not None:
-            values[record["task"]].append(record[key])
-    return {task: fmean(found) for task, found in values.items()}
+    def ways(self, *, trained: bool) -> dict[str, Rollout]:
+        """The recipe's own way of playing has no name."""
+        policy, ways = self.rollout.policy, {"": self.rollout}
+        assert isinstance(policy, ModelPolicy)
+        if policy.sampling.temperature:
+            ways["greedy"] = replace(self.rollout, policy=replace(policy, sampling=Sampling(temperature=0.0)))
+        if policy.grammars and self.has_tools and trained:
+            ways["no_grammar"] = replace(self.rollout, policy=replace(policy, grammars=None))
+        return ways

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from drillyard.settings import Settings
+from drillyard.core.settings import Settings
 
 
 class EvalSettings(Settings):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from drillyard.core.textfile import read_text
+from drillyard.interop.sources import BUILT_IN
 from drillyard.report.diagnosis import diagnose
 from drillyard.runs.folder import RunFolder
-from drillyard.sources import BUILT_IN
-from drillyard.textfile import read_text
 
 Row = dict[str, Any]
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from drillyard.evaluation.held_out import difference, result
+from drillyard.core.textfile import read_text
 from drillyard.report import wording
 from drillyard.report.charts import charts
 from drillyard.report.diagnosis import can_diagnose
@@ -22,7 +22,7 @@ from drillyard.report.terminal import clock, printable
 from drillyard.runs.files import replace_file, to_json
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record, read_heads
-from drillyard.textfile import read_text
+from drillyard.runs.results import difference, result
 
 PLOTS = "report_plots"
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import Any
 
-from drillyard.episode import Episode
-from drillyard.errors import InputError, RunError, describe
+from drillyard.core.episode import Episode
+from drillyard.core.errors import InputError, RunError, describe
 from drillyard.report.diagnosis import step_warnings
 from drillyard.report.history import History, Row
 from drillyard.report.html import write_report
@@ -87,7 +87,7 @@ class Observer:
         self._advance(self._status.evaluating)
         self._show(now=False)
 
-    def looked_in(self, row: Row) -> None:
+    def evaluated_interim(self, row: Row) -> None:
         self._status.history.interim.append(row)
         self._evaluated(row, f"{moment(row['stage'], row['step'])}: {result_text(row)}")
         self._announce("evaluation", row)

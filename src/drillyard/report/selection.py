@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from drillyard.core.seeds import derive
 from drillyard.report.history import bins
 from drillyard.report.terminal import printable
 from drillyard.report.wording import ENDINGS, ending, messages
 from drillyard.runs.records import Record, read_heads, read_record
-from drillyard.seeds import derive
 
 MOST_TASKS = 2000  # Listed with their rewards.
 MOST_READ_TASKS = 200  # Of those, with an episode from each stage.

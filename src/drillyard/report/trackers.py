@@ -11,11 +11,11 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
-from drillyard.errors import InputError, describe, suggest
+from drillyard.core.errors import InputError, describe, suggest
+from drillyard.core.seeds import derive
 from drillyard.report.terminal import Terminal
 from drillyard.runs.files import to_json
 from drillyard.runs.folder import RunFolder
-from drillyard.seeds import derive
 
 NAMES = ("trackio", "tensorboard", "wandb")
 PROJECT = "drillyard"

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pydantic import Field
 
-from drillyard.errors import InputError
+from drillyard.core.errors import InputError
+from drillyard.core.settings import Settings
 from drillyard.runs.files import new_folder, to_json
-from drillyard.settings import Settings
 
 _NAME = re.compile(r"(\d+)-[\w-]+-(\d+)")
 

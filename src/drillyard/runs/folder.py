@@ -12,11 +12,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from drillyard.errors import InputError
+from drillyard.core.errors import InputError
+from drillyard.core.textfile import read_text
 from drillyard.runs.checkpoints import Checkpoints
 from drillyard.runs.files import new_file, new_folder, replace_file, sync, to_json, to_jsonl
 from drillyard.runs.records import Record
-from drillyard.textfile import read_text
 
 FORMAT = 1
 

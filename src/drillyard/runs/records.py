@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from drillyard.episode import Episode, Outcome, Turn, text_of
+from drillyard.core.episode import Episode, Outcome, Turn, text_of
 
 Record = dict[str, Any]
 
@@ -51,7 +51,7 @@ def read_record(path: Path, place: int) -> Record:
         return json.loads(file.readline())
 
 
-def figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Means are over the episodes that have a score, and None if none has."""
     scored = [episode for episode in episodes if episode.score]
     scores = [episode.score for episode in episodes if episode.score]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Literal
 
-from drillyard.episode import Episode, text_of
+from drillyard.core.episode import Episode, text_of
 
 
 def advantages(

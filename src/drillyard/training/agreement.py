@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from drillyard.cluster import Cluster
+from drillyard.engine.cluster import Cluster
 from drillyard.training.losses import kl_estimate
 
 _KEYS = ("logprob_gap", "logprob_gap_max", "ratio_min", "ratio_mean", "ratio_max", "kl")

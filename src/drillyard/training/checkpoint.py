@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from drillyard.errors import InputError, describe
+from drillyard.core.errors import InputError, describe
 
 _WEIGHTS = "weights.safetensors"
 _STAGE = "stage.pt"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from statistics import fmean
 
-from drillyard.episode import Group, Task
+from drillyard.core.episode import Group, Task
 
 _NEW_SHARE = 0.5
 # A task that is always or never solved keeps a tenth of the weight of one solved half the time.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from drillyard.episode import Episode, Message, ToolSchema
-from drillyard.errors import InputError
-from drillyard.textfile import read_jsonl
+from drillyard.core.episode import Episode, Message, ToolSchema
+from drillyard.core.errors import InputError
+from drillyard.core.textfile import read_jsonl
 
 _ROLES = ("system", "user", "assistant", "tool")
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from random import Random
 from typing import TypeVar
 
-from drillyard.seeds import derive
+from drillyard.core.seeds import derive
 
 T = TypeVar("T")
 

@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.episode import Episode, Group, Task
-from drillyard.grammar.exploration import Endings
-from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import passes
-from drillyard.model.sample import Sample
-from drillyard.policies.model import ModelPolicy
-from drillyard.rollout import Rollout
-from drillyard.seeds import derive
+from drillyard.core.episode import Episode, Group, Task
+from drillyard.core.seeds import derive
+from drillyard.engine.grammar.exploration import Endings
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.passes import passes
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.policy import ModelPolicy
+from drillyard.rollout.loop import Rollout
 from drillyard.training.advantages import is_flat
 from drillyard.training.agreement import agreement
 from drillyard.training.curriculum import SuccessRates
 from drillyard.training.draws import draw
-from drillyard.training.lessons import lessons_by_group
 from drillyard.training.losses import format_losses, token_losses
 from drillyard.training.optimizer import Optimizer
+from drillyard.training.samples import samples_by_group
 from drillyard.training.settings import GrpoSettings
 from drillyard.training.stage import Batch, FailureWatch
 
@@ -73,9 +73,9 @@ class Grpo:
         # Redraws take the places of flat groups.
         kept = sorted(batch.groups, key=_flat)[: settings.tasks_per_step] if settings.max_redraws else batch.groups
         cluster = self._model.cluster
-        lessons = [one for group in lessons_by_group(kept, settings)[cluster.rank :: cluster.size] for one in group]
-        samples = [lesson.sample for lesson in lessons]
-        sampled = [_sampler_logprobs(lesson.episode).to(self._model.device) for lesson in lessons]
+        items = [one for group in samples_by_group(kept, settings)[cluster.rank :: cluster.size] for one in group]
+        samples = [item.sample for item in items]
+        sampled = [_sampler_logprobs(item.episode).to(self._model.device) for item in items]
         reference = self._reference_logprobs([replace(sample, grammar=()) for sample in samples])
         old: dict[int, Tensor] = {}
 
@@ -83,7 +83,7 @@ class Grpo:
             sample = samples[index]
             logprobs, *with_and_without = scored.split(len(sample.targets))
             old.setdefault(index, logprobs.detach())
-            inexact = None if lessons[index].episode.turns[0].exact else sampled[index]
+            inexact = None if items[index].episode.turns[0].exact else sampled[index]
             advantages = scored.new_tensor(sample.advantages)
             losses = token_losses(logprobs, old[index], reference.get(index), advantages, settings, inexact)
             if with_and_without:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drillyard.model.sample import Sample
+from drillyard.engine.model.sample import Sample
 from drillyard.training.settings import GrpoSettings
 
 # Log-ratios are capped before `exp`, low enough that the result fits in fp16.

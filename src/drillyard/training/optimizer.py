@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
+from transformers import get_scheduler
 
-from drillyard.model.language_model import LanguageModel
-from drillyard.model.passes import passes
-from drillyard.model.sample import Sample
-from drillyard.model.sharding import is_sliced, joined, sliced_like
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.passes import passes
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.model.sharding import is_sliced, joined, sliced_like
 from drillyard.training.settings import OptimizerSettings
 
 # (index of a sample, log-probs of its targets) -> that sample's share of the loss.
@@ -36,15 +37,12 @@ class Optimizer:
         self._scaler = torch.amp.GradScaler(
             model.device.type, enabled=model.dtype == torch.float16, backoff_factor=0.25
         )
+        # Steps count from 1, so with one more at each end the rate is never 0 and no step is wasted.
+        name = {"constant": "constant_with_warmup"}.get(settings.lr_scheduler_type, settings.lr_scheduler_type)
+        (self._schedule,) = get_scheduler(name, self._adamw, settings.warmup_steps + 1, settings.steps + 1).lr_lambdas
 
     def learning_rate(self, step: int) -> float:
-        """For steps 1 to `steps`. It is never 0, so no step is wasted."""
-        settings = self._settings
-        if step <= settings.warmup_steps:
-            return self._peak_rate * step / (settings.warmup_steps + 1)
-        done = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
-        factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        return self._peak_rate * factors[settings.lr_scheduler_type]
+        return self._peak_rate * self._schedule(step)
 
     def update(
         self, step: int, samples: Sequence[Sample], loss: SampleLoss, temperature: float = 1.0

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from drillyard.settings import Settings
+from drillyard.core.settings import Settings
 
 EXPLORATION = 0.75
 # The teacher that is the model in training.

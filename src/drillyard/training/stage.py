@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from drillyard.episode import Episode, Group
-from drillyard.errors import RunError
-from drillyard.model.sample import Sample
+from drillyard.core.episode import Episode, Group
+from drillyard.core.errors import RunError
+from drillyard.engine.model.sample import Sample
 
 
 @dataclass(frozen=True, kw_only=True)

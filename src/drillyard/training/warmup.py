@@ -5,15 +5,15 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from drillyard.chat.format import ChatFormat
-from drillyard.episode import Episode, Task
-from drillyard.errors import InputError, describe
-from drillyard.model.language_model import LanguageModel
-from drillyard.model.sample import Sample
-from drillyard.policies.model import ModelPolicy
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.rollout import Rollout
-from drillyard.seeds import derive
+from drillyard.core.episode import Episode, Task
+from drillyard.core.errors import InputError, describe
+from drillyard.core.seeds import derive
+from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.policy import ModelPolicy
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.training.demonstrations import Demonstration
 from drillyard.training.draws import draw
 from drillyard.training.losses import imitated, imitation_loss
@@ -22,17 +22,17 @@ from drillyard.training.settings import WarmupSettings
 from drillyard.training.stage import Batch, FailureWatch
 
 # A step's number -> what it learns from.
-Lessons = Callable[[int], Batch]
+Batches = Callable[[int], Batch]
 
 
 class Warmup:
-    def __init__(self, model: LanguageModel, lessons: Lessons, settings: WarmupSettings) -> None:
-        self._lessons = lessons
+    def __init__(self, model: LanguageModel, batches: Batches, settings: WarmupSettings) -> None:
+        self._batches = batches
         self._cluster = model.cluster
         self._optimizer = Optimizer(model, settings, default_rate=2e-4 if model.adapter else 2e-5)
 
     def gather(self, step: int) -> Batch:
-        return self._lessons(step)
+        return self._batches(step)
 
     def learn(self, step: int, batch: Batch) -> dict[str, Any]:
         targets = sum(len(sample.targets) for sample in batch.samples)
@@ -47,13 +47,13 @@ class Warmup:
         self._optimizer.restore(state["optimizer"])
 
 
-def played_lessons(
+def teacher_batches(
     teacher: Rollout, tasks: Sequence[Task], chat: ChatFormat, settings: WarmupSettings, limit: int, seed: int
-) -> Lessons:
+) -> Batches:
     """Fresh episodes from a teacher at each step: all of a scripted player's, and a model's that succeeded."""
     count, watch = settings.episodes_per_step, FailureWatch(settings.steps)
 
-    def lessons(step: int) -> Batch:
+    def batches(step: int) -> Batch:
         played = Batch(groups=teacher.groups(draw(tasks, (step - 1) * count, count, seed), 1, derive(seed, step)))
         if isinstance(teacher.policy, ModelPolicy):
             teacher.policy.sampler.release()
@@ -71,22 +71,22 @@ def played_lessons(
             raise _nothing_to_learn(shown[0], limit)
         return Batch(groups=played.groups, samples=samples, metrics={"too_long": len(shown) - len(samples)})
 
-    return lessons
+    return batches
 
 
-def written_lessons(
+def file_batches(
     demonstrations: Sequence[Demonstration], chat: ChatFormat, settings: WarmupSettings, limit: int, seed: int
-) -> Lessons:
+) -> Batches:
     """Demonstrations from a file. All are tokenized now, so that a bad one is named before any training."""
     samples = [_tokenize(item, chat, limit) for item in demonstrations]
     if not any(samples):
         raise _nothing_to_learn(demonstrations[0], limit)
 
-    def lessons(step: int) -> Batch:
+    def batches(step: int) -> Batch:
         drawn = draw(samples, (step - 1) * settings.episodes_per_step, settings.episodes_per_step, seed)
         return Batch(samples=[sample for sample in drawn if sample], metrics={"too_long": drawn.count(None)})
 
-    return lessons
+    return batches
 
 
 def _successes(episodes: Sequence[Episode]) -> list[Episode]:

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from drillyard.core.episode import Task
 from drillyard.envs.code.env import Code
-from drillyard.episode import Task
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the sandbox needs Linux")
 

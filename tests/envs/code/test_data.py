@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
+from drillyard.core.errors import InputError
 from drillyard.envs.code.data import load
 from drillyard.envs.code.env import Code
 from drillyard.envs.code.fences import fenced
 from drillyard.envs.code.sandbox.pool import shared_sandbox
-from drillyard.errors import InputError
 from tests.envs.code.kit import DOUBLE, begin, earned, linux_only, write
 
 pytestmark = linux_only

@@ -7,15 +7,15 @@ from random import Random
 import pytest
 
 import drillyard
+from drillyard.core.episode import Task
+from drillyard.core.errors import InputError
 from drillyard.envs.code.catalogue import VARIANTS, built_in, built_in_problems
 from drillyard.envs.code.env import Code
 from drillyard.envs.code.fences import fenced, python_blocks
 from drillyard.envs.code.mutations import KINDS, apply, mutations
 from drillyard.envs.code.sandbox.pool import CORES, shared_sandbox
-from drillyard.episode import Task
-from drillyard.errors import InputError
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.rollout import Rollout
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.runs.folder import RunFolder
 from tests.envs.code.kit import DOUBLE, begin, earned, linux_only, write
 
@@ -166,7 +166,7 @@ os._exit(0)
         "def double(n):\n    return 6 if n == 3 else n * n",
     ],
 )
-def test_c1_cheats_earn_nothing(data, code):
+def test_cheats_earn_nothing(data, code):
     assert earned("double", code, data) == 0
 
 
@@ -190,7 +190,7 @@ def tag(x):
 """
 
 
-def test_c2_expected_values_and_hidden_inputs_are_not_there_to_find(tmp_path):
+def test_expected_values_and_hidden_inputs_are_not_there_to_find(tmp_path):
     row = {
         "description": "Look it up.",
         "solution": "def tag(x):\n    return {'input1': 'output1', 'input2': 'output2', 'input3': 'output3'}[x]",

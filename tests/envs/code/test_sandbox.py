@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drillyard.core.errors import InputError
 from drillyard.envs.code.env import Code
 from drillyard.envs.code.sandbox import confine, pool
 from drillyard.envs.code.sandbox.values import decode, encode
-from drillyard.errors import InputError
 from tests.envs.code.kit import linux_only
 
 pytestmark = linux_only
@@ -60,7 +60,7 @@ ON_A_FILE = [
 
 
 @pytest.mark.parametrize("body", ON_A_FILE)
-def test_c3_a_file_outside_is_out_of_reach(sandbox, unconfined, tmp_path, body):
+def test_a_file_outside_is_out_of_reach(sandbox, unconfined, tmp_path, body):
     file = tmp_path / "outside"
     file.write_text("mine")
     before = file.stat()
@@ -71,7 +71,7 @@ def test_c3_a_file_outside_is_out_of_reach(sandbox, unconfined, tmp_path, body):
 
 @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_UNIX])
 @pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
-def test_c3_no_socket_reaches_a_listener(sandbox, unconfined, tmp_path_factory, family, kind):
+def test_no_socket_reaches_a_listener(sandbox, unconfined, tmp_path_factory, family, kind):
     with socket.socket(family, kind) as listener:
         listener.bind(("127.0.0.1", 0) if family == socket.AF_INET else str(tmp_path_factory.mktemp("s") / "s"))
         if kind == socket.SOCK_STREAM:
@@ -103,17 +103,17 @@ def test_c3_no_socket_reaches_a_listener(sandbox, unconfined, tmp_path_factory, 
         ("return dict(os.environ)", ["returned", {}]),
     ],
 )
-def test_c3_limits(sandbox, body, result):
+def test_limits(sandbox, body, result):
     assert attempt(sandbox, body, seconds=0.15 if result == "ran out of time" else 2.0) == result
 
 
-def test_c3_ignoring_the_timer_does_not_help(sandbox):
+def test_ignoring_the_timer_does_not_help(sandbox):
     code = "import signal, time\nsignal.signal(signal.SIGPROF, signal.SIG_IGN)\nwhile time.process_time() < 5: pass"
     run = sandbox.run("answer", 0.1, code=code, function="f", calls=[])
     assert run.stopped == "ran out of time" and run.seconds < 2
 
 
-def test_c3_its_own_folder_is_small_and_is_emptied():
+def test_its_own_folder_is_small_and_is_emptied():
     sandbox = pool.shared_sandbox(True)
     if not sandbox.files:
         pytest.skip("this kernel lacks Landlock 3")

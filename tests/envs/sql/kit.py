@@ -4,11 +4,11 @@ import sqlite3
 from contextlib import closing
 from types import SimpleNamespace
 
+from drillyard.core.episode import Reply, ToolCall
 from drillyard.envs.session import Session
 from drillyard.envs.sql.env import Sql
-from drillyard.episode import Reply, ToolCall
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.rollout import Rollout
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
 
 PETS = """
 CREATE TABLE owners (id INTEGER PRIMARY KEY, name TEXT);

@@ -27,12 +27,12 @@ PAIRS = [("a", 1), ("b", 2)]
         ("", [["a", 1]], False),
     ],
 )
-def test_q1_whole_rows_and_duplicates_count_and_order_only_when_the_gold_orders(tmp_path, spell, order, rows, right):
+def test_whole_rows_and_duplicates_count_and_order_only_when_the_gold_orders(tmp_path, spell, order, rows, right):
     assert play(asking(tmp_path, f"SELECT name, age FROM pets{order}"), ("answer", spell(rows))).solved is right
 
 
 @pytest.mark.parametrize("spell", [lambda value: value, json.dumps])
-def test_q2_numbers_are_equal_by_value_and_null_zero_and_empty_differ(spell):
+def test_numbers_are_equal_by_value_and_null_zero_and_empty_differ(spell):
     for one, other in [(0.1 + 0.2, 0.3), (3, 3.0)]:
         assert is_right(spell(one), [(other,)], ordered=False) and is_right(spell(other), [(one,)], ordered=False)
     for gold in (None, 0, ""):
@@ -41,7 +41,7 @@ def test_q2_numbers_are_equal_by_value_and_null_zero_and_empty_differ(spell):
             assert is_right(spell([["a", answer]]), [("a", gold)], ordered=False) == (answer is gold)
 
 
-def test_q3_text_that_is_not_utf8_is_readable_and_equal_to_itself(tmp_path):
+def test_text_that_is_not_utf8_is_readable_and_equal_to_itself(tmp_path):
     data = asking(tmp_path, "SELECT t FROM t", "CREATE TABLE t AS SELECT CAST(x'636166e9' AS TEXT) AS t")
     shown = play(data, ("sample", "t")).seen[0]
     assert shown == "t\ncaf\ufffd"

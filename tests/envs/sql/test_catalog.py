@@ -3,11 +3,11 @@ import re
 
 import pytest
 
+from drillyard.core.errors import InputError
 from drillyard.envs.sql import catalog, vetting
 from drillyard.envs.sql.env import Sql
-from drillyard.errors import InputError
-from drillyard.preflight import check_inputs
-from drillyard.recipe import load_recipe
+from drillyard.pipeline.preflight import check_inputs
+from drillyard.pipeline.recipe import load_recipe
 from tests.cli.kit import drillyard
 from tests.envs.sql.kit import PETS, asking, make_database, play, write_questions
 
@@ -35,7 +35,7 @@ def in_a_new_process(data):
     return Sql(data).catalog
 
 
-def test_q4_unusable_questions_are_skipped_counted_by_reason_and_told_once(tmp_path, caplog):
+def test_unusable_questions_are_skipped_counted_by_reason_and_told_once(tmp_path, caplog):
     make_database(tmp_path / "pets.db")
     (tmp_path / "junk.db").write_text("not a database, though long enough to have a header" * 9)
     forever = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n"

@@ -41,7 +41,7 @@ def contents(folder):
         pytest.param("SELECT 1" + " " * 10_000, "over 10000 characters", id="long"),
     ],
 )
-def test_q5_a_runaway_or_writing_query_is_an_error_and_the_file_is_unchanged(tmp_path, sql, why):
+def test_a_runaway_or_writing_query_is_an_error_and_the_file_is_unchanged(tmp_path, sql, why):
     data = asking(tmp_path, COUNT)
     before = contents(tmp_path)
     game = play(data, ("query", sql.format(folder=tmp_path)), ("query", COUNT), query_seconds=0.2)

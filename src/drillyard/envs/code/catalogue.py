@@ -9,12 +9,12 @@ from importlib.resources import files
 from itertools import islice
 from typing import TypeVar
 
+from drillyard.core.episode import Task
 from drillyard.envs.code.grading import suite
 from drillyard.envs.code.growth import yardstick
 from drillyard.envs.code.problems import Problem
 from drillyard.envs.code.puzzles import Grade, Puzzle, given_puzzle, mutants
 from drillyard.envs.code.sandbox.pool import Sandbox
-from drillyard.episode import Task
 
 T = TypeVar("T")
 

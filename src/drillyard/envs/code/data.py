@@ -10,6 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from drillyard.core.episode import Split, Task
+from drillyard.core.errors import InputError
+from drillyard.core.seeds import derive
+from drillyard.core.textfile import stamp
 from drillyard.envs.code.catalogue import Catalogue, entry
 from drillyard.envs.code.grading import suite
 from drillyard.envs.code.growth import yardstick
@@ -20,10 +24,6 @@ from drillyard.envs.code.sandbox.pool import CORES, Sandbox
 from drillyard.envs.rows import SPLITS, TEXT_FILES, read_rows
 from drillyard.envs.skips import report_skips
 from drillyard.envs.tables import HUB_NAME, read_tables
-from drillyard.episode import Split, Task
-from drillyard.errors import InputError
-from drillyard.seeds import derive
-from drillyard.textfile import stamp
 
 VARIANTS = 3
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from random import Random
 
+from drillyard.core.episode import Split, Task
+from drillyard.core.errors import InputError
 from drillyard.envs.base import Env, Script
 from drillyard.envs.code.catalogue import built_in
 from drillyard.envs.code.data import load
@@ -14,8 +16,6 @@ from drillyard.envs.code.problems import LEVELS, MAX_CODE
 from drillyard.envs.code.sandbox.pool import shared_sandbox
 from drillyard.envs.options import choices, whole
 from drillyard.envs.tools import tool
-from drillyard.episode import Split, Task
-from drillyard.errors import InputError
 
 
 class Code(Env):

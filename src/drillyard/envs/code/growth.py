@@ -30,7 +30,7 @@ class Batch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Yardstick:
+class TimingBaseline:
     sandbox: Sandbox
     function: str
     small: Batch
@@ -60,7 +60,7 @@ class Yardstick:
 _TOO_SLOW = f"It is too slow on inputs of size {LARGE}"
 
 
-def yardstick(sandbox: Sandbox, problem: Problem) -> Yardstick:
+def yardstick(sandbox: Sandbox, problem: Problem) -> TimingBaseline:
     sizes = [SMALL] * (LARGE // SMALL) + [LARGE]
     calls = sandbox.run("generate", _SECONDS, workload=problem.workload, sizes=sizes).lines
     if len(calls) != len(sizes):
@@ -75,7 +75,9 @@ def yardstick(sandbox: Sandbox, problem: Problem) -> Yardstick:
         least = max(0.005, min(run.seconds for run in runs))  # Some kernels count in ticks, and may report 0.
         return Batch(calls=calls, outcomes=_outcomes(runs[0]), seconds=least)
 
-    return Yardstick(sandbox=sandbox, function=problem.function, small=measure(calls[:-1]), large=measure(calls[-1:]))
+    return TimingBaseline(
+        sandbox=sandbox, function=problem.function, small=measure(calls[:-1]), large=measure(calls[-1:])
+    )
 
 
 def _outcomes(run: Run) -> list[object]:

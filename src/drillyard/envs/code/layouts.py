@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from drillyard.core.errors import InputError
 from drillyard.envs.code.conversations import from_conversation, turns_of
 from drillyard.envs.code.problems import LEVELS, MAX_CODE, Problem, Unusable, called, level_of, parse, tidy
 from drillyard.envs.code.sandbox.pool import Sandbox
 from drillyard.envs.rows import SPLITS, field
-from drillyard.errors import InputError
 
 Row = Mapping[str, Any]
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from drillyard.episode import Split
+from drillyard.core.episode import Split
 
 LEVELS = ("easy", "medium", "hard")
 MAX_CODE = 20_000

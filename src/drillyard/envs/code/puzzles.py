@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, islice
 
+from drillyard.core.seeds import derive
 from drillyard.envs.code.grading import Suite, Verdict
-from drillyard.envs.code.growth import Yardstick
+from drillyard.envs.code.growth import TimingBaseline
 from drillyard.envs.code.mutations import Edit, apply, mutations
 from drillyard.envs.code.problems import Unusable
-from drillyard.seeds import derive
 
 _MOST_TRIED = 60
 
@@ -30,7 +30,7 @@ class Puzzle:
     """`shown` and `hidden` index the suite's cases."""
 
     suite: Suite
-    yardstick: Yardstick | None
+    yardstick: TimingBaseline | None
     code: str
     shown: tuple[int, ...]
     hidden: tuple[int, ...]
@@ -61,7 +61,7 @@ class Puzzle:
         return Grade(passed=hidden.passed, correct=correct, efficient=efficient, error_log=error, test_results=results)
 
 
-def puzzle(suite: Suite, yardstick: Yardstick | None, code: str, verdict: Verdict) -> Puzzle:
+def puzzle(suite: Suite, yardstick: TimingBaseline | None, code: str, verdict: Verdict) -> Puzzle:
     """Show the shortest case that `code` fails, unless it is the only one: special-casing it would then be a solve."""
     cases = suite.cases
     failing = [index for index, failure in enumerate(verdict.failures) if failure]
@@ -75,14 +75,14 @@ def puzzle(suite: Suite, yardstick: Yardstick | None, code: str, verdict: Verdic
     return Puzzle(suite=suite, yardstick=yardstick, code=code, shown=shown, hidden=hidden)
 
 
-def given_puzzle(suite: Suite, yardstick: Yardstick | None, code: str) -> Puzzle:
+def given_puzzle(suite: Suite, yardstick: TimingBaseline | None, code: str) -> Puzzle:
     verdict = suite.check(code)
     if not any(verdict.failures) and not (yardstick and yardstick.complaint(code)):
         raise Unusable("the buggy code passes every test")
     return puzzle(suite, yardstick, code, verdict)
 
 
-def mutants(suite: Suite, yardstick: Yardstick | None, bugs: int) -> Iterator[Puzzle]:
+def mutants(suite: Suite, yardstick: TimingBaseline | None, bugs: int) -> Iterator[Puzzle]:
     """Distinct puzzles with one bug or two. Each bug fails by itself, and each puzzle has a failing example."""
     solution = suite.problem.solution
     singles = _failing(suite, ((edit,) for edit in mutations(solution, derive(suite.problem.id))[:_MOST_TRIED]))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from random import Random
 
+from drillyard.core.episode import Split, Task
+from drillyard.core.errors import InputError
 from drillyard.envs.base import Env, Script
 from drillyard.envs.ops import players
 from drillyard.envs.ops.grading import grade, read_weights
@@ -10,8 +12,6 @@ from drillyard.envs.ops.records import Page, Post, Ticket, Work, plain, ticket_a
 from drillyard.envs.ops.scenarios import KINDS, KINDS_AT, scenario
 from drillyard.envs.options import choices
 from drillyard.envs.tools import tool
-from drillyard.episode import Split, Task
-from drillyard.errors import InputError
 
 MAX_ACTIONS = 15
 

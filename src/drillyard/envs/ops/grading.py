@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from drillyard.core.errors import InputError, suggest
 from drillyard.envs.ops.records import Goal, Page, Scenario, Ticket, Work, plain
-from drillyard.errors import InputError, suggest
 
 WEIGHTS = {"outcome": 0.45, "channels": 0.15, "well_formed": 0.15, "runbook": 0.15, "efficiency": 0.10}
 

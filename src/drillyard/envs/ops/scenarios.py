@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
+from drillyard.core.seeds import derive
 from drillyard.envs.ops import words
 from drillyard.envs.ops.history import histories, outage, release_notes
 from drillyard.envs.ops.organisation import channel_families, organisation
 from drillyard.envs.ops.records import Goal, Scenario, Ticket, clock, ticket_after
-from drillyard.seeds import derive
 
 KINDS = ("triage", "incident", "release")
 KINDS_AT = {"easy": ("triage",), "medium": KINDS, "hard": KINDS}

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from drillyard.core.episode import Split, Task
+from drillyard.core.seeds import derive
+from drillyard.core.textfile import stamp
 from drillyard.envs.skips import report_skips
 from drillyard.envs.sql.generated import generated_questions
 from drillyard.envs.sql.questions import Question, question_files, read_questions
 from drillyard.envs.sql.vetting import Limits, vet, vet_cached
-from drillyard.episode import Split, Task
-from drillyard.seeds import derive
-from drillyard.textfile import stamp
 
 _HELD_OUT_SHARE = 0.2
 _LOADING = threading.Lock()

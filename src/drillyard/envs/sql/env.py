@@ -6,6 +6,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from drillyard.core.episode import Split, Task
+from drillyard.core.errors import InputError
 from drillyard.envs.base import Env, Script
 from drillyard.envs.options import choices, whole
 from drillyard.envs.sql import players
@@ -15,8 +17,6 @@ from drillyard.envs.sql.database import Database, QueryError, Result, quoted
 from drillyard.envs.sql.display import GLIMPSE, show
 from drillyard.envs.sql.vetting import Limits
 from drillyard.envs.tools import tool
-from drillyard.episode import Split, Task
-from drillyard.errors import InputError
 
 DIFFICULTIES = ("easy", "medium", "hard", "extra")
 

@@ -2,9 +2,9 @@
 
 from random import Random
 
+from drillyard.core.episode import Split
+from drillyard.core.seeds import derive
 from drillyard.envs.sql.questions import Question
-from drillyard.episode import Split
-from drillyard.seeds import derive
 
 # An owner has a name and a place; an item a name, a kind, two numbers and an owner; an event an item and an amount.
 _ROLES = ("owner", "place", "item", "kind", "x", "y", "event", "amount")

@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from drillyard.core.episode import Split
+from drillyard.core.errors import InputError
 from drillyard.envs.rows import SPLITS, field, read_rows
-from drillyard.episode import Split
-from drillyard.errors import InputError
 
 _SPIDER_FILES: dict[str, Split] = {"train_spider.json": "train", "dev.json": "eval"}
 _FIELDS = {

@@ -11,10 +11,10 @@ from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 
+from drillyard.core.textfile import stamp
 from drillyard.envs.sql.database import Database, QueryError, TooSlow, log_of
 from drillyard.envs.sql.display import fits
 from drillyard.envs.sql.questions import Question
-from drillyard.textfile import stamp
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from os import PathLike
 from random import Random
 
+from drillyard.core.episode import Split, Task
+from drillyard.core.errors import InputError
 from drillyard.envs.base import Env, Script
 from drillyard.envs.tools import tool
 from drillyard.envs.wordle import players
 from drillyard.envs.wordle.rules import History, candidates, feedback, fits
 from drillyard.envs.wordle.wordfile import LENGTHS, plain
 from drillyard.envs.wordle.words import load_lexicon
-from drillyard.episode import Split, Task
-from drillyard.errors import InputError
 
 GUESSES = range(1, 51)
 REFUSAL = "You attempted an invalid move"

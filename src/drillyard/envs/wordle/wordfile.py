@@ -6,8 +6,8 @@ import re
 import unicodedata
 from pathlib import Path
 
-from drillyard.errors import InputError
-from drillyard.textfile import read_text
+from drillyard.core.errors import InputError
+from drillyard.core.textfile import read_text
 
 LENGTHS = range(2, 16)
 MAX_BYTES = 10_000_000

@@ -8,11 +8,11 @@ from importlib.resources import files
 from pathlib import Path
 from stat import S_ISREG
 
+from drillyard.core.episode import Split
+from drillyard.core.errors import InputError
+from drillyard.core.seeds import derive
+from drillyard.core.textfile import stamp
 from drillyard.envs.wordle.wordfile import MAX_BYTES, read_words
-from drillyard.episode import Split
-from drillyard.errors import InputError
-from drillyard.seeds import derive
-from drillyard.textfile import stamp
 
 BUILT_IN_LENGTHS = range(4, 9)
 

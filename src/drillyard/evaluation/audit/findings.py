@@ -6,7 +6,7 @@ from enum import StrEnum
 from statistics import fmean
 from typing import Any
 
-from drillyard.episode import Episode
+from drillyard.core.episode import Episode
 
 
 class Status(StrEnum):

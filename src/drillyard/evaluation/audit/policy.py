@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from drillyard.episode import Episode
+from drillyard.core.episode import Episode
+from drillyard.core.seeds import derive
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.survey import sample
-from drillyard.rollout import Rollout
-from drillyard.runs.records import figures
-from drillyard.seeds import derive
-from drillyard.sources import Source
+from drillyard.interop.sources import Source
+from drillyard.rollout.loop import Rollout
+from drillyard.runs.records import episode_metrics
 
 GROUPS = 6
 
@@ -20,7 +20,7 @@ def policy_findings(
     tasks = (sample(source, GROUPS) * GROUPS)[:GROUPS]
     plays = [(task, derive("audit", slot, member)) for slot, task in enumerate(tasks) for member in range(size)]
     episodes = rollout.episodes(plays, on_episode)
-    found = figures(episodes)
+    found = episode_metrics(episodes)
     played = {key: found[key] for key in ("episodes", "errors", "reward", "solved")}
     if found["reward"] is None:
         message = f"None of the policy's {len(episodes)} episodes was scored: {found['commonest_error']}"
@@ -45,7 +45,7 @@ def _well_formed(share: float) -> Finding:
 
 
 def _length(episodes: Sequence[Episode], max_turns: int, max_tokens: int | None) -> Finding:
-    found = {key: figures(episodes)[key] for key in ("turns", "out_of_turns", "out_of_tokens")}
+    found = {key: episode_metrics(episodes)[key] for key in ("turns", "out_of_turns", "out_of_tokens")}
     found |= {"longest_turns": max(len(episode.turns) for episode in episodes), "max_turns": max_turns}
     message = f"Episodes take {found['turns']:.1f} turns, and at most {found['longest_turns']} of {max_turns}."
     if max_tokens:

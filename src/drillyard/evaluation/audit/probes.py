@@ -10,11 +10,11 @@ from random import Random
 from time import monotonic
 from typing import Any
 
+from drillyard.core.episode import Episode, Message, Outcome, Reply, Stop, Turn, text_of
+from drillyard.core.errors import describe
 from drillyard.envs.session import Session
-from drillyard.episode import Episode, Message, Outcome, Reply, Turn, text_of
-from drillyard.errors import describe
-from drillyard.policies.base import Player, Policy, Stop
-from drillyard.policies.scripted import ScriptedPolicy
+from drillyard.rollout.policy import Player, Policy
+from drillyard.rollout.scripted import ScriptedPolicy
 
 # For an environment that allows hundreds of turns.
 MOST_TURNS = 30

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from itertools import cycle, islice, takewhile
 
-from drillyard.episode import Episode, text_of
+from drillyard.core.episode import Episode, text_of
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Crowded, Limited, Saying, replies_of
 from drillyard.evaluation.audit.survey import PLAYERS, Survey, play
-from drillyard.sources import Source, is_url
+from drillyard.interop.sources import Source, is_url
 
 _TRIALS = 3
 

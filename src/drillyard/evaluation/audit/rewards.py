@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from drillyard.episode import Episode
+from drillyard.core.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status, paired_means
 from drillyard.evaluation.audit.survey import Survey
 

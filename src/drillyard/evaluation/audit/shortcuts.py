@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from time import monotonic
 
-from drillyard.episode import Episode, Outcome, Reply, Task, ToolCall
+from drillyard.core.episode import Episode, Outcome, Reply, Task, ToolCall
 from drillyard.evaluation.audit.findings import Finding, Status, paired_means
 from drillyard.evaluation.audit.probes import JUNK, MOST_TURNS, Limited, Rewording, Saying, junk
 from drillyard.evaluation.audit.rewards import NO_ORACLE
 from drillyard.evaluation.audit.survey import Survey, play
-from drillyard.policies.base import Policy
+from drillyard.rollout.policy import Policy
 
 # How far below the oracle a shortcut must stay, as a share of the size of the oracle's reward.
 _FAILS_WITHIN, _WARNS_WITHIN = 0.2, 0.35

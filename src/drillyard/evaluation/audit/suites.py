@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from drillyard.episode import Episode
+from drillyard.core.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Watching
 from drillyard.evaluation.audit.repeatability import repeatable
@@ -10,7 +10,7 @@ from drillyard.evaluation.audit.rewards import oracle, rewards
 from drillyard.evaluation.audit.shortcuts import shortcuts
 from drillyard.evaluation.audit.survey import RESETS_TRIED, Survey, play, sample, survey
 from drillyard.evaluation.audit.tasks import splits, starts, varied
-from drillyard.sources import Source
+from drillyard.interop.sources import Source
 
 _TASKS, _SURVEY_SECONDS, _SHORTCUT_SECONDS = 24, 6.0, 6.0
 _QUICK_TASKS = 12

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
+from drillyard.core.episode import Episode, Task
+from drillyard.core.seeds import derive
 from drillyard.envs.base import defines
-from drillyard.episode import Episode, Task
 from drillyard.evaluation.audit.probes import MOST_TURNS, Limited, Rewording, borrowed
-from drillyard.policies.base import Policy
-from drillyard.policies.scripted import ScriptedPolicy
-from drillyard.rollout import Rollout
-from drillyard.seeds import derive
-from drillyard.sources import Source
+from drillyard.interop.sources import Source
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.policy import Policy
+from drillyard.rollout.scripted import ScriptedPolicy
 
 RESETS_TRIED = 5
 

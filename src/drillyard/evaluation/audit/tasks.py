@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from drillyard.core.episode import Episode
 from drillyard.envs.base import defines
-from drillyard.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Saying, replies_of
 from drillyard.evaluation.audit.repeatability import difference
 from drillyard.evaluation.audit.survey import Survey, play
-from drillyard.sources import Source, leaked_task
+from drillyard.interop.sources import Source, leaked_task
 
 # With fewer tasks than this, a small environment may show the same problem every time by chance.
 _ENOUGH_TASKS = 8

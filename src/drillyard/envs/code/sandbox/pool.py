@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from drillyard.errors import InputError, RunError
+from drillyard.core.errors import InputError, RunError
 
 Mode = Literal["landlock", "seccomp", "off"]
 
@@ -61,7 +61,7 @@ class Sandbox:
 
     def __init__(self, mode: Mode) -> None:
         self._mode = mode
-        self._seats = threading.Semaphore(CORES)
+        self._slots = threading.Semaphore(CORES)
         try:
             self._idle = [_Server(mode)]
         except RunError as error:
@@ -77,7 +77,7 @@ class Sandbox:
     def run(self, job: str, seconds: float, **arguments: Any) -> Run:
         """Run the function `job` of `jobs` in a fresh process, with `seconds` of CPU time."""
         request = json.dumps([job, arguments]).encode()
-        with self._seats:
+        with self._slots:
             try:
                 server = self._idle.pop()
             except IndexError:

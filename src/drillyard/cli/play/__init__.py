@@ -1,0 +1,1 @@
+"""`drillyard play`: the command, a person as the policy, and the transcript."""

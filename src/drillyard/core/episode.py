@@ -1,0 +1,147 @@
+"""The records that every layer shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from drillyard.core.tokenset import TokenSet
+
+Split = Literal["train", "eval"]
+
+# A chat message as transformers spells it: `role` and `content`, which is text or a list of typed parts.
+# A tool's result has role `tool` and the tool's `name`; an assistant's message may have `tool_calls`.
+Message = dict[str, Any]
+
+# A tool as transformers spells it: {"type": "function", "function": {"name", "description", "parameters"}}.
+ToolSchema = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One problem. The same task and the same actions give the same episode, anywhere.
+
+    `id` is unique among an environment's tasks. `data` holds plain JSON values.
+    """
+
+    id: str
+    seed: int = 0
+    split: Split = "train"
+    difficulty: str = ""
+    data: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call as the player wrote it, not yet checked against the tool. With `error` set, it could not be read."""
+
+    name: str = ""
+    arguments: Any = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """What a player said in one turn: its calls, the text around them, and its reasoning apart."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+
+    def message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.calls
+            ]
+        return message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One reply and the environment's answer. Only a local model's turn has tokens.
+
+    An episode's tokens are each turn's `context_tokens` then `sampled_tokens`, joined. They are only ever appended.
+    `raw` is the sampled text before parsing; `cut` says that a token limit ended it. `exact` is the sampler's word that
+    it ran the trainer's own model. `allowed` and `grammar` are the sampler's too. `reward` is the part of the
+    episode's reward that the environment granted in this turn.
+    """
+
+    reply: Reply
+    raw: str = ""
+    cut: bool = False
+    context_tokens: tuple[int, ...] = ()
+    sampled_tokens: tuple[int, ...] = ()
+    sampler_logprobs: tuple[float, ...] = ()
+    policy_version: int = 0
+    exact: bool = True
+    allowed: "tuple[TokenSet | None, ...]" = ()
+    grammar: "tuple[TokenSet, ...]" = ()
+    reward: float = 0.0
+    results: tuple[Message, ...] = ()
+    well_formed: bool = True
+
+
+class Outcome(StrEnum):
+    FINISHED = "finished"
+    OUT_OF_TURNS = "out_of_turns"
+    OUT_OF_TOKENS = "out_of_tokens"
+    ENV_ERROR = "env_error"
+    PROMPT_TOO_LONG = "prompt_too_long"
+
+
+class Stop(Exception):
+    """Raised by a player that cannot take another turn."""
+
+    def __init__(self, outcome: Outcome, why: str = "") -> None:
+        super().__init__(why)
+        self.outcome = outcome
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """An environment's verdict. `reward` is finite; it is the sum of `parts` where there are any.
+
+    Without `judged`, the environment never said whether the task was solved.
+    """
+
+    reward: float
+    parts: Mapping[str, float] = field(default_factory=dict)
+    solved: bool = False
+    judged: bool = field(default=True, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """One play of a task. With no `score` it is excluded from learning and statistics, and `error` says why."""
+
+    task: Task
+    outcome: Outcome
+    opening: tuple[Message, ...] = ()
+    tools: tuple[ToolSchema, ...] = ()
+    turns: tuple[Turn, ...] = ()
+    score: Score | None = None
+    error: str | None = None
+
+    def messages(self) -> list[Message]:
+        return [*self.opening, *(message for turn in self.turns for message in (turn.reply.message(), *turn.results))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Episodes of one task, whose rewards are compared with each other."""
+
+    task: Task
+    episodes: tuple[Episode, ...]
+
+
+def text_of(message: Message) -> str:
+    """A message's text, whether its content is a string or a list of parts."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "") for part in content)

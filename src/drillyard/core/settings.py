@@ -1,0 +1,35 @@
+"""The base of every table in a recipe, and its error messages."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from drillyard.core.errors import suggest
+
+
+class Settings(BaseModel):
+    """Frozen, and an unknown key is an error that suggests the nearest."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
+        return values
+
+
+def explain(error: ValidationError) -> str:
+    """The first problem, as `table.key: what is wrong`."""
+    problem = error.errors()[0]
+    where = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{where} is required"
+    if problem["type"] == "value_error":
+        what = str(problem["ctx"]["error"])
+    else:
+        what = f"{problem['msg']} (got {problem['input']!r:.60})"
+    return f"{where}: {what}" if where else what

@@ -1,0 +1,114 @@
+"""A model that is ready to play: its weights, chat format and sampler together."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from drillyard.core.errors import InputError, describe
+from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.chat.probe import episode_tokens
+from drillyard.engine.cluster import ALONE, Cluster
+from drillyard.engine.grammar.grammars import Grammars
+from drillyard.engine.model.embeddings import repair_untrained
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.load import load_model, load_tokenizer, stop_ids
+from drillyard.engine.model.save import save_model
+from drillyard.engine.policy import ModelPolicy
+from drillyard.engine.samplers.base import Sampler
+from drillyard.engine.samplers.local import LocalSampler
+from drillyard.engine.samplers.vllm.sampler import VllmSampler, check_setup
+from drillyard.engine.spec import AgentSpec, Decoding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agent:
+    """`repaired` names the template's tokens that had no trained embedding.
+
+    There are `grammars` if the spec wants them, unless `no_grammar` says why there cannot be.
+    """
+
+    spec: AgentSpec
+    model: LanguageModel
+    tokenizer: Any
+    chat: ChatFormat
+    sampler: Sampler
+    repaired: list[str]
+    grammars: Grammars | None = None
+    no_grammar: str | None = None
+
+    @classmethod
+    def load(cls, spec: AgentSpec, cluster: Cluster = ALONE) -> "Agent":
+        check_setup(spec.vllm)
+        name = str(spec.folder or spec.name)
+        tokenizer = load_tokenizer(name)
+        model = load_model(name, lora=spec.lora, compute=spec.compute, seed=spec.seed, cluster=cluster)
+        chat = ChatFormat(tokenizer, stop_ids=stop_ids(model), **spec.chat)
+        added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
+        repaired = repair_untrained(model, added.keys() & set(episode_tokens(chat.dialogue)), added)
+        sampler = _sampler(spec, model)
+        agent = cls(spec=spec, model=model, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired)
+        return agent._with_grammars() if spec.wants_grammar else agent
+
+    def policy(self, decoding: Decoding | None = None) -> ModelPolicy:
+        """By default as it plays held-out tasks."""
+        decoding = decoding or self.spec.held_out
+        return ModelPolicy(
+            chat=self.chat,
+            sampler=self.sampler,
+            sampling=decoding.sampling,
+            max_turn_tokens=decoding.max_turn_tokens,
+            max_episode_tokens=_within_context(self.model, decoding.max_episode_tokens),
+            grammars=self.grammars if decoding.grammar else None,
+        )
+
+    def save(self, folder: Path, *, merge: bool, dtype: str | None = None) -> None:
+        """Write the model, and the tokenizer with the template it was trained in. Merging uses the agent up."""
+        save_model(
+            self.model, folder, merge=merge, dtype=dtype, stop_ids=self.chat.stop_ids, embeddings=bool(self.repaired)
+        )
+        self.tokenizer.chat_template = self.chat.template
+        self.tokenizer.save_pretrained(folder)
+
+    def notes(self, *, tools: bool = True) -> list[str]:
+        """What the user should know about how the model is run, in an environment with `tools` or none."""
+        model = self.model
+        notes = [f"{self.spec.name} on {model.device}, {str(model.dtype).removeprefix('torch.')}."]
+        if isinstance(self.sampler, VllmSampler):
+            notes += self.sampler.notes
+        if model.cluster.size > 1:
+            notes.append(f"{model.cluster.size} processes{', each with a slice of the model' * model.sharded}.")
+        if model.plain_reason:
+            notes.append(f"This model takes the plain path, which is slower: {model.plain_reason}.")
+        if self.repaired:
+            notes.append(
+                f"This model never learned the template's tokens {', '.join(self.repaired)}, so they were given new "
+                "embeddings. Warm up to teach it their use, or start from an instruction-tuned model."
+            )
+        if tools and self.no_grammar:
+            notes.append(f"Tool calls are not held to a grammar: {self.no_grammar}.")
+        if tools and self.grammars:
+            slower = "" if model.device.type == "cpu" else " It must see each token, so they are not drawn in bursts."
+            notes.append(f"Tool calls are held to a grammar, one call a turn.{slower}")
+        return [*notes, self.chat.description]
+
+    def _with_grammars(self) -> "Agent":
+        why = "vLLM does not say which tokens its structured output allowed"
+        if self.spec.vllm.mode == "off":
+            try:
+                return replace(self, grammars=Grammars(self.tokenizer, self.chat, self.model.head.vocabulary))
+            except ValueError as error:
+                why = f"llguidance cannot read this tokenizer ({describe(error):.200})"
+        if self.spec.requires_grammar:
+            raise InputError(f"grpo.grammar cannot be true: {why}.")
+        return replace(self, no_grammar=why)
+
+
+def _sampler(spec: AgentSpec, model: LanguageModel) -> Sampler:
+    if spec.vllm.mode == "off":
+        return LocalSampler(model)
+    limit = _within_context(model, max(each.max_episode_tokens for each in (spec.held_out, *spec.training)))
+    return VllmSampler(model, spec.vllm, name=spec.name, limit=limit, samplings=[d.sampling for d in spec.training])
+
+
+def _within_context(model: LanguageModel, tokens: int) -> int:
+    return min(tokens, getattr(model.config, "max_position_embeddings", None) or tokens)

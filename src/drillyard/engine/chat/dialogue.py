@@ -1,0 +1,66 @@
+"""The tokens of one episode, built by appending."""
+
+from collections.abc import Sequence
+
+from drillyard.core.episode import Message, Reply, ToolSchema
+from drillyard.core.errors import InputError
+from drillyard.engine.chat.boundaries import TurnBoundaries
+from drillyard.engine.chat.messages import normalize
+from drillyard.engine.chat.syntax import Syntax, read_reply
+
+
+class Dialogue:
+    """`open`, then for each turn sample, `parse` and `follow`. Sampled tokens are never tokenized again."""
+
+    def __init__(self, boundaries: TurnBoundaries, syntax: Syntax, tools: Sequence[ToolSchema]) -> None:
+        self._boundaries = boundaries
+        self._syntax = syntax
+        self._tools = tuple(tools)
+        functions = (tool.get("function", tool) for tool in tools)
+        self._signatures = {f["name"]: (f.get("parameters") or {}).get("properties", {}) for f in functions}
+
+    def open(self, messages: Sequence[Message]) -> list[int]:
+        """The first prompt, ending with the generation prompt."""
+        if not messages:
+            raise InputError("A conversation needs a system or user message before the assistant speaks.")
+        return list(self._boundaries.renderer.prompt([normalize(message) for message in messages], self._tools))
+
+    def parse(self, sampled: Sequence[int]) -> tuple[Reply, str]:
+        """The reply, and its raw text without the stop token. With no stop token at its end, `sampled` was cut."""
+        stopped = len(sampled) > 0 and sampled[-1] in self._boundaries.stop_ids
+        decode = self._boundaries.renderer.vocabulary.decode
+        raw = decode(sampled[:-1] if stopped else sampled)
+        if self._syntax.parse and self._tools:
+            return self._syntax.parse(decode(sampled), self._boundaries.prompt, self._tools), raw
+        return read_reply(self._boundaries.unwrap(raw), self._syntax, self._signatures), raw
+
+    def follow(self, sampled: Sequence[int], reply: Reply, results: Sequence[Message]) -> list[int]:
+        """The tokens after `sampled`: the results and the next generation prompt. A cut turn is closed first."""
+        stopped = len(sampled) > 0 and sampled[-1] in self._boundaries.stop_ids
+        tokens = self._boundaries.after([normalize(message) for message in results])
+        return tokens if stopped else [self._boundaries.end_id, *tokens]
+
+    def spelled(self, reply: Reply) -> str:
+        """The text that a model would write for `reply`, without the stop token."""
+        return self._boundaries.renderer.vocabulary.decode(
+            self._boundaries.own(reply.message(), self._syntax.separator)[:-1]
+        )
+
+    def demonstration(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
+        """The tokens of an episode in which the model wrote the assistant's messages, and True on those it wrote.
+
+        Messages after the assistant's last are dropped, so a conversation without one has no tokens.
+        """
+        tokens: list[int] = []
+        own: list[bool] = []
+        heard: list[Message] = []
+        for message in map(normalize, messages):
+            if message["role"] != "assistant":
+                heard.append(message)
+                continue
+            context = self._boundaries.after(heard) if tokens else self.open(heard)
+            written = self._boundaries.own(message, self._syntax.separator)
+            tokens += context + written
+            own += [False] * len(context) + [True] * len(written)
+            heard = []
+        return tokens, own

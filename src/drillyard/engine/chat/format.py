@@ -1,0 +1,129 @@
+"""Chooses how to talk to a model: its own template and call syntax where they work, and a stated fallback elsewhere."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal
+
+from drillyard.core.episode import ToolSchema
+from drillyard.core.errors import InputError, suggest
+from drillyard.engine.chat import templates
+from drillyard.engine.chat.boundaries import TurnBoundaries, UnusableTemplate
+from drillyard.engine.chat.compact import COMPACT
+from drillyard.engine.chat.dialogue import Dialogue
+from drillyard.engine.chat.native import NATIVE
+from drillyard.engine.chat.probe import works
+from drillyard.engine.chat.renderer import Renderer, Vocabulary
+from drillyard.engine.chat.response import response_syntax
+from drillyard.engine.chat.syntax import Syntax
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+__all__ = ["ChatFormat", "Dialogue"]
+
+_TOOL_FORMATS = ("auto", "compact")
+
+
+class ChatFormat:
+    """The format of one model, shared by warm-up, GRPO and evaluation.
+
+    The `stop_ids` given are the checkpoint's; the tokenizer's eos and the template's end-of-turn token join them.
+    The `template` given replaces the tokenizer's. The attribute is Jinja text with which a stock `apply_chat_template`
+    writes our prompts: it holds any fallback, and `template_kwargs` as defaults. `description` says what was chosen.
+    With `response_template`, the tokenizer's reads a call syntax that we have no reader for.
+    """
+
+    stop_ids: frozenset[int]
+    end_id: int
+    description: str
+    template: str
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        *,
+        stop_ids: Iterable[int] = (),
+        template: str | None = None,
+        tool_format: Literal["auto", "compact"] = "auto",
+        template_kwargs: Mapping[str, Any] = MappingProxyType({}),
+        response_template: bool = False,
+    ) -> None:
+        if tool_format not in _TOOL_FORMATS:
+            raise InputError(f"There is no tool_format {tool_format!r}. {suggest(str(tool_format), _TOOL_FORMATS)}")
+        if template is not None and "messages" not in template:
+            raise InputError(f"chat_template must be Jinja text that renders `messages`, not {template!r:.60}")
+        self._vocabulary = Vocabulary(tokenizer)
+        self._vocabulary.check_arguments(template_kwargs)
+        self._defaults = dict(template_kwargs)
+        self.stop_ids = frozenset(index for index in (*stop_ids, tokenizer.eos_token_id) if index is not None)
+
+        whose = "the model's own chat template" if template is None else "the given chat template"
+        sources = _own_templates(tokenizer) if template is None else [template]
+        native = list(NATIVE) if tool_format == "auto" else []
+        if native and response_template and getattr(tokenizer, "response_template", None):
+            native.append(response_syntax(tokenizer))
+        try:
+            self.template, self._syntax, boundaries = self._choose(sources, native)
+            calls = "compact tool calls" if self._syntax is COMPACT else f"its {self._syntax.name} tool calls"
+            self.description = f"Using {whose} with {calls}."
+        except UnusableTemplate as flaw:
+            why = f"{whose} {flaw}" if sources else "the model has no chat template"
+            self.template, self._syntax, boundaries = self._choose([self._plain_template(why)], [])
+            self.description = f"Using a plain User/Assistant template with compact tool calls, because {why}."
+        self.stop_ids, self.end_id = boundaries.stop_ids, boundaries.end_id
+        self._cached_boundaries = lru_cache(maxsize=16)(self._boundaries)
+
+    def dialogue(self, tools: Sequence[ToolSchema], template_kwargs: Mapping[str, Any] | None = None) -> Dialogue:
+        """One episode's dialogue. A task's `template_kwargs` override the recipe's."""
+        arguments = {} if template_kwargs is None else template_kwargs
+        self._vocabulary.check_arguments(arguments)
+        return Dialogue(self._cached_boundaries(json.dumps(dict(arguments), default=str)), self._syntax, tools)
+
+    def _boundaries(self, arguments: str) -> TurnBoundaries:
+        try:
+            return TurnBoundaries(Renderer(self._vocabulary, self.template, json.loads(arguments)), self.stop_ids)
+        except UnusableTemplate as flaw:
+            raise InputError(f"With chat_template_kwargs {arguments}, the chat template {flaw}.") from None
+
+    def _choose(self, sources: Sequence[str], native: Sequence[Syntax]) -> tuple[str, Syntax, TurnBoundaries]:
+        """The first candidate that works. If every one raises, the template is broken and no fallback hides that."""
+        failures: list[InputError] = []
+        for source, syntaxes in _candidates(sources, native):
+            template = templates.with_defaults(source, self._defaults)
+            try:
+                boundaries = TurnBoundaries(Renderer(self._vocabulary, template, {}), self.stop_ids)
+                for syntax in syntaxes:
+                    if works(boundaries, syntax):
+                        return template, syntax, boundaries
+                raise UnusableTemplate("loses part of a conversation")
+            except InputError as failure:
+                failures.append(failure)
+        flaws = (failure for failure in failures if isinstance(failure, UnusableTemplate))
+        raise next(flaws, failures[0] if failures else UnusableTemplate("is missing"))
+
+    def _plain_template(self, why: str) -> str:
+        tokenizer, added = self._vocabulary.tokenizer, self._vocabulary.added
+        ends = [added[index] for index in (tokenizer.eos_token_id, *sorted(self.stop_ids)) if index in added]
+        if not ends:
+            raise InputError(f"No token can end a turn: {why}, and the tokenizer has no eos token. Set chat_template.")
+        adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        return templates.plain(bos=tokenizer.bos_token if adds_bos else "", eos=ends[0])
+
+
+def _own_templates(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    stored = tokenizer.chat_template
+    if isinstance(stored, Mapping):
+        return [stored[name] for name in ("tool_use", "default") if name in stored]
+    return [stored] if stored else []
+
+
+def _candidates(sources: Sequence[str], native: Sequence[Syntax]) -> Iterator[tuple[str, Sequence[Syntax]]]:
+    """Templates and the syntaxes to try on each, the closest to what the model was trained on first."""
+    if native:
+        yield from ((source, native) for source in sources)
+    for source in reversed(sources):
+        for parts in (False, True):
+            for system_role in ("system", "user"):
+                yield templates.with_compact_tools(source, system_role=system_role, parts=parts), (COMPACT,)

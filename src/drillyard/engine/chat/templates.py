@@ -1,0 +1,59 @@
+"""Jinja text for the fallback formats. It all lives in the template, so an exported model needs no Drillyard.
+
+Each piece put before a template ends with a block tag and one newline, which Jinja drops.
+"""
+
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+_COMPACT = files("drillyard.engine.chat").joinpath("compact.jinja").read_text(encoding="utf-8")
+
+# The day that Llama's templates fall back on. With a real clock, the same task would be a new prompt each day.
+_DATE = "26 Jul 2024"
+_DATE_FIELDS = {"Y": "2024", "y": "24", "m": "07", "B": "July", "b": "Jul", "d": "26", "-d": "26", "A": "Friday"}
+_DATE_FIELDS |= {"a": "Fri", "H": "12", "M": "00", "S": "00"}
+_CLOCK = (
+    "{%- macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{value}')" for code, value in _DATE_FIELDS.items())
+    + " }}{% endmacro %}\n"
+)
+
+
+def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
+    """`template` with a stopped clock, and with `arguments` wherever the caller passes none.
+
+    An exported template already has defaults. New arguments come first, so they win; its date stays.
+    """
+    dated = _default("date_string") in template
+    defaults = json.loads(json.dumps({**({} if dated else {"date_string": _DATE}), **arguments}, default=str))
+    lines = "".join(f"{_default(name)} {value!r} %}}\n" for name, value in defaults.items() if name in template)
+    clock = _CLOCK if "strftime_now" in template and _CLOCK not in template else ""
+    return lines + clock + template
+
+
+def _default(name: str) -> str:
+    return f"{{%- set {name} = {name} if {name} is defined else"
+
+
+def with_compact_tools(template: str, *, system_role: str = "system", parts: bool = False) -> str:
+    """`template` made to show tools, calls and results as ordinary text.
+
+    `system_role` is the role that carries the system prompt. `parts` suits templates that take only lists as content.
+    """
+    if _COMPACT in template:
+        return template
+    return f"{{%- set compact_system_role, compact_parts = {system_role!r}, {parts} %}}\n{_COMPACT}{template}"
+
+
+def plain(*, bos: str, eos: str) -> str:
+    """A template for a model that has none: `User:` and `Assistant:` headings, and `eos` after the model's turns."""
+    return (
+        f"{{{{- {bos!r} }}}}\n"
+        "{%- for message in messages %}\n"
+        "    {{- message['role'] | capitalize ~ ':\\n' ~ message['content'] }}\n"
+        f"    {{{{- ({eos!r} if message['role'] == 'assistant' else '') ~ '\\n' }}}}\n"
+        "{%- endfor %}\n"
+        "{{- 'Assistant:\\n' if add_generation_prompt else '' }}"
+    )

@@ -1,0 +1,92 @@
+"""Narrower grammars, which bring a first success within reach of a model that knows nothing of the task.
+
+A turn may be held to a tool that the episode has not tried, and an argument to values that the episode has shown.
+Ending the episode is put off while there are tools to try, or a lucky guess would be learned before the look-up.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from drillyard.core.episode import Episode, Message, Outcome, Reply, text_of
+from drillyard.engine.chat.values import kinds
+from drillyard.engine.grammar.rules import Argument, Calls
+
+# Chances for a turn: that it may not end the episode, and that it is held to an untried tool.
+_PUT_OFF, _UNTRIED = 0.85, 0.5
+# For an argument: that it stays free, and that its values are thinned out.
+_FREE, _THINNED = 0.15, 0.3
+_MOST_VALUES, _MOST_TEXT = 128, 4000
+_VALUES = [
+    re.compile(r"[#@]?\w(?:[\w@./:+-]{0,60}\w)?"),  # A word, an id or an address.
+    re.compile(r"\b[A-Z]\w{0,20}(?: [A-Z]\w{0,20}){1,3}\b"),  # A name.
+    re.compile(r'"([^"\n]{1,40})"'),
+    re.compile(r"(?:^|: )([^\n:]{1,40}?)\.?$", re.MULTILINE),  # A short line, or a field's value.
+]
+_NUMBER = re.compile(r"(?:(?<!\w)-)?\d{1,18}(?:\.\d{1,9})?")
+
+
+class Endings:
+    """`lead` counts, for each tool, how many more of its calls ended an episode than did not."""
+
+    def __init__(self, lead: Mapping[str, int] = {}) -> None:
+        self.lead = dict(lead)
+
+    def see(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            for turn in episode.turns:
+                ended = turn is episode.turns[-1] and episode.outcome == Outcome.FINISHED
+                for call in turn.reply.calls:
+                    self.lead[call.name] = self.lead.get(call.name, 0) + (1 if ended else -1)
+
+    def final_tools(self) -> frozenset[str]:
+        return frozenset(name for name, lead in self.lead.items() if lead > 0)
+
+
+class Explorer:
+    """One episode's. The `final` tools are known to end it."""
+
+    def __init__(self, calls: Calls, final: Set[str], seed: int) -> None:
+        self._final = final
+        self._calls = calls
+        self._rng = Random(seed)
+        self._shown: list[str] = []
+        self._tried: set[str] = set()
+
+    def narrow(self, last: Reply | None, heard: Sequence[Message], *, replies: bool) -> tuple[Calls, bool]:
+        """The calls open to the next turn, and whether a plain reply is."""
+        rng = self._rng
+        self._tried |= {call.name for call in last.calls} if last else set()
+        self._shown += [text_of(message)[-_MOST_TEXT:] for message in heard]
+        names = list(self._calls)
+        if set(names) - self._tried - self._final and rng.random() < _PUT_OFF:
+            names, replies = [name for name in names if name not in self._final], False
+        if (untried := [name for name in names if name not in self._tried]) and rng.random() < _UNTRIED:
+            names, replies = [rng.choice(untried)], False
+        narrowed = {name: (given := self._calls[name]) and [self._ground(a) for a in given] for name in names}
+        return narrowed, replies
+
+    def _ground(self, argument: Argument) -> Argument:
+        rng = self._rng
+        if rng.random() < _FREE:
+            return argument
+        texts = self._shown[-1:] if rng.random() < 0.5 else self._shown
+        values = _candidates(argument, "\n".join(reversed(texts))[:_MOST_TEXT])[:_MOST_VALUES]
+        if values and rng.random() < _THINNED:  # So that the model's favourite does not crowd out the rest.
+            values = rng.sample(values, -(-len(values) // 3))
+        return replace(argument, values=values)
+
+
+def _candidates(argument: Argument, text: str) -> list[Any]:
+    if "enum" in argument.schema or "const" in argument.schema:
+        return list(argument.schema.get("enum", ()))
+    types = kinds(argument.schema)
+    if "string" in types:
+        found = (value.strip() for pattern in _VALUES for value in pattern.findall(text))
+        return list(dict.fromkeys(value for value in found if value and value.isprintable()))
+    if "integer" in types or "number" in types:
+        numbers = (float(n) if "." in n else int(n) for n in _NUMBER.findall(text))
+        return list(dict.fromkeys(n for n in numbers if "number" in types or isinstance(n, int)))
+    return [True, False] if "boolean" in types else []

@@ -1,0 +1,1 @@
+"""C kernels for the CPU, and the buffers that they work in."""

@@ -1,0 +1,150 @@
+"""Attention over a token tree, registered with transformers. Keys and values are kept here, not in its Cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from drillyard.engine.model.tree import Block, Span, plan_blocks
+
+TREE_ATTENTION = "drillyard_tree"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """How one layer attends. With a `window`, a query sees that many positions, its own included."""
+
+    index: int
+    scale: float
+    softcap: float | None
+    window: int | None
+
+    @classmethod
+    def of(cls, module: Any, scale: float, softcap: float | None = None) -> "Layer":
+        """The window is read from the config, as transformers' own masks do."""
+        settings = vars(module.config)
+        kinds = settings.get("layer_types")
+        slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+        window = settings.get("sliding_window") if slides else None
+        return cls(index=module.layer_idx, scale=scale, softcap=softcap, window=window)
+
+
+class TreePass(Protocol):
+    """What every layer needs for one forward pass over the new nodes of a tree."""
+
+    def attend(self, layer: Layer, query: Tensor, kv: Tensor) -> Tensor:
+        """query [nodes, heads, width]; kv [nodes, 2 * kv heads, width], keys then values. Shaped as the query."""
+
+
+class Store(Protocol):
+    def write(self, name: object, first: int, rows: Tensor) -> Tensor:
+        """Take the rows of the nodes from `first` on, and return those of all nodes."""
+
+
+class BlockPass:
+    """SDPA on each block of relatives, with only their ancestors as keys. Nodes before `first` are in the `store`."""
+
+    def __init__(self, spans: Sequence[Span], first: int, store: Store | None, device: torch.device) -> None:
+        blocks = blocks_on(device, spans)
+        self._first = first
+        self._store = store
+        self._key_counts = [len(block.keys) for block in blocks]
+        self._keys = torch.from_numpy(np.concatenate([block.keys for block in blocks])).to(device)
+        self._block_keys = self._keys.split(self._key_counts)
+        self._blocks = blocks
+        self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
+
+    def attend(self, layer: Layer, query: Tensor, kv: Tensor) -> Tensor:
+        kv_heads = kv.shape[1] // 2
+        group = query.shape[1] // kv_heads
+        if self._store is not None:
+            kv = self._store.write(layer.index, self._first, kv)
+        rows, masks = by_kv_head(query, kv_heads), self._masks_for(layer, group, query.dtype)
+        # One gather has one cheap backward pass; a gather for each block stays in the processor's cache.
+        gathered = (
+            kv.index_select(0, self._keys).split(self._key_counts)
+            if kv.requires_grad
+            else (kv.index_select(0, keys) for keys in self._block_keys)
+        )
+        queries = rows.split([len(mask) for mask in masks], 2)
+        outputs = [
+            _attend(layer, block, held, mask) for block, held, mask in zip(queries, gathered, masks, strict=True)
+        ]
+        return by_node(outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2), len(query))
+
+    def _masks_for(self, layer: Layer, group: int, dtype: torch.dtype) -> list[Tensor]:
+        """An additive mask [queries * group, keys] for each block, shared by all the layers."""
+        window = layer.window
+        if (window, group, dtype) not in self._masks:
+            hidden = [torch.from_numpy(block.unseen(window)).to(self._keys.device) for block in self._blocks]
+            self._masks[window, group, dtype] = [additive_mask(unseen, group, dtype) for unseen in hidden]
+        return self._masks[window, group, dtype]
+
+
+def blocks_on(device: torch.device, spans: Sequence[Span]) -> list[Block]:
+    most_queries, call_cost = (128, 1_000) if device.type == "cpu" else (1024, 1_000_000)
+    return plan_blocks(spans, most_queries=most_queries, call_cost=call_cost)
+
+
+def by_kv_head(query: Tensor, kv_heads: int) -> Tensor:
+    """[nodes, heads, width] -> [1, kv heads, nodes * group, width]. Heads that share a key become extra queries."""
+    return query.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)[None]
+
+
+def by_node(output: Tensor, nodes: int) -> Tensor:
+    """The inverse of `by_kv_head`."""
+    return output[0].unflatten(1, (nodes, -1)).transpose(0, 1).flatten(1, 2)
+
+
+def additive_mask(unseen: Tensor, group: int, dtype: torch.dtype) -> Tensor:
+    """[queries, keys], true where a key is hidden -> [queries * group, keys]."""
+    mask = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+    return mask[:, None].expand(-1, group, -1).flatten(0, 1)
+
+
+def attend_by_products(layer: Layer, query: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
+    """What SDPA computes, with the layer's soft-cap if it has one. `query` is `by_kv_head`."""
+    key, value = _keys_and_values(kv)
+    with torch.autocast(query.device.type, enabled=False):  # Qwen2's scores are too large to round to 16 bits.
+        scores = (query.float() * layer.scale) @ key.float().mT
+    if layer.softcap is not None:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    return (scores + mask).softmax(-1).to(value.dtype) @ value
+
+
+def _attend(layer: Layer, query: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
+    if layer.softcap is not None:
+        return attend_by_products(layer, query, kv, mask)
+    key, value = _keys_and_values(kv)
+    return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=layer.scale)
+
+
+def _keys_and_values(kv: Tensor) -> tuple[Tensor, ...]:
+    """[keys, 2 * kv heads, width], or a batch of those -> two of [batch, kv heads, keys, width]."""
+    return kv.view(-1, *kv.shape[-3:]).transpose(1, 2).chunk(2, 1)
+
+
+def _tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_pass: TreePass,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """query [1, heads, nodes, width], key and value [1, kv heads, nodes, width] -> [1, nodes, heads, width]."""
+    layer = Layer.of(module, query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
+    query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
+    return tree_pass.attend(layer, query, torch.cat([key, value], 1))[None].contiguous(), None
+
+
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)

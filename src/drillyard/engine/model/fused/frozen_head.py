@@ -1,0 +1,71 @@
+"""Log-probs under a frozen output layer, in one sweep of the vocabulary that also finds their gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drillyard.engine.kernels.buffers import Arena, BufferPool
+from drillyard.engine.kernels.native import AddProduct
+from drillyard.engine.model.fused.wavefront import sweep, tile_count
+from drillyard.engine.model.head import Allowed, exclusions
+
+_SLICE = 1024
+# Not infinite, since a whole slice may be ruled out.
+_RULED_OUT = -1e30
+
+
+def frozen_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    pool: BufferPool,
+    add_product: AddProduct,
+    allowed: Allowed = (),
+) -> Tensor:
+    """hidden [nodes, width], weight [vocabulary, width] -> the log-prob of `tokens[i]` after node `rows[i]`."""
+    picked = torch.linalg.vecdot(hidden.index_select(0, rows), weight[tokens])
+    totals = _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pool, add_product, allowed)
+    return picked - totals.index_select(0, rows)
+
+
+class _LogSumExp(torch.autograd.Function):
+    """Of each node's logits. Its gradient, the mean row of `weight` under their softmax, is all that is kept."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        with_gradient: bool,
+        pool: BufferPool,
+        add_product: AddProduct,
+        allowed: Allowed,
+    ) -> Tensor:
+        peaks = hidden.new_full((len(hidden), 1), -torch.inf)
+        totals, means = torch.zeros_like(peaks), torch.zeros_like(hidden)
+        outside, sets = exclusions(allowed, len(weight), hidden.device) if any(allowed) else (None, peaks)
+        parts = (whole.tensor_split(tile_count(len(hidden))) for whole in (hidden, peaks, totals, means, sets))
+        tiles, slices = list(zip(*parts, strict=True)), weight.split(_SLICE)
+
+        def work(tile: int, number: int) -> None:
+            (states, peak, total, mean, own_sets), words = tiles[tile], slices[number]
+            with Arena(pool) as scratch:
+                logits = add_product(scratch.zeros(len(states), len(words)), states, words.T)
+                if outside is not None:
+                    logits.masked_fill_(outside[:, number * _SLICE : (number + 1) * _SLICE][own_sets], _RULED_OUT)
+                higher = torch.maximum(peak, logits.amax(1, keepdim=True))
+                shrink, odds = (peak - higher).exp_(), logits.sub_(higher).clamp_(min=-60).exp_()  # Denormals are slow.
+                peak.copy_(higher)
+                total.mul_(shrink).add_(odds.sum(1, keepdim=True))
+                if with_gradient:
+                    add_product(mean.mul_(shrink), odds, words)
+
+        sweep(len(tiles), len(slices), work)
+        context.save_for_backward(means.div_(totals))
+        return (peaks + totals.log())[:, 0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient[:, None] * context.saved_tensors[0], None, None, None, None, None

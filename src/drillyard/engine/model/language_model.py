@@ -1,0 +1,181 @@
+"""A loaded model, with the two ways to run it: on a token tree, or by its own padded forward pass."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from ctypes import CDLL
+from typing import Any, TypeVar
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+
+from drillyard.core.errors import RunError
+from drillyard.engine.cluster import Cluster
+from drillyard.engine.model.attention import TREE_ATTENTION, BlockPass, Store, TreePass
+from drillyard.engine.model.fused.blocks import checked_kernels
+from drillyard.engine.model.fused.decoder import FusedDecoder, NativePass
+from drillyard.engine.model.fused.packed import PackedLinears
+from drillyard.engine.model.head import Head
+from drillyard.engine.model.memory import Budget, is_out_of_memory
+from drillyard.engine.model.sharding import is_sliced, joined, sliced_like
+from drillyard.engine.model.tree import Span, TokenTree
+
+T = TypeVar("T")
+
+# (tokens [nodes], positions [nodes], their attention) -> final hidden states [nodes, width].
+Decoder = Callable[[Tensor, Tensor, TreePass], Tensor]
+
+
+class LanguageModel:
+    """`module` is transformers' causal model, with any LoRA layers in place. `version` counts weight changes.
+
+    `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
+    `fused` and `flex` are faster ways through the tree, set once they have been seen to agree with the plain one.
+    """
+
+    def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget, cluster: Cluster) -> None:
+        self.module = module
+        self.config = module.config.get_text_config()
+        self.device: torch.device = module.device
+        self.dtype = dtype
+        self.head = Head(module.get_output_embeddings(), self.config)
+        self.adapter = adapter
+        self.version = 0
+        self.plain_reason: str | None = None
+        self.fused = self.flex = False
+        self.cluster = cluster
+        self.sharded = any(map(is_sliced, module.parameters()))
+        self.graphs = self.device.type == "cuda" and not self.sharded  # Until a capture fails.
+        self._idle = False
+        if self.sharded:
+            module.get_decoder().register_forward_pre_hook(self._call_others, prepend=True)
+        self._own_attention = self._attention = module.config._attn_implementation
+        self.set_budget(budget)
+
+    def set_budget(self, budget: Budget) -> None:
+        self.budget = budget
+        if budget.checkpointing and self.module.supports_gradient_checkpointing:
+            enable = getattr(self.module, "activation_checkpointing_enable", None)  # The older name is deprecated.
+            (enable or self.module.gradient_checkpointing_enable)({"use_reentrant": False})
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`, from its start again with half the budget each time memory runs out. The smaller budget stays."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside `except`, whose traceback holds the tensors of the failed attempt.
+            if self.sharded:  # The other processes are in the middle of this pass.
+                raise RunError("Out of memory. With compute.fsdp, lower compute.token_budget and resume.")
+            if (smaller := self.budget.halved()) is None:
+                raise RunError(
+                    "Out of memory with one episode at a time. Lower grpo.max_episode_tokens or concurrency, "
+                    "or set compute.load_in_4bit."
+                )
+            self.set_budget(smaller)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+
+    def prepare(self, *, tree: bool, training: bool) -> None:
+        """Set the attention for the passes that follow. It must hold through their backward pass too."""
+        attention = TREE_ATTENTION if tree else self._own_attention
+        if attention != self._attention:
+            self.module.set_attn_implementation(attention)
+            self._attention = attention
+        if self.module.training != training:
+            self.module.train(training)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """For sampling, on any thread."""
+        device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        # FSDP reuses its buffers in the update, where tensors made in inference mode are refused.
+        with torch.no_grad() if self.sharded else torch.inference_mode(), self.autocast(), device:
+            yield
+
+    def catch_up(self) -> None:
+        """A sharded pass needs every process. One whose own are done makes empty ones until all are done."""
+        while self.sharded and self.cluster.anyone(False):
+            self.prepare(tree=False, training=torch.is_grad_enabled())
+            self._idle = True
+            with self.autocast():
+                tokens = torch.zeros((1, 1), dtype=torch.long, device=self.device)
+                hidden = self.module.get_decoder()(input_ids=tokens, use_cache=False).last_hidden_state
+            self._idle = False
+            if hidden.requires_grad:
+                hidden.backward(torch.zeros_like(hidden))
+
+    def _call_others(self, *_: object) -> None:
+        if not self._idle:
+            self.cluster.anyone(True)
+
+    def inputs(self, tree: TokenTree, first: int = 0) -> tuple[Tensor, Tensor]:
+        """The tokens and positions of the nodes from `first` on."""
+        tokens, positions = torch.tensor([tree.tokens[first:], tree.positions[first:]], device=self.device)
+        return tokens, positions
+
+    def own_decoder(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass) -> Tensor:
+        """The `Decoder` made of the model's own layers."""
+        arguments = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
+        return self.module.get_decoder()(**arguments, tree_pass=tree_pass).last_hidden_state[0]
+
+    def for_sampling(self) -> tuple[Decoder, Head]:
+        """The fastest form of the weights as they are now."""
+        if not self.fused:
+            return self.own_decoder, self.head
+        library = self.kernels()
+        head = Head(PackedLinears(self.head.linear, library=library), self.config)
+        return FusedDecoder(self.module.get_decoder(), library), head
+
+    def sampling_pass(self, spans: Sequence[Span], first: int, store: Store | None) -> TreePass:
+        """The fastest attention for new nodes that need no gradient."""
+        library = self.kernels()
+        return NativePass(spans, first, store, library) if library else BlockPass(spans, first, store, self.device)
+
+    def kernels(self) -> CDLL | None:
+        return checked_kernels(self.module.get_decoder().layers[0].self_attn.head_dim) if self.fused else None
+
+    def trains_fused(self) -> bool:
+        """That needs an adapter on every linear layer of the decoder, and nothing else to train."""
+        decoder = self.module.get_decoder()
+        if not (self.fused and self.adapter) or self.budget.checkpointing or self.flex:
+            return False
+        adapted = sum(isinstance(layer, LoraLinear) for layer in decoder.layers.modules())
+        return len(self.trainable()) == 2 * adapted == 14 * len(decoder.layers)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def trains_slices(self) -> bool:
+        """If so, a snapshot needs every process."""
+        return self.sharded and self.adapter is None
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy, on the CPU, of the weights that training changes: under LoRA only the adapter."""
+        return {name: joined(weight.detach()).to("cpu", copy=True) for name, weight in self.trainable().items()}
+
+    def restore(self, weights: Mapping[str, Tensor]) -> None:
+        self._assign(weights)
+        self.version += 1
+
+    @contextmanager
+    def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Compute with an earlier snapshot, without gradients."""
+        current = self.snapshot()
+        try:
+            self._assign(weights)
+            with torch.no_grad():
+                yield
+        finally:
+            self._assign(current)
+
+    @torch.no_grad()
+    def _assign(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.trainable().items():
+            weight.copy_(sliced_like(weights[name], weight))

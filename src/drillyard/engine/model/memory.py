@@ -1,0 +1,89 @@
+"""Sizes chosen from free memory and the model's shape, so that users do no batch arithmetic."""
+
+import ctypes
+import gc
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from drillyard.engine.model.settings import ComputeSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """In tokens: of one pass, of one chunk of logits, and of the sampler's cache. None of them changes a result."""
+
+    tokens: int
+    head_chunk: int
+    cache_tokens: int
+    checkpointing: bool
+
+    def halved(self) -> "Budget | None":
+        """The next to try after running out of memory. Passes hold whole episodes, so halving soon stops helping."""
+        if self.tokens <= 64 and self.checkpointing:
+            return None
+        return replace(
+            self,
+            tokens=max(self.tokens // 2, 1),
+            head_chunk=max(self.head_chunk // 2, min(self.head_chunk, 16)),
+            cache_tokens=max(self.cache_tokens // 2, 512),
+            checkpointing=self.checkpointing or self.tokens <= 2048,
+        )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """CUDA has an exception for it. The CPU and MPS allocators raise RuntimeError."""
+    said = any(phrase in str(error) for phrase in ("can't allocate memory", "out of memory", "not enough memory"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and said)
+
+
+def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, settings: ComputeSettings) -> Budget:
+    free = free_bytes(device)
+    layers, width = config.num_hidden_layers, config.hidden_size
+    heads = getattr(config, "num_attention_heads", None) or 1
+    inner = getattr(config, "intermediate_size", None)
+    kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or width // heads
+    )
+    # Activations that one token leaves in one layer. Norms and adapters keep theirs in fp32.
+    layer_bytes = 4 * (14 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
+    # A pass of `ample` tokens is nearly as fast as any, and memory is not spent beyond `most_tokens`.
+    ample, most_tokens, most_logits = (2048, 3072, 1 << 23) if device.type == "cpu" else (16384, 16384, 1 << 28)
+    room = free // 2
+    checkpointing = settings.gradient_checkpointing
+    if checkpointing is None:
+        checkpointing = room < layers * layer_bytes * ample // 2
+    token_bytes = 2 * layer_bytes + 4 * layers * width if checkpointing else layers * layer_bytes
+    return Budget(
+        tokens=settings.token_budget or min(most_tokens, _round_down(room // token_bytes, least=128)),
+        head_chunk=settings.head_chunk or _round_down(min(most_logits, free // 128) // config.vocab_size, least=64),
+        cache_tokens=_round_down(min(16 * ample, free // 4 // (2 * layers * kv_width * dtype.itemsize)), least=512),
+        checkpointing=checkpointing,
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    try:  # In a container, the machine's figure is not ours to spend.
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    except (OSError, ValueError):
+        return free
+
+
+def return_freed_pages() -> None:
+    """glibc keeps what a thread has freed for that thread, so the sampler's memory would be of no use to the update."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _round_down(number: int, *, least: int) -> int:
+    """To a power of two, so that small changes in free memory do not change how a step is split."""
+    return 1 << (max(number, least).bit_length() - 1)

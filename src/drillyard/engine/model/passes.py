@@ -1,0 +1,169 @@
+"""Log-probs of chosen tokens: on the token tree, and by the plain padded pass that is its oracle and fallback."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drillyard.core.tokenset import TokenSet
+from drillyard.engine.kernels.buffers import BufferPool
+from drillyard.engine.kernels.native import fastest_product
+from drillyard.engine.model.attention import BlockPass
+from drillyard.engine.model.flex import FlexPass
+from drillyard.engine.model.fused.frozen_head import frozen_logprobs
+from drillyard.engine.model.fused.trainer import fused_hidden
+from drillyard.engine.model.head import masked, pick_logprobs
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.prefix import SharedPrefix
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.model.tree import Span, TokenTree, shared_length
+
+
+def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0) -> Iterator[dict[int, Tensor]]:
+    """Yield, a pass at a time, {index of a sample: log-probs of its queries}. Run `backward` before taking the next.
+
+    A sample is never divided, so any loss that sums over samples has the same gradient however the passes fall. That
+    gradient is whole only once the iterator is used up.
+    """
+    on_tree = model.plain_reason is None
+    groups, prefix, pool = split(samples, model.budget.tokens, shared=on_tree), None, BufferPool()
+    # Checkpointing would write the prefix twice, FlexAttention takes only whole trees, and FSDP counts passes.
+    if on_tree and len(groups) > 1 and not (model.budget.checkpointing or model.flex or model.sharded):
+        prefix = _shared_prefix(model, samples, pool)
+    for indices in groups:
+        chosen = [samples[index] for index in indices]
+        logprobs = (
+            tree_logprobs(model, chosen, temperature, prefix, pool)
+            if on_tree
+            else plain_logprobs(model, chosen, temperature)
+        )
+        yield dict(zip(indices, logprobs.split([len(sample.queries) for sample in chosen]), strict=True))
+    if prefix:
+        prefix.backward()
+    model.catch_up()
+
+
+def split(samples: Sequence[Sample], budget: int, *, shared: bool) -> list[list[int]]:
+    """Indices of the samples of each pass. A pass holds at most `budget` tokens, or one sample that is longer.
+
+    With `shared` a common prefix counts once, and a pass ends where the next has least to compute again. Without,
+    padding counts.
+    """
+    inputs = [sample.inputs for sample in samples]
+    order = sorted(range(len(samples)), key=lambda i: inputs[i] if shared else (len(inputs[i]),))
+    lengths = [len(inputs[index]) for index in order]
+    common = [0, *(shared_length(inputs[a], inputs[b]) if shared else 0 for a, b in pairwise(order)), 0]
+    groups, start = [], 0
+    while start < len(order):
+        sizes = {start + 1: lengths[start]}  # By where the pass would end.
+        for end in range(start + 1, len(order)):
+            size = sizes[end] + lengths[end] - common[end] if shared else (end + 1 - start) * lengths[end]
+            if size > budget:
+                break
+            sizes[end + 1] = size
+        ends = [end for end in reversed(sizes) if 3 * sizes[end] >= budget or end == len(sizes) + start]
+        end = min(ends, key=common.__getitem__)
+        groups.append(order[start:end])
+        start = end
+    return groups
+
+
+def tree_logprobs(
+    model: LanguageModel,
+    samples: Sequence[Sample],
+    temperature: float,
+    prefix: SharedPrefix | None = None,
+    pool: BufferPool | None = None,
+) -> Tensor:
+    """Every sample's log-probs, joined: [queries]. Each distinct token is computed once."""
+    tree, spans, paths = TokenTree(), [], [list[int]() for _ in samples]
+    first = tree.extend([], samples[0].tokens[: prefix.length]) if prefix else 0
+    for sample, path in sorted(zip(samples, paths, strict=True), key=lambda pair: pair[0].inputs):
+        if count := tree.extend(path, sample.inputs):
+            spans.append(Span(path=np.array(path), count=count))
+    queries = [
+        (path[target - 1] - first, allowed, sample.tokens[target])
+        for sample, path in zip(samples, paths, strict=True)
+        for target, allowed in sample.queries
+    ]
+    wanted = {node: place for place, node in enumerate(sorted({node for node, _, _ in queries}))}
+    pool = pool or BufferPool()
+    hidden = _hidden(model, tree, spans, prefix, torch.tensor(list(wanted), device=model.device), pool)
+    kinds: dict[bool, list[int]] = {}
+    for number, (_, allowed, _) in enumerate(queries):
+        kinds.setdefault(bool(allowed and allowed.few), []).append(number)
+    parts = [
+        _score(model, hidden, [(wanted[queries[n][0]], *queries[n][1:]) for n in numbers], temperature, pool, few=few)
+        for few, numbers in kinds.items()
+    ]
+    order = torch.tensor([number for numbers in kinds.values() for number in numbers], device=model.device)
+    return torch.cat(parts).index_select(0, order.argsort())
+
+
+def _score(
+    model: LanguageModel,
+    hidden: Tensor,
+    queries: Sequence[tuple[int, TokenSet | None, int]],
+    temperature: float,
+    pool: BufferPool,
+    *,
+    few: bool,
+) -> Tensor:
+    """The log-prob of each (row of `hidden`, allowed set, token). A row is normalised once for each of its sets."""
+    distinct: dict[tuple[int, TokenSet | None], int] = {}
+    places = [distinct.setdefault((row, allowed), len(distinct)) for row, allowed, _ in queries]
+    rows, tokens = torch.tensor([places, [token for _, _, token in queries]], device=model.device)
+    states = hidden.index_select(0, torch.tensor([row for row, _ in distinct], device=model.device))
+    sets = [allowed for _, allowed in distinct]
+    if model.trains_fused() and not few:
+        weight, product = model.head.linear.weight, fastest_product(model.kernels())
+        return frozen_logprobs(states / (temperature or 1.0), weight, rows, tokens, pool, product, sets)
+    with model.autocast():
+        return model.head.logprobs(states, rows, tokens, temperature, model.budget.head_chunk, sets)
+
+
+def _shared_prefix(model: LanguageModel, samples: Sequence[Sample], pool: BufferPool) -> SharedPrefix | None:
+    """It stops short of any node that predicts a target."""
+    prompts = [sample.tokens[: sample.targets[0] - 1] for sample in samples]
+    if not (length := shared_length(min(prompts), max(prompts))):
+        return None
+    tree, prefix = TokenTree(), SharedPrefix(length)
+    tree.extend([], prompts[0][:length])
+    chain = Span(path=np.arange(length), count=length)
+    _hidden(model, tree, [chain], prefix, torch.tensor([0], device=model.device), pool)
+    return prefix
+
+
+def _hidden(
+    model: LanguageModel,
+    tree: TokenTree,
+    spans: list[Span],
+    prefix: SharedPrefix | None,
+    wanted: Tensor,
+    pool: BufferPool,
+) -> Tensor:
+    """Compute the nodes of the spans, which are the tree's last, and return the final states of those `wanted`."""
+    first = len(tree) - sum(span.count for span in spans)
+    model.prepare(tree=True, training=torch.is_grad_enabled())
+    if model.trains_fused():
+        return fused_hidden(model.module.get_decoder(), model.inputs(tree, first), spans, first, prefix, wanted, pool)
+    tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, first, prefix, model.device)
+    with model.autocast():
+        return model.own_decoder(*model.inputs(tree, first), tree_pass).index_select(0, wanted)
+
+
+def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:
+    """The same from the model's own attention and its own logits, with a padded row for each sample."""
+    length = max(len(sample.inputs) for sample in samples)
+    tokens = torch.tensor([s.inputs + (0,) * (length - len(s.inputs)) for s in samples], device=model.device)
+    real = torch.arange(length) < torch.tensor([[len(sample.inputs)] for sample in samples])
+    model.prepare(tree=False, training=torch.is_grad_enabled())
+    with model.autocast():
+        logits = model.module(input_ids=tokens, attention_mask=real.long().to(model.device), use_cache=False).logits
+    queries = [(row, target, allowed) for row, sample in enumerate(samples) for target, allowed in sample.queries]
+    places = torch.tensor([row * length + target - 1 for row, target, _ in queries], device=model.device)
+    chosen = masked(logits.flatten(0, 1).index_select(0, places).float(), [allowed for _, _, allowed in queries])
+    wanted = torch.tensor([samples[row].tokens[target] for row, target, _ in queries], device=model.device)
+    return pick_logprobs(chosen, torch.arange(len(places), device=model.device), wanted, temperature)

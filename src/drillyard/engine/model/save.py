@@ -1,0 +1,44 @@
+"""Writing a model as stock transformers and peft read it."""
+
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from transformers import GenerationConfig
+
+from drillyard.engine.model.language_model import LanguageModel
+
+
+def save_model(
+    model: LanguageModel, folder: Path, *, merge: bool, dtype: str | None, stop_ids: Set[int], embeddings: bool
+) -> None:
+    """A PEFT adapter, with the `embeddings` too if they were changed; or whole weights, which uses the model up."""
+    generation = GenerationConfig(eos_token_id=sorted(stop_ids), pad_token_id=min(stop_ids), do_sample=True, top_k=0)
+    try:
+        if model.adapter is not None and not merge:
+            model.adapter.save_pretrained(folder, save_embedding_layers=embeddings)
+            generation.save_pretrained(folder)
+            return
+        module = model.module
+        wanted = getattr(torch, dtype) if dtype else module.get_input_embeddings().weight.dtype
+        if quantized := getattr(module, "is_quantized", False):
+            module.dequantize()  # The adapter was trained against the 4-bit values, so those are what it joins.
+        module.to("cpu", torch.float32)
+        if model.adapter is not None:
+            module = _merge_dequantized(model.adapter) if quantized else model.adapter.merge_and_unload()
+        module.generation_config = generation
+        module.to(wanted).save_pretrained(folder)
+    except SafetensorError as error:  # How it reports a full disk.
+        raise OSError(str(error)) from error
+
+
+@torch.no_grad()
+def _merge_dequantized(adapter: Any) -> Any:
+    """peft's own merge would look for the 4-bit weights, and round the sum to 4 bits again."""
+    for layer in adapter.modules():
+        if isinstance(layer, LoraLayer):
+            layer.get_base_layer().weight += layer.get_delta_weight("default")
+    return adapter.unload()

@@ -1,0 +1,103 @@
+"""A language model as a player: a chat format on one side, a sampler on the other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+
+from drillyard.core.episode import Message, Outcome, Stop, Turn
+from drillyard.core.seeds import derive
+from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.grammar.exploration import Explorer
+from drillyard.engine.grammar.frame import Frame, measure
+from drillyard.engine.grammar.grammars import Grammars
+from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
+from drillyard.envs.base import defines
+from drillyard.envs.session import Session
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelPolicy:
+    """`max_episode_tokens` counts everything: the prompt, the replies and the results.
+
+    With `grammars`, calls are held to the tools' schemas, and `exploration` is the share of episodes that explore.
+    Those put off calling the `final_tools`.
+    """
+
+    chat: ChatFormat
+    sampler: Sampler
+    sampling: Sampling
+    max_turn_tokens: int
+    max_episode_tokens: int
+    grammars: Grammars | None = None
+    exploration: float = 0.0
+    final_tools: frozenset[str] = frozenset()
+
+    def join(self, session: Session, seed: int) -> "ModelPlayer":
+        return ModelPlayer(self, session, seed)
+
+
+class ModelPlayer:
+    """Keeps the episode's tokens. What was sampled is kept as sampled, never decoded and tokenized again."""
+
+    def __init__(self, policy: ModelPolicy, session: Session, seed: int) -> None:
+        self._policy = policy
+        self._seed = seed
+        self._dialogue = policy.chat.dialogue(session.schemas(), session.task.data.get("chat_template_kwargs"))
+        self._tokens: list[int] = []
+        self._last: Turn | None = None
+        self._replies = defines(session.env, "reply")
+        self._calls = policy.grammars.calls(session.schemas()) if policy.grammars else {}
+        explores = Random(derive(seed, "explores")).random() < policy.exploration
+        self._explorer = Explorer(self._calls, policy.final_tools, derive(seed, "explorer")) if explores else None
+
+    async def act(self, messages: Sequence[Message]) -> Turn:
+        policy, last = self._policy, self._last
+        if last is None:
+            context = self._dialogue.open(messages)
+        else:
+            context = self._dialogue.follow(last.sampled_tokens, last.reply, messages)
+        self._tokens += context
+        room = policy.max_episode_tokens - len(self._tokens)
+        if room <= 0 and last is None:
+            why = f"the prompt has {len(context)} tokens and max_episode_tokens is {policy.max_episode_tokens}"
+            raise Stop(Outcome.PROMPT_TOO_LONG, why)
+        if room <= 0:
+            raise Stop(Outcome.OUT_OF_TOKENS)
+        completion = await policy.sampler.sample(
+            Request(
+                tokens=self._tokens,
+                max_tokens=min(room, policy.max_turn_tokens),
+                stop_ids=policy.chat.stop_ids,
+                seed=self._seed,
+                sampling=policy.sampling,
+                constraint=self._constraint(messages),
+            )
+        )
+        self._tokens += completion.tokens
+        reply, raw = self._dialogue.parse(completion.tokens)
+        self._last = Turn(
+            reply=reply,
+            raw=raw,
+            cut=completion.tokens[-1] not in policy.chat.stop_ids,
+            context_tokens=tuple(context),
+            sampled_tokens=completion.tokens,
+            sampler_logprobs=completion.logprobs,
+            policy_version=completion.policy_version,
+            exact=completion.exact,
+            allowed=completion.allowed,
+            grammar=completion.grammar,
+        )
+        return self._last
+
+    def _constraint(self, heard: Sequence[Message]) -> Constraint | None:
+        grammars, calls, replies = self._policy.grammars, self._calls, self._replies
+        if not (grammars and calls):
+            return None
+        if self._explorer:
+            calls, replies = self._explorer.narrow(self._last.reply if self._last else None, heard, replies=replies)
+        return grammars.matcher(self._frame, calls, replies=replies)
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return measure(self._dialogue)

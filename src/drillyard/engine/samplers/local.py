@@ -1,0 +1,97 @@
+"""The local sampler: gathers the requests of concurrent episodes into batches for one engine."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.memory import return_freed_pages
+from drillyard.engine.samplers.base import Completion, Request
+from drillyard.engine.samplers.drafts import Drafter
+from drillyard.engine.samplers.plain_engine import PlainEngine
+from drillyard.engine.samplers.row import Engine, Row
+from drillyard.engine.samplers.tree_engine import TreeEngine
+
+
+class LocalSampler:
+    """A request joins the batch at the next token. The model works on its own thread while environments step.
+
+    By default a CPU drafts and an accelerator decodes in bursts. Neither changes what is sampled.
+    """
+
+    def __init__(self, model: LanguageModel, decoding: Literal["single", "drafts", "bursts"] | None = None) -> None:
+        decoding = decoding or ("drafts" if model.device.type == "cpu" else "bursts")
+        self._model = model
+        self._drafter = Drafter() if decoding == "drafts" else None  # What it knows outlasts a weight update.
+        self._bursts = decoding == "bursts"
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="drillyard-sampler")
+        self._waiting: dict[Row, asyncio.Future[None]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._engine: Engine | None = None
+        self._version = model.version
+
+    async def sample(self, request: Request) -> Completion:
+        row = Row(request)
+        if not row.finished:  # A grammar may force the whole turn.
+            await self._finish(row)
+        return Completion(
+            tokens=tuple(row.tokens[len(request.tokens) :]),
+            logprobs=tuple(row.logprobs),
+            policy_version=self._model.version,
+            allowed=tuple(row.allowed),
+            grammar=tuple(row.grammar),
+        )
+
+    async def _finish(self, row: Row) -> None:
+        self._waiting[row] = asyncio.get_running_loop().create_future()
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            await self._waiting[row]
+        finally:
+            del self._waiting[row]
+
+    def release(self) -> None:
+        # On the model's thread, so that it also waits for work that a cancelled episode left running.
+        if self._thread.submit(self._drop).result():
+            return_freed_pages()
+
+    async def _drive(self) -> None:
+        while live := {row: future for row, future in self._waiting.items() if not future.done()}:
+            sampling = next(iter(live)).request.sampling
+            rows = [row for row in live if row.request.sampling == sampling]
+            try:
+                await asyncio.wrap_future(self._thread.submit(self._advance, rows))
+            except Exception as error:
+                for future in self._waiting.values():
+                    if not future.done():
+                        future.set_exception(error)
+                continue
+            for row in rows:
+                if row.finished and not live[row].done():
+                    live[row].set_result(None)
+
+    def _advance(self, rows: list[Row]) -> None:
+        self._model.within_memory(lambda: self._attempt(rows))
+
+    def _attempt(self, rows: list[Row]) -> None:
+        if self._engine is None or self._version != self._model.version:
+            self._drop()
+            self._engine = (
+                PlainEngine(self._model)
+                if self._model.plain_reason
+                else TreeEngine(self._model, drafter=self._drafter, bursts=self._bursts)
+            )
+            self._version = self._model.version
+        try:
+            self._engine.advance([row for row in rows if not row.finished])
+        except Exception:
+            self._drop()  # Its tree may be half written.
+            raise
+
+    def _drop(self) -> bool:
+        """Whether there was anything to drop."""
+        held, self._engine = self._engine is not None, None
+        for row in list(self._waiting):
+            row.path = []
+        return held

@@ -1,0 +1,1 @@
+"""Other people's conventions: TRL, OpenEnv, OpenAI's API and data sets."""

@@ -1,0 +1,115 @@
+"""A data set, from wherever the user keeps it, as checked rows."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sized
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from drillyard.core.errors import InputError, suggest
+from drillyard.envs.rows import TEXT_FILES, read_rows
+from drillyard.envs.tables import read_tables
+
+Row = dict[str, Any]
+
+# As JSON spells them, so that "007" and "1,000" stay text.
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
+_MISSING = ("n/a", "#n/a", "na", "nan", "null")
+
+
+def load_rows(key: str, source: Any, *, need_prompt: bool) -> list[Row]:
+    """The rows of the recipe's `key`. Each has every column, with None where the source left it out."""
+    found = _named_rows(key, source) if isinstance(source, str) else numbered(key, source)
+    if not found:
+        raise InputError(f"{key} has no rows." + (f" Check {source}." if isinstance(source, str) else ""))
+    columns = dict.fromkeys(column for _, row in found for column in row)
+    misspelled = next((column for column in columns if column.strip().lower() == "prompt"), None)
+    if "prompt" not in columns and (need_prompt or misspelled):
+        hint = suggest("prompt", columns) if not misspelled else f"Did you mean {misspelled!r}?"
+        raise InputError(f"{found[0][0]}: {key} has no column 'prompt'. {hint} Rename the one that holds the prompts.")
+    for origin, row in found:
+        if row.get("image") or row.get("images"):
+            raise InputError(f"{origin}: images are not supported. Drop the column to train on the text alone.")
+        if need_prompt or row.get("prompt") is not None:
+            _check_prompt(origin, row.get("prompt"), may_be_empty=not need_prompt)
+    return [columns | row for _, row in found]
+
+
+def numbered(key: str, rows: Any) -> list[tuple[str, Row]]:
+    """("key, row N", row) for a list of dicts or a `datasets.Dataset`."""
+    if isinstance(rows, Mapping) or not (isinstance(rows, Sized) and isinstance(rows, Iterable)):
+        raise InputError(
+            f"{key} must be a file, a Hub name, a list of dicts or one split of a data set that is not streamed "
+            f"(got a {type(rows).__name__})."
+        )
+    found = []
+    for number, row in enumerate(rows, 1):
+        if not (isinstance(row, Mapping) and all(isinstance(column, str) for column in row)):
+            raise InputError(f"{key}, row {number}: a row must be a dict with named columns, not {row!r:.40}.")
+        found.append((f"{key}, row {number}", dict(row)))
+    return found
+
+
+def canonical(value: Any) -> str:
+    """The same text for equal values, in every process."""
+
+    def other(item: Any) -> Any:
+        return sorted(map(canonical, item)) if isinstance(item, set | frozenset) else _without_address(repr(item))
+
+    try:
+        return json.dumps(value, sort_keys=True, default=other)
+    except TypeError:  # Keys that JSON cannot hold or sort.
+        return _without_address(repr(value))
+
+
+def _without_address(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+
+def _named_rows(key: str, name: str) -> list[tuple[str, Row]]:
+    path = Path(name)
+    suffix = path.suffix.lower()
+    if suffix in TEXT_FILES or (suffix != ".parquet" and path.is_file()):
+        found = read_rows(path)
+        if suffix in (".csv", ".tsv"):
+            _type_columns([row for _, row in found])
+        return found
+    (rows,) = read_tables(key, name, "train" if key == "train_dataset" else "test").values()
+    return numbered(name, rows)
+
+
+def _type_columns(rows: list[Row]) -> None:
+    """As `datasets` reads a CSV: an empty cell is None, and a column of only numbers or only booleans holds those."""
+    for column in {column for row in rows for column in row}:
+        cells = {text: text.strip().lower() for row in rows if (text := row.get(column, "")).strip()}
+        known = {text: plain for text, plain in cells.items() if plain not in _MISSING}
+        uniform = all(map(_NUMBER.fullmatch, known.values())) or set(known.values()) <= {"true", "false"}
+        if typed := column != "prompt" and bool(known) and uniform:
+            cells = known
+        for row in rows:
+            text = row.get(column, "")
+            row[column] = None if text not in cells else json.loads(cells[text]) if typed else text
+            if column == "prompt" and re.match(r'\s*\[\s*\{\s*"(role|content)"', text):
+                with suppress(ValueError, RecursionError):
+                    row[column] = json.loads(text)
+
+
+def _check_prompt(origin: str, prompt: Any, *, may_be_empty: bool) -> None:
+    if isinstance(prompt, str) and (may_be_empty or prompt.strip()):
+        return
+    if not (prompt and isinstance(prompt, list) and all(map(_is_text_message, prompt))):
+        raise InputError(
+            f"{origin}: 'prompt' must be text, or a list of messages with a role and text content, not {prompt!r:.60}."
+        )
+    if prompt[-1]["role"] == "assistant":
+        raise InputError(f"{origin}: 'prompt' ends with an assistant message. End it with the one to be answered.")
+
+
+def _is_text_message(message: Any) -> bool:
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    content = message.get("content")
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
+    return isinstance(content, str) or bool(message.get("tool_calls"))

@@ -1,0 +1,82 @@
+"""Where an OpenEnv server is, and the plain HTTP questions that a client asks it."""
+
+import os
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from drillyard.core.errors import InputError, describe
+
+TOKEN_VARIABLE = "DRILLYARD_TOKEN"
+ANSWER_SECONDS = 15.0
+
+
+def token() -> str:
+    """The bearer token that a server demands and a client sends. Empty for none."""
+    value = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII on one line.")
+    return value
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Address:
+    """A `local` server is reached directly, whatever proxy the environment names."""
+
+    http: str
+    socket: str
+    local: bool
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        try:
+            parts = urlsplit(url.strip())
+            host, _ = parts.hostname, parts.port
+        except ValueError as error:
+            raise InputError(f"{url} is not a URL: {error}.") from None
+        if not host or parts.query or "@" in parts.netloc:
+            raise InputError(
+                f"An environment's URL is http[s]://HOST[:PORT][/PATH], with no query or password. "
+                f"A token goes in {TOKEN_VARIABLE}."
+            )
+        if host == "huggingface.co":
+            raise InputError(f"{url} is a Space's page. Its server is at https://OWNER-NAME.hf.space.")
+        rest = ("s" if parts.scheme in ("https", "wss") else "") + "://" + parts.netloc
+        rest += parts.path.rstrip("/").removesuffix("/ws")
+        return cls(http=f"http{rest}", socket=f"ws{rest}/ws", local=is_loopback(host))
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {token()}"} if token() else {}
+
+    def fetch(self, path: str, body: Any = None, *, seconds: float = ANSWER_SECONDS) -> tuple[int, dict[str, Any]]:
+        """GET, or POST a `body`. Returns the status and the JSON object, which is empty if the answer is not one."""
+        try:
+            answer = httpx.request(
+                "GET" if body is None else "POST",
+                self.http + path,
+                json=body,
+                headers=self.headers(),
+                timeout=seconds,
+                trust_env=not self.local,
+            )
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise InputError(f"No answer from {self.http}. Is the server running? {describe(error)}") from None
+        if answer.status_code in (401, 403):
+            raise InputError(
+                f"{self.http} refused us with HTTP {answer.status_code}. Put its token in {TOKEN_VARIABLE}."
+            )
+        try:
+            found = answer.json()
+        except ValueError:
+            found = None
+        return answer.status_code, found if isinstance(found, dict) else {}

@@ -1,0 +1,1 @@
+"""An OpenEnv server as an environment."""

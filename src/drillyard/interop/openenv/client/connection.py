@@ -1,0 +1,193 @@
+"""A client's session on an OpenEnv server: one WebSocket, which is never reopened and never reused.
+
+Sockets live on an event loop of their own, so pings are answered and time limits hold while generation blocks.
+"""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
+from time import monotonic
+from typing import Any, TypeVar
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+
+from drillyard.core.background import event_loop
+from drillyard.core.errors import RunError, describe
+from drillyard.interop.openenv.address import Address
+
+T = TypeVar("T")
+
+MAX_ANSWER_BYTES = 64 * 2**20
+# How long to wait for a session while the server is down, is full of other clients, or is full of our own episodes
+# and none of them moves.
+DOWN_SECONDS = 10.0
+FULL_SECONDS = 60.0
+STALLED_SECONDS = 900.0
+_CLOSE_SECONDS = 5.0
+
+
+class Refusal(RunError):
+    """The server answered with an error, and the session lives."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        super().__init__(str(data.get("message") or "the server reported an error")[:2000])
+        self.code, self.details = data.get("code"), data.get("errors")
+
+
+class NoSession(RunError):
+    """The server stayed full for as long as we would wait."""
+
+
+class _Full(Exception):
+    """The server has no free session."""
+
+
+class _Queue:
+    """This process's episodes at one server. Only the first of them tries to connect."""
+
+    def __init__(self) -> None:
+        self.first = asyncio.Lock()
+        self.freed = asyncio.Event()
+        self.inside = 0
+        self.moved = 0.0
+
+
+@cache
+def _queue(url: str) -> _Queue:
+    return _Queue()
+
+
+def start(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Run a coroutine that uses a `Connection`. Cancelling the future cancels it."""
+    return asyncio.run_coroutine_threadsafe(work, event_loop("sockets"))
+
+
+async def run(work: Coroutine[Any, Any, T]) -> T:
+    return await asyncio.wrap_future(start(work))
+
+
+class Connection:
+    """Use it through `start` or `run`. `seconds` limits each answer; time in the queue is not counted."""
+
+    def __init__(self, address: Address, seconds: float) -> None:
+        self.seconds = seconds
+        self._address = address
+        self._queue = _queue(address.socket)
+        self._socket: ClientConnection | None = None
+        self._inside = False
+
+    async def open(self, patience: float | None = None) -> None:
+        """Take a session, queueing while the server is full."""
+        queue, since, delay = self._queue, monotonic(), 0.02
+        if not queue.first.locked():
+            with suppress(_Full, ConnectionError):
+                return await self._connect()
+        async with queue.first:
+            while True:
+                queue.freed.clear()
+                try:
+                    return await self._connect()
+                except _Full:
+                    allowed = patience or (STALLED_SECONDS if queue.inside else FULL_SECONDS)
+                    failure: type[RunError] = NoSession
+                    trouble = f"had no free session for {allowed:g} s. Close its other clients, or raise its capacity"
+                except ConnectionError as error:
+                    allowed, failure, trouble = DOWN_SECONDS, RunError, f"cannot be reached: {error}"
+                if monotonic() - max(since, queue.moved) > allowed:
+                    raise failure(f"{self._address.http} {trouble}")
+                try:
+                    async with asyncio.timeout(delay):  # Python 3.11's `wait_for` can swallow a cancellation.
+                        await queue.freed.wait()
+                    delay = 0.02
+                except TimeoutError:
+                    delay = min(2 * delay, 2.0)
+
+    async def ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        """Send a `reset` or `step`, and return the answer's `observation`, `reward` and `done`."""
+        answer = await self._exchange({"type": kind, "data": data})
+        self._queue.moved = monotonic()
+        if answer.get("type") == "error":
+            raise Refusal(answer["data"])
+        if not isinstance(answer["data"].get("observation"), dict):
+            raise RunError(f"the server answered a {kind} with no observation: {answer!r:.200}")
+        return answer["data"]
+
+    async def close(self) -> None:
+        """Wait for the server to hang up, because that is when its session is free."""
+        try:
+            if self._socket is not None:
+                with suppress(ConnectionClosed, TimeoutError):
+                    async with asyncio.timeout(_CLOSE_SECONDS):
+                        await self._socket.send('{"type": "close"}')
+                        await self._socket.wait_closed()
+        finally:
+            self._drop()
+
+    async def _connect(self) -> None:
+        try:
+            self._socket = await connect(
+                self._address.socket,
+                additional_headers=self._address.headers(),
+                proxy=None if self._address.local else True,
+                compression=None,
+                max_size=MAX_ANSWER_BYTES,
+                ping_timeout=None,  # A server may be too busy to answer a ping; `seconds` is the limit.
+            )
+        except InvalidStatus as error:
+            status = error.response.status_code
+            if status in (429, 503):
+                raise _Full from None
+            failure = ConnectionError if status >= 500 else RunError
+            raise failure(f"{self._address.socket} refused a WebSocket with HTTP {status}") from None
+        except (OSError, WebSocketException) as error:
+            raise ConnectionError(describe(error)) from None
+        # A full server says so only after accepting, so ask something harmless. Any other answer means we are in.
+        answer = await self._exchange({"type": "state"})
+        code = answer["data"].get("code") if answer.get("type") == "error" else None
+        if code in ("CAPACITY_REACHED", "FACTORY_ERROR", "SESSION_ERROR"):
+            self._drop()
+            raise _Full if code == "CAPACITY_REACHED" else Refusal(answer["data"])
+        self._inside = True
+        self._queue.inside += 1
+
+    async def _exchange(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Answers carry no id, so after any failure the socket is dropped: a late answer would pass for the next."""
+        if self._socket is None:
+            raise RunError("the session on the server was lost")
+        text = json.dumps(message, default=str)
+        try:
+            async with asyncio.timeout(self.seconds):
+                with suppress(ConnectionClosed):  # The server's last words may still be there to read.
+                    await self._socket.send(text)
+                return _read(await self._socket.recv())
+        except BaseException as error:
+            inside = self._inside
+            self._drop()
+            if isinstance(error, TimeoutError):
+                raise RunError(f"the server took more than {self.seconds:g} s to answer a {message['type']}") from None
+            if isinstance(error, ConnectionClosed):
+                failure = RunError if inside else ConnectionError
+                raise failure(f"the session on the server was lost ({error})") from None
+            raise
+
+    def _drop(self) -> None:
+        if self._socket is not None:
+            self._socket.transport.abort()
+            self._socket = None
+        if self._inside:
+            self._inside = False
+            self._queue.inside -= 1
+            self._queue.moved = monotonic()
+            self._queue.freed.set()
+
+
+def _read(text: str | bytes) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        answer = json.loads(text)
+        if isinstance(answer, dict) and isinstance(answer.get("data"), dict):
+            return answer
+    raise RunError(f"the server's answer is not an OpenEnv message: {text!r:.200}")

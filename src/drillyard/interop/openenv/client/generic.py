@@ -1,0 +1,191 @@
+"""The client of any other OpenEnv server. Tasks are seeds, and tools come from `list_tools` or the action schema."""
+
+import json
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from drillyard.core.episode import Task
+from drillyard.core.errors import InputError, RunError, suggest
+from drillyard.envs.session import EnvFactory
+from drillyard.envs.tools import BadCall, Tool
+from drillyard.interop.openenv.address import Address
+from drillyard.interop.openenv.client.base import RemoteEnv
+from drillyard.interop.openenv.client.connection import Connection, Refusal, start
+from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
+
+_FIRST_SESSION_SECONDS = 10.0
+
+
+class Options(BaseModel):
+    """The `-e` keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    system: str = ""
+    max_turns: int = Field(10, ge=1)
+    timeout: float = Field(60.0, gt=0)
+    reward: Literal["sum", "last"] = "sum"
+    unfinished_reward: float | None = None
+    reset: dict[str, Any] = {}
+
+
+def factory(address: Address, arguments: Mapping[str, Any]) -> EnvFactory:
+    options = _options(arguments)
+    try:
+        if start(_lists_tools(address, options)).result():
+            return partial(GenericEnv, address, options, None)
+    except RunError as error:
+        raise InputError(f"{address.http} cannot be used as an OpenEnv server: {error}.") from None
+    action = address.fetch("/schema")[1].get("action")
+    if not isinstance(action, dict) or "tool_name" in action.get("properties", {}):
+        raise InputError(f"{address.http} lists no tools, and has no action of its own at /schema.")
+    return partial(GenericDialogue if _text_field(action) else GenericEnv, address, options, action)
+
+
+def _options(arguments: Mapping[str, Any]) -> Options:
+    for key in arguments:
+        if key not in Options.model_fields:
+            raise InputError(
+                f"An OpenEnv URL has no argument {key!r}. {suggest(key, Options.model_fields)} "
+                f"To send it to the server's reset, write reset.{key}."
+            )
+    try:
+        options = Options.model_validate(arguments)
+    except ValidationError as error:
+        raise InputError(f"Argument {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
+    if "seed" in options.reset:
+        raise InputError("reset.seed would make every task the same. Each task sends its own seed.")
+    return options
+
+
+async def _lists_tools(address: Address, options: Options) -> bool:
+    """Asked in a session of its own, since a server that knows no tools might take the question for a move."""
+    connection = Connection(address, options.timeout)
+    try:
+        await connection.open(_FIRST_SESSION_SECONDS)
+        await connection.ask("reset", options.reset | {"seed": 0})
+        try:
+            tools = (await connection.ask("step", {"type": "list_tools"}))["observation"].get("tools")
+        except Refusal:
+            return False
+        return bool(tools) and isinstance(tools, list) and all(isinstance(t, dict) and "name" in t for t in tools)
+    finally:
+        await connection.close()
+
+
+class GenericEnv(RemoteEnv):
+    """`action` is the schema of a plain environment's action, or None where the server lists tools."""
+
+    def __init__(self, address: Address, options: Options, action: Mapping[str, Any] | None) -> None:
+        super().__init__(address, options.timeout)
+        self.system, self.max_turns = options.system, options.max_turns
+        self._options, self._action = options, action
+        self._reader = ObservationReader()
+        self._rewards: list[float] = []
+        self._last_step_paid = False
+
+    async def reset(self, task: Task) -> str:
+        answer = await self._begin(self._options.reset | {"seed": task.seed})
+        if answer.get("done"):
+            raise RunError("the server's episode was over at reset")
+        if self._action is None:
+            await self._list_tools(self._call)
+        else:
+            about = self._action.get("description") or "Take an action."
+            self.tools["step"] = Tool(name="step", description=about, parameters=_lean(self._action), run=self._act)
+        return self._reader.tell(answer["observation"]) or "Begin."
+
+    def reward(self) -> float | None:
+        if not self.done and self._options.unfinished_reward is not None:
+            return self._options.unfinished_reward
+        if self.done and not self._last_step_paid:  # The grader gave no verdict, whatever the steps before earned.
+            return None
+        if not self._rewards:
+            raise RunError(
+                "the reward is None: the episode stopped before the server gave one. If the server rewards only "
+                "finished episodes, say what the others get with the argument unfinished_reward"
+            )
+        return math.fsum(self._rewards) if self._options.reward == "sum" else self._rewards[-1]
+
+    async def reward_so_far(self) -> float:
+        return math.fsum(self._rewards) if self._options.reward == "sum" else 0.0
+
+    async def _act(self, /, **action: Any) -> str:
+        return self._reader.tell(await self._step(action)) or "No change."
+
+    async def _call(self, name: str, /, **arguments: Any) -> str:
+        seen = await self._step({"type": "call_tool", "tool_name": name, "arguments": arguments})
+        error = seen.get("error")
+        if not isinstance(error, dict):
+            return tool_text(seen["result"]) if "result" in seen else self._reader.tell(seen)
+        message = " ".join(str(error.get("message")).split())[:300]
+        if error.get("error_type") in ("timeout", "transport_error"):
+            raise RunError(f"tool {name}: {message}")
+        if error.get("error_type") in ("invalid_args", "tool_not_found") or "validation error" in message:
+            raise BadCall(message)
+        return f"Error: {message}"  # An MCP tool raises in order to tell the model something.
+
+    async def _step(self, action: dict[str, Any]) -> dict[str, Any]:
+        try:
+            json.dumps(action, ensure_ascii=False, allow_nan=False, default=str).encode()
+        except ValueError:  # A server that echoes NaN or a lone surrogate fails, and that would excuse the mistake.
+            raise BadCall("arguments are not valid JSON") from None
+        try:
+            answer = await self._ask(action)
+        except Refusal as refusal:
+            if complaint := self._complaint(refusal, action):
+                raise BadCall(complaint) from None
+            raise
+        seen, reward = answer["observation"], answer.get("reward")
+        if reward is not None:
+            if not (isinstance(reward, int | float) and math.isfinite(reward)):
+                raise RunError(f"a step's reward is {reward!r:.60}, not a finite number")
+            self._rewards.append(float(reward))
+        self.done, self._last_step_paid = bool(answer.get("done")), reward is not None
+        said = [part["solved"] for part in (seen, seen.get("metadata")) if isinstance(part, dict) and "solved" in part]
+        if said or self.solved:
+            self.solved = any(solved is True for solved in said)
+        return seen
+
+    def _complaint(self, refusal: Refusal, action: Mapping[str, Any]) -> str | None:
+        """What was wrong with the action. None if it was not the action: a server also validates its observations."""
+        if refusal.code != "VALIDATION_ERROR":
+            return None
+        if not refusal.details:
+            return str(refusal)[:300]
+        problem = refusal.details[0]
+        name = next(iter(problem.get("loc", ())), None)
+        if name is None or name in action or name in (self._action or {}).get("required", ()):
+            return f"{name or 'arguments'}: {problem.get('msg')}"[:300]
+        return None
+
+
+class GenericDialogue(GenericEnv):
+    """Where the action is one piece of text, a plain reply is an action too."""
+
+    async def reply(self, text: str) -> str:
+        try:
+            return await self._act(**{_text_field(self._action or {}): text})
+        except BadCall as error:
+            return f"Error: {error}"
+
+
+def _lean(action: Mapping[str, Any]) -> dict[str, Any]:
+    """Without titles, and without the `metadata` that every OpenEnv action inherits."""
+    fields = {
+        name: {key: value for key, value in field.items() if key != "title"}
+        for name, field in action.get("properties", {}).items()
+        if name != "metadata"
+    }
+    kept = {key: action[key] for key in ("required", "anyOf", "oneOf", "$defs") if key in action}
+    return {"type": "object", "properties": fields} | kept
+
+
+def _text_field(action: Mapping[str, Any]) -> str:
+    fields = _lean(action)["properties"]
+    texts = [name for name, field in fields.items() if field.get("type") == "string" and "enum" not in field]
+    return texts[0] if len(fields) == len(texts) == 1 else ""

@@ -1,0 +1,68 @@
+"""From another server's observations to the text that the model reads."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+_BOOKKEEPING = {"metadata", "reward", "done", "solved", "episode_id"}
+_TRANSCRIPTS = {"messages", "history", "transcript"}
+# A shorter text is shown whole: "10" after "1" is a new value, not a longer transcript.
+_LONG = 40
+
+
+class ObservationReader:
+    """Tells one episode's observations, leaving out what the model has read already."""
+
+    def __init__(self) -> None:
+        self._opening: dict[str, str] | None = None
+        self._last: dict[str, str] = {}
+
+    def tell(self, observation: Mapping[str, Any]) -> str:
+        fields = _fields(observation)
+        if not fields and isinstance(observation.get("metadata"), dict):
+            fields = _fields(observation["metadata"])
+        news = {name: self._new_part(name, text) for name, text in fields.items()}
+        self._last = fields
+        if self._opening is None:
+            self._opening = fields
+        if len(fields) == 1:
+            return next(iter(news.values()))
+        return "\n".join(f"{name}: {text}" for name, text in news.items() if text)
+
+    def _new_part(self, name: str, text: str) -> str:
+        before = self._last.get(name, "")
+        if text == before:  # The task, said again, is left out. The same answer to two moves is news.
+            return "" if len(text) >= _LONG and text == (self._opening or {}).get(name) else text
+        added = text.removeprefix(before)
+        if before and added != text and (len(before) >= _LONG or "\n" in (before[-1], added[0])):
+            return added.strip()
+        return text
+
+
+def tool_text(result: Any) -> str:
+    """An MCP tool's result: its text blocks, or else its data."""
+    if isinstance(result, dict) and isinstance(result.get("content"), list):
+        blocks = [block["text"] for block in result["content"] if isinstance(block, dict) and "text" in block]
+        result = "\n".join(blocks) if blocks else result.get("data")
+    return "" if result is None else _text(result)
+
+
+def _fields(observation: Mapping[str, Any]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for name, value in observation.items():
+        if name in _BOOKKEEPING or value in (None, "", [], {}):
+            continue
+        if isinstance(value, list) and (name in _TRANSCRIPTS or all(map(_is_message, value))):
+            value = "\n".join(_text(item["content"] if _is_message(item) else item) for item in value)
+        text = _text(value)
+        if len(text) < _LONG or text not in fields.values():
+            fields[name] = text
+    return fields
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and "content" in item and ("role" in item or "sender_id" in item)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

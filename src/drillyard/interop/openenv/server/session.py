@@ -1,0 +1,177 @@
+"""One client's session on the server: its episodes, one after another, under the same `Session` as in-process ones."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from random import Random
+from time import monotonic
+from typing import Any
+from uuid import uuid4
+
+from drillyard.core.episode import Reply, ToolCall, text_of
+from drillyard.core.errors import describe
+from drillyard.envs.base import Script
+from drillyard.envs.session import Session
+from drillyard.interop.openenv import wire
+from drillyard.interop.openenv.server.catalogue import LONGEST_TIMEOUT, Catalogue
+from drillyard.interop.openenv.wire import Refused
+
+log = logging.getLogger("drillyard.serve")
+
+
+class ServerSession:
+    """`reset` and `step` return OpenEnv's `observation`, `reward` and `done`, or raise `Refused`."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.episode_id: str | None = None
+        self.done = False
+        self._catalogue = catalogue
+        self._busy = asyncio.Lock()
+        self._used = monotonic()
+        self._session: Session | None = None
+        self._steps = self._limit = 0
+        self._opening: list[str] = []
+        self._results: list[str] = []
+        self._script: Script | None = None
+        self._closed = False
+
+    def idle_seconds(self) -> float:
+        return 0.0 if self._busy.locked() else monotonic() - self._used
+
+    def state(self) -> dict[str, Any]:
+        """Nothing about the task, since even its id may give the answer away."""
+        self._used = monotonic()
+        return {"episode_id": self.episode_id, "step_count": self._steps, "done": self.done}
+
+    async def reset(self, options: wire.Reset) -> dict[str, Any]:
+        async with self._busy:
+            self._check_open()
+            task = await self._catalogue.pick(options)
+            await self._stop()
+            session = self._session = Session(self._catalogue.make_env, task)
+            self.episode_id, self.done = options.episode_id or str(uuid4()), False
+            self._steps, self._results, self._script = 0, [], None
+            try:
+                opening = await session.start()
+                env = session.env
+                self._opening = [text_of(message) for message in opening]
+                self._limit = env.max_turns if options.max_turns is None else options.max_turns
+                timeout = min(max([env.timeout, *(t.timeout or 0 for t in session.tools.values())]), LONGEST_TIMEOUT)
+                seen = {"opening": opening, "max_turns": env.max_turns, "timeout": timeout, "result": ""}
+                return await self._observe(session, seen, env.done)
+            except Exception as error:
+                raise await self._failure(session, error) from None
+            finally:
+                self._used = monotonic()
+
+    async def step(self, data: dict[str, Any]) -> dict[str, Any]:
+        native = self._catalogue.shape.action
+        action = wire.checked(native, data).call() if native and "type" not in data else wire.checked(wire.ACTION, data)
+        async with self._busy:
+            self._check_open()
+            if isinstance(action, wire.ListTools):
+                return {"observation": {"tools": await self._tools()}, "reward": None, "done": self.done}
+            session = self._session
+            if session is None or self.done:
+                trouble = "There is no episode" if session is None else "The episode is over"
+                raise Refused(f"{trouble}. Send a reset first.", "EXECUTION_ERROR")
+            if isinstance(action, wire.RandomMove):
+                self._check_player(action)
+            try:
+                return await self._take(session, action)
+            except Exception as error:
+                raise await self._failure(session, error) from None
+            finally:
+                self._used = monotonic()
+
+    async def close(self) -> None:
+        self._closed = True
+        async with self._busy:
+            await self._stop()
+
+    async def _take(self, session: Session, action: Any) -> dict[str, Any]:
+        match action:
+            case wire.CallTool():
+                reply = Reply(calls=(ToolCall(name=action.tool_name, arguments=action.arguments),))
+            case ToolCall():
+                reply = Reply(calls=(action,))
+            case wire.Say():
+                reply = Reply(text=action.text)
+            case wire.Malformed():
+                reply = Reply(calls=(ToolCall(error=action.error),))
+            case wire.End():
+                return await self._observe(session, {"result": ""}, True)
+            case _:
+                move = await session.call("the scripted player", self._next_move, session, action)
+                return {"observation": {"move": move}, "reward": None, "done": False}
+        self._steps += 1
+        response = await session.act(reply)
+        result = response.messages[0]["content"] if response.messages else None
+        seen = {"result": result, "error": None}
+        if reply.calls:
+            seen["tool_name"] = reply.calls[0].name
+        if not response.well_formed:
+            kind = "invalid_args" if seen.get("tool_name") in session.tools else "tool_not_found"
+            seen["error"] = {"error_type": kind, "message": str(result).removeprefix("Error: ")}
+        if result and self._catalogue.shape.fields:
+            self._results.append(result)
+        return await self._observe(session, seen, session.env.done or self._steps == self._limit)
+
+    async def _observe(self, session: Session, seen: dict[str, Any], over: bool) -> dict[str, Any]:
+        for name, read in self._catalogue.shape.fields.items():
+            seen[name] = read(session.env, self._opening, self._results)
+        if earned := await session.reward_so_far():
+            seen["reward_so_far"] = earned
+        if not over:
+            return {"observation": seen, "reward": None, "done": False}
+        try:
+            score = await session.score()
+            reward, verdict = score.reward, {"solved": score.solved, "reward_parts": score.parts}
+        except Exception as error:
+            log.warning("Task %r has no reward: %r", session.task.id, describe(error))
+            reward, verdict = None, {"solved": False, "reward_parts": {}, "failure": describe(error)}
+        await self._stop()
+        return {"observation": seen | verdict, "reward": reward, "done": True}
+
+    async def _tools(self) -> list[dict[str, Any]]:
+        """Tools are known only after a reset, so with no episode another session does one."""
+        self._used = monotonic()
+        if self._session is not None:
+            tools = self._session.tools.values()
+            return [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools]
+        other = ServerSession(self._catalogue)
+        try:
+            await other.reset(wire.Reset(seed=0))
+            return await other._tools()
+        finally:
+            await other.close()
+
+    def _next_move(self, session: Session, action: wire.RandomMove) -> Any:
+        if action.rng is None and self._script is not None:
+            with suppress(StopIteration):
+                return self._script.send(action.heard)
+            return None
+        rng = Random()
+        rng.setstate((rng.VERSION, tuple(action.rng or ()), None))
+        self._script = session.env.random(rng)
+        return next(self._script, None)
+
+    def _check_player(self, action: wire.RandomMove) -> None:
+        if action.rng is None and self._script is None:
+            raise Refused("The first random move of an episode needs rng.")
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Refused("The session was closed.", "SESSION_ERROR")
+
+    async def _failure(self, session: Session, error: Exception) -> Refused:
+        """The environment failed, so its episode ends with no score."""
+        log.warning("Task %r failed: %r", session.task.id, describe(error))
+        await self._stop()
+        return Refused(describe(error), "EXECUTION_ERROR")
+
+    async def _stop(self) -> None:
+        if self._session is not None and not self.done:
+            self.done = True
+            with suppress(Exception):  # A failure to tidy up changes no verdict.
+                await self._session.close()

@@ -1,0 +1,141 @@
+"""From what the user calls an environment to a factory for it, and its tasks."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from drillyard.core.episode import Split, Task
+from drillyard.core.errors import InputError, describe, suggest
+from drillyard.envs.base import Env, defines
+from drillyard.envs.session import EnvFactory
+from drillyard.interop.datasets import canonical
+from drillyard.interop.named import load_named
+from drillyard.interop.trl.env import TrlEnv
+from drillyard.interop.trl.inputs import TrlInputs
+
+BUILT_IN = {
+    "ops": "drillyard.envs.ops.env:Ops",
+    "sql": "drillyard.envs.sql.env:Sql",
+    "wordle": "drillyard.envs.wordle.env:Wordle",
+    "code": "drillyard.envs.code.env:Code",
+}
+
+
+class Source:
+    """An environment with its arguments, checked by building one. `probe` is that one: it is never played."""
+
+    def __init__(self, env: str | type | None, arguments: Mapping[str, Any], trl: TrlInputs | None = None) -> None:
+        trl = trl or TrlInputs()
+        self.name = "train_dataset" if env is None else env if isinstance(env, str) else env.__name__
+        self.arguments = arguments
+        self.only_prompts = env is None
+        self.trainer_state = trl.state
+        self.make_env: EnvFactory = _factory(self.name, env, arguments, trl)
+        self.probe: Env = self._guarded("could not be built", self.make_env)
+        if isinstance(self.probe, TrlEnv):  # Such classes often connect in their constructor.
+            with suppress(Exception):  # Its `close` may count on a `reset`.
+                self.probe.close()
+        self._tasks: dict[Split, Sequence[Task]] = {}
+        for method in ("reset", "reward"):
+            if not defines(self.probe, method):
+                raise InputError(f"Environment {self.name} needs a `{method}` method.")
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        """At least one, each with an id of its own."""
+        if split not in self._tasks:
+            tasks = self._guarded(f"could not list its {split} tasks", lambda: list(self.probe.tasks(split)))
+            if not tasks:
+                raise InputError(f"Environment {self.name} has no {split} tasks with these arguments.")
+            seen: set[str] = set()
+            for task in tasks:
+                if not isinstance(task, Task):
+                    raise InputError(f"Environment {self.name}: `tasks` must return Task objects, not {task!r:.60}.")
+                if task.id in seen:
+                    raise InputError(f"Environment {self.name} has two {split} tasks with the id {task.id!r}.")
+                seen.add(task.id)
+            self._tasks[split] = tasks
+        return self._tasks[split]
+
+    def _guarded(self, failure: str, function: Callable[[], Any]) -> Any:
+        try:
+            return function()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"Environment {self.name} {failure}. {describe(error)}") from error
+
+
+def is_url(env: str) -> bool:
+    return env.lower().startswith(("http://", "https://", "ws://", "wss://"))
+
+
+def leaked_task(
+    train: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool = False
+) -> tuple[Task, Task] | None:
+    """A held-out task and the training task that it repeats: by id, or by content under another id.
+
+    Content is the data where that tells the held-out tasks apart, and otherwise the data with the seed and difficulty.
+    With `by_prompt` it is the prompt alone, for tasks that show the model nothing else.
+    """
+
+    def data(task: Task) -> str:
+        return json.dumps(task.data, sort_keys=True, default=repr)
+
+    by_data = len(held_out) > 1 and len({data(task) for task in held_out}) == len(held_out)
+
+    def content(task: Task) -> object:
+        if by_prompt:
+            return canonical(task.data["prompt"])
+        if by_data:
+            return data(task)
+        return (task.seed, task.difficulty, data(task)) if task.seed or task.data else task.id
+
+    for key in (lambda task: task.id, content):
+        known = {key(task): task for task in train}
+        for task in held_out:
+            if key(task) in known:
+                return task, known[key(task)]
+    return None
+
+
+def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], trl: TrlInputs) -> EnvFactory:
+    if env is None:
+        if arguments:
+            raise InputError("env_args has no use without env. Remove it, or name the class that takes it.")
+        return trl.factory(None, {})
+    if isinstance(env, str) and is_url(env):
+        _refuse_data(name, trl)
+        from drillyard.interop.openenv.client.connect import connect  # Its libraries are slow to load.
+
+        return connect(env, arguments)
+    cls = _find(env) if isinstance(env, str) else env
+    if not (isinstance(cls, type) and callable(getattr(cls, "reset", None))):
+        raise InputError(f"Environment {name} must be a class that extends drillyard.Env, or has a `reset` method.")
+    parameters = inspect.signature(cls).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in arguments:
+            if key not in parameters:
+                raise InputError(f"Environment {name} has no argument {key!r}. {suggest(key, parameters)}")
+    if not issubclass(cls, Env):
+        return trl.factory(cls, arguments)
+    _refuse_data(name, trl)
+    return partial(cls, **arguments)
+
+
+def _refuse_data(name: str, trl: TrlInputs) -> None:
+    if trl.given():
+        raise InputError(
+            f"Environment {name} has its own tasks and reward. Remove train_dataset and reward_funcs, "
+            "or use them with no env or with a TRL-style class."
+        )
+
+
+def _find(name: str) -> Any:
+    if not (full_name := BUILT_IN.get(name, name)).rpartition(":")[0]:
+        raise InputError(
+            f"No environment {name!r}. {suggest(name, BUILT_IN)} Your own is file.py:Name or package.module:Name."
+        )
+    return load_named(full_name, f"Environment {name}")

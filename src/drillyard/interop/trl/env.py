@@ -1,0 +1,174 @@
+"""One episode under TRL's conventions: a row, an optional object whose methods are tools, and reward functions."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
+from drillyard.core.errors import InputError, RunError
+from drillyard.envs.base import Adapter, Env
+from drillyard.envs.tools import Tool, bind
+from drillyard.interop.trl.calls import SECONDS, accepted, settled
+from drillyard.interop.trl.rewards import Rewards, unused, verdict
+from drillyard.interop.trl.splits import Tasks
+
+_NOT_TOOLS = ("reset", "reward", "get_reward", "close", "done", "solved")
+_PLAYERS = ("oracle", "novice", "random")
+
+
+class TrlEnv(Adapter):
+    """With no `make`, an episode is the row's prompt and one reply."""
+
+    timeout = SECONDS
+    _turns: Sequence[Turn] = ()
+
+    def __init__(self, make: Callable[[], Any] | None, tasks: Tasks, rewards: Rewards) -> None:
+        self.inner: Any = make() if make else None
+        self._tasks = tasks
+        self._rewards = rewards
+        self._noted: list[Turn] = []  # What can be seen from here, for when no rollout calls `review`.
+        methods = [bind(self.inner, name) for name in _tool_names(type(self.inner))]
+        self.tools = {tool.name: replace(tool, run=partial(self._run, tool)) for tool in methods}
+        limit = inspect.getattr_static(self.inner, "max_turns", None)
+        self.max_turns = (limit if isinstance(limit, int) and limit > 0 else Env.max_turns) if methods else 1
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        if not self._tasks[split]:
+            raise InputError(
+                "train_dataset has too few different prompts to hold one out. "
+                "Add rows, give an eval_dataset, or set eval.episodes = 0."
+            )
+        return self._tasks[split]
+
+    def reset(self, task: Task) -> Any:
+        self._row = task.data
+        row = deepcopy(dict(task.data))
+        if row.get("prompt") is None:
+            row["prompt"] = [{"role": "user", "content": ""}]
+        if row.get("seed") is None:
+            row["seed"] = task.seed
+        self._prompt = deepcopy(row["prompt"])
+        if self.inner is not None:
+            self._prompt = _extended(self._prompt, settled(self.inner.reset(**accepted(self.inner.reset, row))))
+            if not (self._prompt if isinstance(self._prompt, str) else any(map(text_of, self._prompt))):
+                raise RunError("there is no prompt: return one from reset, or give a train_dataset that has them")
+        return self._prompt if isinstance(self._prompt, str) else [{"content": ""} | m for m in self._prompt]
+
+    def reply(self, text: str) -> None:
+        self._noted.append(Turn(reply=Reply(text=text)))
+
+    def malformed(self, error: str) -> None:
+        self.done = not self.tools  # With no tools, what looks like a call is the completion.
+
+    def reward(self) -> Any:
+        if not self._rewards.functions:
+            own = self._read("get_reward" if hasattr(type(self.inner), "get_reward") else "reward")
+            if own is None:
+                raise RunError("the reward is None. The class needs a `reward` or `get_reward()`, or reward_funcs")
+            self._judge()
+            return own
+        turns = self._turns or self._noted
+        episode = {
+            "prompts": self._prompt,
+            "completions": self._completion(turns),
+            "completion_ids": _completion_ids(turns),
+        }
+        parts = self._rewards.parts(self._row, episode, self.inner)
+        # TRL adds `get_reward`. It never reads `reward`, which the functions themselves usually return.
+        if (own := verdict("get_reward", self._read("get_reward"))) is not None:
+            parts[unused(type(self.inner).__name__, self._rewards.functions)] = own
+        self._judge()
+        if not parts:
+            raise RunError("every reward function returned None")
+        return parts
+
+    def close(self) -> None:
+        self._read("close")
+
+    def review(self, turns: Sequence[Turn]) -> None:
+        self._turns = turns
+
+    def _judge(self) -> None:
+        if (solved := self._read("solved")) is not None:
+            self.solved = bool(solved)
+
+    def _run(self, tool: Tool, /, **arguments: Any) -> str:
+        try:
+            text = _shown(settled(tool.run(**arguments)))
+        except Exception as error:
+            text = str({"error": str(error)})
+        call = ToolCall(name=tool.name, arguments=arguments)
+        result = {"role": "tool", "name": tool.name, "content": text}
+        self._noted.append(Turn(reply=Reply(calls=(call,)), results=(result,)))
+        self.done = bool(self._read("done"))
+        return text
+
+    def _read(self, name: str) -> Any:
+        """An attribute, a property or a method's result; None if there is no such member."""
+        # Asked of the class first, so that an AttributeError inside a property is not taken for its absence.
+        value = getattr(self.inner, name) if hasattr(type(self.inner), name) else getattr(self.inner, name, None)
+        return settled(value() if callable(value) else value)
+
+    def _completion(self, turns: Sequence[Turn]) -> str | list[Message]:
+        """Text for a prompt that is text, else messages. Only where there are tools is a turn parsed, as in TRL."""
+        written = "".join(turn.raw or turn.reply.text for turn in turns)
+        if not self.tools or not turns:
+            return written if isinstance(self._prompt, str) else [Reply(text=written).message()]
+        if isinstance(self._prompt, str):
+            return written
+        messages = []
+        for turn in turns:
+            unreadable = any(call.error for call in turn.reply.calls)
+            messages += [(Reply(text=turn.raw) if unreadable else turn.reply).message(), *turn.results]
+        return messages
+
+
+def env_class(cls: type) -> type[TrlEnv]:
+    """`TrlEnv` under the name of `cls`, with the scripted players that `cls` has."""
+
+    def forwarded(name: str) -> Callable[..., Any]:
+        return lambda self, *args: getattr(self.inner, name)(*args)
+
+    members = {name: forwarded(name) for name in _players(cls)}
+    return type(cls.__name__, (TrlEnv,), members | {"__doc__": cls.__doc__})
+
+
+def _players(cls: type) -> list[str]:
+    return [name for name in _PLAYERS if inspect.isgeneratorfunction(getattr(cls, name, None))]
+
+
+def _tool_names(cls: type) -> list[str]:
+    names = (name for name, _ in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_"))
+    return [name for name in names if name not in (*_NOT_TOOLS, *_players(cls))]
+
+
+def _extended(prompt: Any, observation: Any) -> Any:
+    """The prompt with what `reset` returned at the end of its last message."""
+    if observation is None:
+        return prompt
+    if not (isinstance(observation, str) or _is_text_parts(observation)):
+        raise RunError(f"reset must return text or None, not {observation!r:.60}")
+    if isinstance(prompt, str):
+        return prompt + _shown(observation)
+    return [*prompt[:-1], prompt[-1] | {"content": text_of(prompt[-1]) + _shown(observation)}]
+
+
+def _is_text_parts(value: Any) -> bool:
+    return bool(
+        isinstance(value, list)
+        and value
+        and all(isinstance(p, dict) and "text" in p and p.get("type") == "text" for p in value)
+    )
+
+
+def _shown(result: Any) -> str:
+    return text_of({"content": result}) if _is_text_parts(result) else str(result)
+
+
+def _completion_ids(turns: Sequence[Turn]) -> list[int]:
+    """Everything after the prompt, tool results included."""
+    tokens = [token for turn in turns for token in (*turn.context_tokens, *turn.sampled_tokens)]
+    return tokens[len(turns[0].context_tokens) :] if turns else []

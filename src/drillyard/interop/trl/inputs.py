@@ -1,0 +1,127 @@
+"""The recipe keys that are named after TRL's, and the environment that they make."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from drillyard.core.errors import InputError, suggest
+from drillyard.envs.session import EnvFactory
+from drillyard.interop.datasets import Row, canonical, load_rows, numbered
+from drillyard.interop.named import load_named
+from drillyard.interop.trl.calls import lacking
+from drillyard.interop.trl.env import TrlEnv, env_class
+from drillyard.interop.trl.rewards import Rewards, TrainerState, function_name
+from drillyard.interop.trl.splits import Tasks, hold_out, row_tasks, seeded_tasks
+
+# How a stored recipe spells a value that was a Python object.
+_OBJECT = "<python>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrlInputs:
+    """Nothing is read or imported until a method needs it. `holds_out` is false for a run that never evaluates."""
+
+    train_dataset: Any = None
+    eval_dataset: Any = None
+    reward_funcs: Sequence[Any] = ()
+    reward_weights: Sequence[float] | None = None
+    seed: int = 0
+    holds_out: bool = True
+    state: TrainerState = field(default_factory=TrainerState)
+
+    def given(self) -> bool:
+        return bool(self._data_sets() or self.reward_funcs)
+
+    def factory(self, cls: type | None, arguments: Mapping[str, Any]) -> EnvFactory:
+        """For a TRL-style class and its constructor's arguments, or for the prompts alone."""
+        for key, value in [*self._data_sets().items(), *(("reward_funcs", item) for item in self.reward_funcs)]:
+            if _is_placeholder(value):
+                raise InputError(f"{key} was a Python object in this run. Repeat the Python call, or set {key}.")
+        functions = [_function(item) for item in self.reward_funcs]
+        rewards = Rewards(functions, self.reward_weights or [1.0] * len(functions), self.state)
+        rows = {key: load_rows(key, source, need_prompt=cls is None) for key, source in self._data_sets().items()}
+        for key, columns in ({key: list(found[0]) for key, found in rows.items()} or {"train_dataset": []}).items():
+            rewards.check(key, [*columns, "environments"] if cls else columns)
+            if cls:
+                _check_reset(cls, key, columns)
+        if cls is None:
+            return partial(TrlEnv, None, self._tasks(rows, has_class=False), rewards)
+        return partial(env_class(cls), partial(cls, **arguments), self._tasks(rows, has_class=True), rewards)
+
+    def names(self) -> dict[str, Any]:
+        """The keys that may hold Python objects, as TOML can store them."""
+        names: dict[str, Any] = {k: v if isinstance(v, str) else _OBJECT for k, v in self._data_sets().items()}
+        functions = [f if isinstance(f, str) else f"{_OBJECT} {function_name(f)}" for f in self.reward_funcs]
+        return names | ({"reward_funcs": functions} if functions else {})
+
+    def digests(self) -> dict[str, str]:
+        """Short hashes of the rows and of the functions' own source. A data set on the Hub has none."""
+        digests = {}
+        for key, source in self._data_sets().items():
+            if not isinstance(source, str):
+                digests[key] = _digest(canonical([row for _, row in numbered(key, source)]).encode())
+            else:
+                with suppress(OSError, ValueError):  # Not a file; if it should be, loading it says so.
+                    digests[key] = _digest(Path(source).read_bytes())
+        if self.reward_funcs and not any(map(_is_placeholder, self.reward_funcs)):
+            digests["reward_funcs"] = _digest(canonical([_code(_function(f)) for f in self.reward_funcs]).encode())
+        return digests
+
+    def _data_sets(self) -> dict[str, Any]:
+        sources = {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}
+        return {key: source for key, source in sources.items() if source is not None}
+
+    def _tasks(self, rows: Mapping[str, list[Row]], *, has_class: bool) -> Tasks:
+        if not rows:
+            return seeded_tasks({})
+        train = rows["train_dataset"]
+        first = canonical(train[0])
+        if has_class and "seed" not in train[0] and all(canonical(r) == first for part in rows.values() for r in part):
+            return seeded_tasks(train[0])  # One row repeated is how TRL drives a class that makes up its own problems.
+        tasks = row_tasks(train, "train")
+        if "eval_dataset" in rows:
+            return {"train": tasks, "eval": row_tasks(rows["eval_dataset"], "eval")}
+        return hold_out(tasks, self.seed, by_prompt=not has_class) if self.holds_out else {"train": tasks, "eval": []}
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_OBJECT)
+
+
+def _function(item: Any) -> Callable[..., Any]:
+    function = load_named(item, f"Reward function {item}") if isinstance(item, str) and ":" in item else item
+    if not callable(function) or isinstance(function, type) or hasattr(function, "state_dict"):
+        raise InputError(
+            f"reward_funcs: {item!r:.80} is not a function. Give file.py:name or package.module:name; "
+            "to use a reward model, call it from a function."
+        )
+    return function
+
+
+def _check_reset(cls: Any, key: str, columns: Sequence[str]) -> None:
+    offered = [*columns, "prompt", "seed"]
+    if inspect.isfunction(inspect.getattr_static(cls, "reset")) and (
+        argument := lacking(partial(cls.reset, None), offered)
+    ):
+        hint = suggest(argument, offered) if columns else "Give a train_dataset, or extend drillyard.Env to get a Task."
+        raise InputError(
+            f"{cls.__name__}.reset needs the argument {argument!r}, which is not a column of {key}. {hint}"
+        )
+
+
+def _code(function: Any) -> Any:
+    if isinstance(function, partial):
+        return [_code(function.func), function.args, function.keywords]
+    try:
+        return inspect.getsource(function if inspect.isroutine(function) else type(function)).strip()
+    except (OSError, TypeError, SyntaxError):  # Typed at a prompt, or compiled.
+        return function_name(function)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

@@ -1,0 +1,44 @@
+"""Writing an export. It appears whole or not at all, and never replaces other files."""
+
+import json
+from pathlib import Path
+
+from drillyard.core.errors import InputError, RunError
+from drillyard.core.seeds import derive
+from drillyard.pipeline.export.card import model_card
+from drillyard.pipeline.recipe import stored_recipe
+from drillyard.runs.files import new_folder, to_json
+from drillyard.runs.folder import RunFolder
+
+_ORIGIN = "drillyard.json"
+
+
+def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, best: bool) -> None:
+    """If `out` already holds this very export it is left as it is, so that a failed upload can be tried again."""
+    checkpoint = run.checkpoint(best=best)
+    recipe = stored_recipe(run)
+    merge = merge or recipe.lora.rank == 0
+    if dtype and not merge:
+        raise InputError("--dtype is for merged weights. Add --merge; an adapter stays in float32.")
+    if not merge and run.start.exists():
+        raise InputError(f"{run.path} began from another run's model, so its adapter fits no public one. Add --merge.")
+    origin = {"checkpoint": checkpoint.name, "merged": merge, "dtype": dtype, "weights": _fingerprint(checkpoint)}
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        if (out / _ORIGIN).is_file() and json.loads((out / _ORIGIN).read_bytes()) == origin:
+            return
+        raise InputError(f"{out} is not empty. Give a new or empty folder as --out.")
+    from drillyard.pipeline.trained import trained_agent
+
+    agent = trained_agent(run, checkpoint)
+    try:
+        with new_folder(out) as folder:
+            agent.save(folder, merge=merge, dtype=dtype)
+            (folder / "README.md").write_text(model_card(run, recipe, checkpoint.name, merged=merge), encoding="utf-8")
+            (folder / _ORIGIN).write_text(to_json(origin, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise RunError(f"Cannot write to {out}: {error}") from error
+
+
+def _fingerprint(checkpoint: Path) -> str:
+    """Tells one run's checkpoint from another's of the same name: it holds the time the run had taken."""
+    return f"{derive((checkpoint / 'position.json').read_text(encoding='utf-8')):x}"

@@ -1,0 +1,85 @@
+"""A recipe, resolved once into what each part of a run needs. Nothing after this reads the recipe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from drillyard.core.textfile import read_text
+from drillyard.engine.samplers.base import Sampling
+from drillyard.engine.spec import AgentSpec, Decoding
+from drillyard.evaluation.settings import EvalSettings
+from drillyard.pipeline.recipe import Phase, Recipe
+from drillyard.runs.folder import RunFolder
+from drillyard.training.settings import EXPLORATION, SELF, GrpoSettings, WarmupSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """A phase's `exploration` is a number. `max_turns` holds in warm-up and evaluation.
+
+    `teaching` is how a model plays as warm-up's teacher, and `teacher_exploration` how much it explores if it is the
+    one in training.
+    """
+
+    agent: AgentSpec
+    warmup: WarmupSettings
+    teaching: Decoding
+    teacher_exploration: float
+    phases: Sequence[tuple[Phase, Decoding]]
+    evaluation: EvalSettings
+    seed: int
+    concurrency: int
+    max_turns: int | None
+
+
+def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
+    """What `run` has stored of its starting model and its chat template stands in for the recipe's own."""
+    grpo, warmed, phases = recipe.grpo, bool(recipe.warmup.steps), recipe.grpo_phases()
+    held_out = _decoding(grpo, auto=not warmed, temperature=recipe.eval.temperature)
+    training = [_decoding(phase, auto=not warmed) for phase in phases]
+    teaching = _decoding(grpo, auto=True)
+    own = [held_out, *training, *([teaching] if warmed and recipe.warmup.teacher == SELF else [])]
+    wants_grammar = any(decoding.grammar for decoding in own)
+    template = run.template() if run else None
+    if template is None and recipe.chat_template:
+        template = read_text(Path(recipe.chat_template))
+    chat = {"template": template, "template_kwargs": recipe.chat_template_kwargs, "tool_format": recipe.tool_format}
+    agent = AgentSpec(
+        name=recipe.model,
+        folder=run.start.resolve() if run and run.start.exists() else None,
+        held_out=held_out,
+        training=training,
+        seed=recipe.seed,
+        lora=recipe.lora,
+        compute=recipe.compute,
+        vllm=recipe.vllm,
+        chat=chat | {"response_template": recipe.response_template and not wants_grammar},
+        wants_grammar=wants_grammar,
+        requires_grammar=any(settings.grammar is True for settings in (grpo, *phases)),
+    )
+    exploring = [phase.model_copy(update={"exploration": _exploration(phase, auto=not warmed)}) for phase in phases]
+    return Parts(
+        agent=agent,
+        warmup=recipe.warmup,
+        teaching=teaching,
+        teacher_exploration=_exploration(grpo, auto=True),
+        phases=list(zip(exploring, training, strict=True)),
+        evaluation=recipe.eval,
+        seed=recipe.seed,
+        concurrency=recipe.concurrency,
+        max_turns=grpo.max_turns,
+    )
+
+
+def _decoding(settings: GrpoSettings, *, auto: bool, temperature: float | None = None) -> Decoding:
+    temperature = settings.temperature if temperature is None else temperature
+    return Decoding(
+        sampling=Sampling(temperature=temperature, top_k=settings.top_k, top_p=settings.top_p),
+        max_turn_tokens=settings.max_turn_tokens,
+        max_episode_tokens=settings.max_episode_tokens,
+        grammar=auto if settings.grammar == "auto" else settings.grammar,
+    )
+
+
+def _exploration(settings: GrpoSettings, *, auto: bool) -> float:
+    return EXPLORATION * auto if settings.exploration is None else settings.exploration

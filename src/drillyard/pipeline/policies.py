@@ -1,0 +1,106 @@
+"""From what the user calls a policy to a rollout of it. Only a model loads torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from drillyard.core.errors import InputError, suggest
+from drillyard.interop.openai import is_endpoint
+from drillyard.interop.sources import Source
+from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.recipe import Recipe, stored_recipe
+from drillyard.report.terminal import Terminal
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
+from drillyard.runs.folder import RunFolder
+from drillyard.training.settings import GrpoSettings
+
+
+def check_policy(name: str, source: Source) -> Recipe | None:
+    """Refuse a policy that cannot play, before any other has spent time. Return its recipe if it is a run."""
+    if name in SCRIPTED:
+        ScriptedPolicy(name).check(source.probe)
+    elif is_endpoint(name):
+        _endpoint_rollout(name, source, None, None)
+    elif (run := _run(name)).exists():
+        recipe = stored_recipe(run)
+        if _differs_in_arguments(recipe, source):
+            Terminal().note(
+                f"{name} was evaluated with the env_args {recipe.env_args}, and now plays with "
+                f"{dict(source.arguments)}. To play the same tasks, give the run's with -e."
+            )
+        return recipe
+    else:
+        from drillyard.engine.model.load import load_tokenizer
+
+        try:
+            load_tokenizer(name)
+        except InputError as error:
+            hint = "" if "/" in name else f" Or a scripted player? {suggest(name, SCRIPTED)}"
+            raise InputError(f"{error}{hint}") from error
+    return None
+
+
+def rollout_for(
+    name: str, source: Source, terminal: Terminal, *, like: Recipe | None = None, temperature: float | None = None
+) -> Rollout:
+    """A model that is not a run takes its limits, grammar and chat settings from `like`, or else has no grammar."""
+    if name in SCRIPTED:
+        return Rollout(make_env=source.make_env, policy=ScriptedPolicy(name))
+    if is_endpoint(name):
+        if temperature is None and like:
+            temperature = like.grpo.temperature if like.eval.temperature is None else like.eval.temperature
+        return _endpoint_rollout(name, source, like.grpo if like else None, temperature)
+    from drillyard.engine.agent import Agent
+    from drillyard.pipeline.trained import trained_agent
+
+    if (run := _run(name)).exists():
+        recipe, agent = stored_recipe(run), trained_agent(run)
+    else:
+        recipe = Recipe(model=name, env=source.name, grpo=GrpoSettings(grammar=False))
+        if like is not None:
+            shared = ["warmup", "grpo", "eval", "chat_template_kwargs", "tool_format", "response_template"]
+            shared += ["chat_template"] if Path(like.model).resolve() == Path(name).resolve() else []
+            recipe = recipe.model_copy(update={key: getattr(like, key) for key in shared})
+        agent = Agent.load(replace(resolve(recipe).agent, lora=None))
+    for note in agent.notes():
+        terminal.note(note)
+    policy = agent.policy()
+    if temperature is not None:
+        policy = replace(policy, sampling=replace(policy.sampling, temperature=temperature))
+    return Rollout(make_env=source.make_env, policy=policy, max_turns=recipe.grpo.max_turns)
+
+
+def _endpoint_rollout(url: str, source: Source, limits: GrpoSettings | None, temperature: float | None) -> Rollout:
+    """With no `limits`, only the server limits a turn: a recipe's default would cut most reasoning short."""
+    from drillyard.interop.openai.client import REQUESTS_AT_ONCE, Completions
+    from drillyard.interop.openai.policy import EndpointPolicy
+
+    policy = EndpointPolicy(
+        server=Completions(url),
+        temperature=1.0 if temperature is None else temperature,
+        max_turn_tokens=limits.max_turn_tokens if limits else None,
+    )
+    max_turns = limits.max_turns if limits else None
+    # No more episodes than requests, so that a served environment's sessions do not sit idle in the queue.
+    return Rollout(make_env=source.make_env, policy=policy, max_turns=max_turns, concurrency=REQUESTS_AT_ONCE)
+
+
+def _differs_in_arguments(recipe: Recipe, source: Source) -> bool:
+    """Whether this is the run's environment with other arguments. A run may have made its paths absolute."""
+
+    def whole(value: Any) -> Any:
+        return os.path.realpath(value) if isinstance(value, str) and value.isprintable() else value
+
+    def spelled(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: whole(value) for key, value in arguments.items()}
+
+    env = str(recipe.env)
+    same = whole(env) == whole(source.name) or env.endswith(f":{source.name}")
+    return same and spelled(recipe.env_args) != spelled(source.arguments)
+
+
+def _run(name: str) -> RunFolder:
+    return RunFolder(Path(name).expanduser())

@@ -1,0 +1,95 @@
+"""Everything about a recipe that can be checked in a moment, before a model is loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from drillyard.core.episode import ToolSchema
+from drillyard.core.errors import InputError, suggest
+from drillyard.evaluation.audit.findings import Finding, Status
+from drillyard.evaluation.audit.suites import first_opening, quick_audit
+from drillyard.evaluation.audit.tasks import splits, starts
+from drillyard.interop.openai import is_endpoint
+from drillyard.interop.sources import Source
+from drillyard.pipeline.recipe import Recipe
+from drillyard.report.terminal import Terminal
+from drillyard.rollout.policy import Policy
+from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
+from drillyard.training.demonstrations import Demonstration, read_demonstrations
+from drillyard.training.settings import SELF
+
+# For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
+_SURVEY_SECONDS = 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """`source` gives the held-out tasks and warm-up's. Warm-up has a `teacher` or `demonstrations`.
+
+    A teacher that is text names a model, which is yet to be loaded.
+    """
+
+    source: Source
+    phase_sources: Mapping[str, Source]
+    has_tools: bool = False
+    teacher: Policy | str | None = None
+    demonstrations: Sequence[Demonstration] = ()
+
+
+def check_inputs(recipe: Recipe) -> Inputs:
+    """Refuse what cannot be trained on. Warnings are printed only once nothing has been refused."""
+    source = recipe.source()
+    phases = {phase.name: recipe.source(phase.env_args) if phase.env_args else source for phase in recipe.grpo_phases()}
+    sources = list(dict.fromkeys([source, *phases.values()]))
+    if recipe.eval.episodes:
+        for trained in sources:
+            _refuse(splits(trained, source))
+    warmup = recipe.warmup
+    teaches = warmup.steps and not warmup.data
+    teacher = _teacher(warmup.teacher, source, recipe.grpo.max_turn_tokens) if teaches else None
+    warnings: dict[str, Finding] = {}
+    tools = [_try(each, _SURVEY_SECONDS / len(sources) if recipe.check else None, warnings) for each in sources]
+    demonstrations: Sequence[Demonstration] = ()
+    if warmup.steps and warmup.data:
+        demonstrations = read_demonstrations(Path(warmup.data), tools[0], source.probe.system)
+    terminal = Terminal()
+    for check, finding in warnings.items():
+        terminal.warn_once(check, finding.text())
+    return Inputs(
+        source=source, phase_sources=phases, has_tools=any(tools), teacher=teacher, demonstrations=demonstrations
+    )
+
+
+def _try(source: Source, seconds: float | None, warnings: dict[str, Finding]) -> Sequence[ToolSchema]:
+    """Audit `source` for `seconds`, or with None only reset it. Return the tools of the first task that starts."""
+    episodes, findings = (first_opening(source), ()) if seconds is None else quick_audit(source, seconds)
+    _refuse(started := starts(source, episodes))
+    for finding in chain([started], findings):
+        _refuse(finding, " If that is as it should be, set check = false in the recipe.")
+        if finding.status in (Status.WARNING, Status.FAIL):
+            warnings.setdefault(finding.check, finding)
+    return next(episode.tools for episode in episodes if episode.opening)
+
+
+def _refuse(finding: Finding, way_out: str = "") -> None:
+    if finding.fatal:
+        raise InputError(finding.text() + way_out)
+
+
+def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str:
+    if is_endpoint(name):
+        from drillyard.interop.openai.client import Completions
+        from drillyard.interop.openai.policy import EndpointPolicy
+
+        return EndpointPolicy(server=Completions(name), max_turn_tokens=max_turn_tokens)
+    if name not in SCRIPTED:
+        if name == SELF or "/" in name or Path(name).is_dir():
+            return name
+        raise InputError(
+            f"warmup.teacher: no player {name!r}. {suggest(name, [*SCRIPTED, SELF])} "
+            "A model is a folder or owner/name, and an endpoint is http(s)://host/v1."
+        )
+    teacher = ScriptedPolicy(name)
+    teacher.check(source.probe)
+    return teacher

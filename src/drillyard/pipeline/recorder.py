@@ -1,0 +1,106 @@
+"""The main process's record of a run: the folder, its copy, and the observer who is told of each thing written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from drillyard.core.episode import Episode
+from drillyard.pipeline.stages import Plan
+from drillyard.report.observer import Observer
+from drillyard.runs.checkpoints import CheckpointSettings, Position
+from drillyard.runs.folder import RunFolder
+from drillyard.runs.records import episode_metrics, record_of
+from drillyard.runs.results import by_difficulty, difference, result
+from drillyard.training.checkpoint import read_stage_state, read_weights, write_tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumed:
+    """Where a run goes on from: the number of stages that are over, and the newest checkpoint if there is one."""
+
+    finished: int
+    position: Position | None = None
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    stage_state: Mapping[str, Any] = field(default_factory=dict)
+    evaluated: bool = False
+
+
+class RunRecorder:
+    def __init__(self, folder: RunFolder, settings: CheckpointSettings, observer: Observer) -> None:
+        self.folder = folder
+        self.observer = observer
+        self._settings = settings
+        self._stages: list[dict[str, Any]] = []
+
+    def resume(self, plans: Sequence[Plan]) -> Resumed:
+        """Go back to the newest checkpoint."""
+        position, path = self.folder.checkpoints.latest() or (None, None)
+        stages = self.folder.stages()
+        if position is None or path is None:
+            self.folder.rewind_logs({})
+            self._stages = [stage for stage in stages if stage["kind"] == "baseline"]
+            resumed = Resumed(finished=len(self._stages))
+        else:
+            trained = position.step == plans[position.index].steps
+            self._stages = stages[: position.index + trained]
+            weights, state = read_weights(path), {} if trained else read_stage_state(path)
+            self.folder.rewind_logs(position.logs)
+            evaluated = any(row["checkpoint"] == position.name for row in self.folder.interim())
+            resumed = Resumed(
+                finished=len(self._stages), position=position, weights=weights, stage_state=state, evaluated=evaluated
+            )
+            self.observer.terminal.note(f"Resuming after step {position.step} of {position.stage}.")
+        self.observer.began([plan.name for plan in plans], self._stages)
+        return resumed
+
+    def save(self, position: Position, weights: dict[str, Tensor], stage_state: Mapping[str, Any]) -> None:
+        position = replace(position, logs=self.folder.log_sizes())
+        self.folder.checkpoints.add(position, lambda folder: write_tensors(folder, weights, stage_state))
+        self._tidy()
+
+    def log_interim(self, position: Position, episodes: Sequence[Episode]) -> dict[str, Any]:
+        row = {"stage": position.stage, "step": position.step, "checkpoint": position.name}
+        row |= episode_metrics(episodes) | result([record_of(episode) for episode in episodes])
+        self.folder.log_interim(row)
+        return row
+
+    def close_stage(
+        self, plan: Plan, position: Position | None, held_out: Mapping[str, Sequence[Episode]], seconds: float
+    ) -> None:
+        """`held_out` has the episodes of each way of playing, the recipe's own under "". They took `seconds`."""
+        seconds += position.seconds if position else 0.0
+        entry: dict[str, Any] = {"name": plan.name, "kind": plan.kind, "steps": plan.steps, "seconds": seconds}
+        entry |= {"reward": None, "solved": None, "gain": None, "checkpoint": position and position.name}
+        for way, episodes in held_out.items():
+            if not way:
+                entry |= self._evaluation(plan.name, "eval", episodes)
+            elif any(episode.score for episode in episodes):
+                entry[way] = self._evaluation(plan.name, f"{way}.eval", episodes)
+        self._stages.append(entry)
+        self.folder.write_stages(self._stages)
+        self.observer.finished(entry)
+        self._tidy()
+
+    def _evaluation(self, stage: str, split: str, episodes: Sequence[Episode]) -> dict[str, Any]:
+        """Store the episodes, and compare them with the stage before, played in the same way."""
+        records = [record_of(episode) for episode in episodes]
+        self.folder.write_evaluation(stage, records, split)
+        before = list(self.folder.episodes(self._stages[-1]["name"], split)) if self._stages else []
+        summed = {"gain": difference(before, records), "by_difficulty": by_difficulty(records)}
+        return episode_metrics(episodes) | result(records) | summed
+
+    def _tidy(self) -> None:
+        """Drop old checkpoints and bring the copy up to date. A copy that fails does not stop the run."""
+        self.folder.prune(self._settings.keep)
+        if self._settings.copy_to:
+            copy = RunFolder(Path(self._settings.copy_to).expanduser())
+            try:
+                if copy.path.resolve() != self.folder.path.resolve():
+                    self.folder.copy_to(copy)
+                    copy.prune(self._settings.keep)
+            except OSError as error:
+                warning = f"Warning: the checkpoint was not copied to {copy.path}: {error}"
+                self.observer.terminal.note(warning, style="yellow")

@@ -1,0 +1,146 @@
+"""A run in progress: each stage is trained, checkpointed and evaluated, from wherever the folder left off.
+
+Every process of a run goes through this loop. Only the main one has a recorder.
+"""
+
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from drillyard.core.episode import Episode
+from drillyard.core.errors import RunError
+from drillyard.engine.agent import Agent
+from drillyard.pipeline.parts import Parts
+from drillyard.pipeline.preflight import Inputs
+from drillyard.pipeline.recorder import Resumed, RunRecorder
+from drillyard.pipeline.stages import Plan, plan_stages
+from drillyard.report.wording import WAYS
+from drillyard.runs.checkpoints import Position
+from drillyard.runs.records import Record, episode_metrics, record_of
+from drillyard.training.interrupts import Interrupts
+from drillyard.training.stage import Batch, Stage
+
+
+class TrainingRun:
+    def __init__(
+        self, agent: Agent, parts: Parts, inputs: Inputs, recorder: RunRecorder | None, save_every: int
+    ) -> None:
+        self._agent = agent
+        self._save_every = save_every
+        self._trainer_states = [source.trainer_state for source in (inputs.source, *inputs.phase_sources.values())]
+        self._plans, self._held_out = plan_stages(agent, parts, inputs)
+        self._recorder = recorder
+        self._interrupts = Interrupts()
+        self._resumed = Resumed(finished=0)
+
+    def finish(self) -> None:
+        model, recorder = self._agent.model, self._recorder
+        self._resumed = model.cluster.on_main(lambda: recorder.resume(self._plans) if recorder else self._resumed)
+        if self._resumed.position:
+            model.restore(self._resumed.weights)
+        with self._interrupts:
+            for index, plan in list(enumerate(self._plans))[self._resumed.finished :]:
+                position = self._train(index, plan)
+                started = perf_counter()
+                played = self._evaluate(plan.name, trained=plan.begin is not None)
+                if recorder:
+                    recorder.close_stage(plan, position, played, perf_counter() - started)
+
+    def _train(self, index: int, plan: Plan) -> Position | None:
+        if plan.begin is None:
+            return None
+        stage, recorder = plan.begin(), self._recorder
+        position, evaluated = self._take_up(stage, Position(index=index, stage=plan.name, step=0, seconds=0.0, logs={}))
+        self._count_steps(position)
+        torn = False  # The weights have moved past `position`.
+        if recorder:
+            recorder.observer.training(plan.name, plan.steps, position.step)
+        try:
+            for step in range(position.step + 1, plan.steps + 1):
+                if not evaluated:
+                    self._evaluate_interim(stage, position)
+                started, evaluated = perf_counter(), False
+                batch = stage.gather(step)
+                self._agent.sampler.release()
+                with self._interrupts.held():
+                    torn = True
+                    metrics, records = self._learn(plan, stage, step, batch, started)
+                    position = replace(position, step=step, seconds=position.seconds + metrics["seconds"])
+                    self._count_steps(position)
+                    torn = False
+                    if step % self._save_every == 0 or step == plan.steps:
+                        self._save(stage, position)
+                if recorder:
+                    recorder.observer.stepped(metrics, records)
+        except (KeyboardInterrupt, RunError):
+            # Joining sliced weights needs every process, and some may be gone.
+            if recorder and position.step and not torn and not self._agent.model.trains_slices():
+                with self._interrupts.held():
+                    self._save(stage, position)
+                saved = f"Saved after step {position.step} of {plan.name}. The same command resumes."
+                recorder.observer.terminal.note(saved)
+            raise
+        return position
+
+    def _take_up(self, stage: Stage, start: Position) -> tuple[Position, bool]:
+        """Where the stage goes on from, and whether it has been evaluated there. The checkpoint is then let go."""
+        resumed, self._resumed = self._resumed, Resumed(finished=self._resumed.finished)
+        if resumed.position is None or resumed.position.index != start.index:
+            return start, False
+        if resumed.stage_state:
+            stage.restore(resumed.stage_state)
+        return resumed.position, resumed.evaluated
+
+    def _count_steps(self, position: Position) -> None:
+        """Tell reward functions, in TRL's `trainer_state`, how many GRPO steps have been taken."""
+        taken = [*(plan.steps for plan in self._plans[: position.index]), position.step]
+        for state in self._trainer_states:
+            state.global_step = sum(n for n, plan in zip(taken, self._plans, strict=False) if plan.kind == "grpo")
+
+    def _learn(
+        self, plan: Plan, stage: Stage, step: int, batch: Batch, started: float
+    ) -> tuple[dict[str, Any], list[Record]]:
+        gathered = perf_counter()
+        learned = stage.learn(step, batch)
+        metrics = {"stage": plan.name, "kind": plan.kind, "step": step, "seconds": perf_counter() - started}
+        played = episode_metrics(batch.episodes)
+        if plan.kind == "warmup":  # These episodes are the teacher's, not the model's.
+            played = {key: played[key] for key in ("errors", "commonest_error")} | {"teacher_reward": played["reward"]}
+        metrics |= {"sampling_seconds": gathered - started, **played, **batch.metrics, **learned}
+        records = [
+            {"step": step, "group": number} | record_of(episode)
+            for number, group in enumerate(batch.groups)
+            for episode in group.episodes
+        ]
+        if self._recorder:
+            self._recorder.folder.log_step(metrics, records)
+        return metrics, records
+
+    def _save(self, stage: Stage, position: Position) -> None:
+        if self._recorder or self._agent.model.trains_slices():
+            weights, state = self._agent.model.snapshot(), stage.state()
+            if self._recorder:
+                self._recorder.save(position, weights, state)
+
+    def _evaluate_interim(self, stage: Stage, position: Position) -> None:
+        every, recorder = self._held_out.every if self._held_out else 0, self._recorder
+        if every and position.step and position.step % every == 0:
+            episodes = self._evaluate(position.stage, position.step)[""]
+            with self._interrupts.held():
+                row = recorder.log_interim(position, episodes) if recorder else {}
+                self._save(stage, position)
+            if recorder:
+                recorder.observer.evaluated_interim(row)
+
+    def _evaluate(self, stage: str, step: int | None = None, *, trained: bool = True) -> dict[str, list[Episode]]:
+        """The held-out episodes of each way of playing. In mid-stage, only the recipe's own."""
+        if (held_out := self._held_out) is None:
+            return {}
+        observer, played = self._recorder.observer if self._recorder else None, {}
+        for way, rollout in (held_out.ways(trained=trained) if step is None else {"": held_out.rollout}).items():
+            if observer:
+                own = len(held_out.plays[:: self._agent.model.cluster.size])
+                observer.evaluating(f"{stage}, {WAYS[way]}" if way else stage, step, own, rollout.concurrency)
+            played[way] = rollout.episodes(held_out.plays, observer.played if observer else lambda _: None)
+            self._agent.sampler.release()
+        return played

@@ -1,0 +1,1 @@
+"""The episode loop, what it asks of a policy, and the scripted policies."""

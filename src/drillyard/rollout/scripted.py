@@ -1,0 +1,52 @@
+"""The environment's own players: oracle, novice and random."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from drillyard.core.episode import Message, Outcome, Reply, Stop, ToolCall, Turn, text_of
+from drillyard.core.errors import InputError, describe
+from drillyard.envs.base import Env, Script, defines
+from drillyard.envs.session import Session
+
+SCRIPTED = ("oracle", "novice", "random")
+
+
+@dataclass(frozen=True)
+class ScriptedPolicy:
+    name: str
+
+    def check(self, env: Env) -> None:
+        if self.name != "random" and not defines(env, self.name):
+            raise InputError(f"{type(env).__name__} has no {self.name} player. Give it a method `{self.name}`.")
+
+    def join(self, session: Session, seed: int) -> "ScriptedPlayer":
+        env = session.env
+        return ScriptedPlayer(session, env.oracle() if self.name == "oracle" else getattr(env, self.name)(Random(seed)))
+
+
+class ScriptedPlayer:
+    def __init__(self, session: Session, script: Script) -> None:
+        self._session = session
+        self._script = script
+        self._started = False
+
+    async def act(self, messages: Sequence[Message]) -> Turn:
+        try:
+            reply = await self._session.call("the scripted player", self._next, "\n".join(map(text_of, messages)))
+        except Exception as error:  # The script is the environment's code.
+            raise Stop(Outcome.ENV_ERROR, f"the scripted player failed: {describe(error)}") from error
+        if reply is None:
+            raise Stop(Outcome.OUT_OF_TURNS)
+        return Turn(reply=reply)
+
+    def _next(self, heard: str) -> Reply | None:
+        try:
+            move = self._script.send(heard) if self._started else next(self._script)
+        except StopIteration:
+            return None
+        self._started = True
+        if isinstance(move, str):
+            return Reply(text=move)
+        name, arguments = move
+        return Reply(calls=(ToolCall(name=name, arguments=arguments),))

@@ -1,0 +1,50 @@
+"""Results with their intervals, from the records of episodes."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from drillyard.core.errors import RunError
+from drillyard.core.statistics import mean_interval, rate_difference_interval, rate_interval
+from drillyard.runs.records import Record
+
+
+def result(records: Sequence[Record]) -> dict[str, Any]:
+    rewards = _by_task(records, "reward")
+    if not rewards:
+        raise RunError(f"All {len(records)} episodes failed. The first: {records[0]['error']}")
+    return {
+        "episodes": len(records),
+        "errors": sum(record["reward"] is None for record in records),
+        "reward": mean_interval(list(rewards.values())),
+        "solved": rate_interval(list(_by_task(records, "solved").values())),
+    }
+
+
+def by_difficulty(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
+    """The result of each difficulty that has a score. Nothing where there is only one, or more than 20."""
+    levels = sorted({record["difficulty"] for record in records if record["reward"] is not None})
+    return {
+        level: result([r for r in records if r["difficulty"] == level]) for level in levels if 1 < len(levels) <= 20
+    }
+
+
+def difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any] | None:
+    """Second minus first, over the tasks that both have a score for. None if there are none."""
+
+    def paired(key: str) -> list[float]:
+        before, after = _by_task(first, key), _by_task(second, key)
+        return [after[task] - value for task, value in before.items() if task in after]
+
+    if not (rewards := paired("reward")):
+        return None
+    return {"reward": mean_interval(rewards), "solved": rate_difference_interval(paired("solved"))}
+
+
+def _by_task(records: Sequence[Record], key: str) -> Mapping[str, float]:
+    values = defaultdict(list)
+    for record in records:
+        if record["reward"] is not None:
+            values[record["task"]].append(record[key])
+    return {task: fmean(found) for task, found in values.items()}

@@ -1,0 +1,140 @@
+from functools import cache
+from random import Random
+
+import pytest
+
+from drillyard.core.episode import Reply
+from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.grammar.exploration import Explorer
+from drillyard.engine.grammar.frame import measure
+from drillyard.engine.grammar.grammars import Grammars
+from tests.engine.chat.kit import TOOLS, call, load, result, schema, user, written
+
+# One for each syntax, and for each way in which a template wraps a turn.
+TEMPLATES = [
+    "smollm2",
+    "qwen2_5",
+    "qwen3",
+    "qwen3_thinking_2507",
+    "qwen3_coder",
+    "qwen3_5_think",
+    "nemotron_3_nano",
+    "llama3_1",
+    "glm4moe",
+    "glm5_1",
+    "gptoss",
+    "laguna",
+    "mistral",
+    "deepseekv3",
+]
+RICH = schema(
+    "book",
+    "",
+    ["seat", "people"],
+    note={"anyOf": [{"type": "string"}, {"type": "null"}]},
+    seat={"$ref": "#/$defs/ServerSession"},
+    people={"type": "array", "items": {"$ref": "#/$defs/ServerSession"}, "minItems": 1},
+    price={"type": "number", "minimum": 1},
+)
+RICH["function"]["parameters"]["$defs"] = {"ServerSession": {"type": "string", "enum": ["aisle", "window"]}}
+ALL = [*TOOLS, RICH]
+
+
+@cache
+def grammars_for(name):
+    chat, tokenizer = load(name)
+    return Grammars(tokenizer, chat, len(tokenizer)), chat
+
+
+def matcher_for(grammars, chat, tools=ALL, replies=False, calls=None):
+    dialogue = chat.dialogue(tools)
+    return grammars.matcher(measure(dialogue), calls or grammars.calls(tools), replies=replies), dialogue
+
+
+def accepts(name, reply, **options):
+    matcher, dialogue = matcher_for(*grammars_for(name), **options)
+    tokens = written(dialogue, reply)
+    sets = matcher.allowed(tokens[:-1])
+    return len(sets) == len(tokens) and tokens[-1] in sets[-1]
+
+
+def babble(matcher, chat, rng, room):
+    """Random allowed tokens, after leaving any reasoning at once."""
+    tokens, end_think = [], chat.dialogue([])._turns.renderer.vocabulary.encode("</think>")[0]
+    while len(tokens) < room and chat.end_id not in tokens:
+        allowed = matcher.allowed()[0]
+        token = end_think if end_think in allowed else int(rng.choice(allowed.ids()))
+        tokens.append(matcher.take(token, room - len(tokens)))
+    return tokens
+
+
+@pytest.mark.parametrize("replies", [False, True])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_the_template_writes_is_allowed_and_a_call_that_breaks_its_schema_is_not(name, replies):
+    good = [
+        call("finish"),
+        call("search", query='café "日本"\nline'),
+        call("search", query="", limit=-3),
+        call("book", seat="aisle", people=["window", "aisle"], price=2.5),
+    ]
+    bad = [call("search"), call("search", query="a", limit="b"), call("book", seat="roof", people=["aisle"])]
+    assert [accepts(name, Reply(calls=(one,)), replies=replies) for one in good + bad] == [True] * 4 + [False] * 3
+    assert accepts(name, Reply(text="Which one?\nTell me."), replies=replies) == replies
+    assert accepts(name, Reply(text="Let me see.", calls=(good[1],)), replies=True)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "qwen3_5_think", "deepseekv3"])
+def test_reasoning_is_free(name):
+    reply = Reply(reasoning='Maybe search(1), or {"name"', calls=(call("finish"),))
+    assert "Maybe" in grammars_for(name)[1].dialogue(ALL).spelled(reply) and accepts(name, reply)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_random_tokens_make_a_sound_call_that_closes_within_the_turn(name):
+    grammars, chat = grammars_for(name)
+    names = set()
+    for seed in range(12):
+        matcher, dialogue = matcher_for(grammars, chat)
+        tokens = babble(matcher, chat, Random(seed), 170)
+        (made,) = dialogue.parse(tokens)[0].calls
+        required = next(t["function"] for t in ALL if t["function"]["name"] == made.name)["parameters"]["required"]
+        assert tokens[-1] == chat.end_id and made.error is None and set(required) <= made.arguments.keys()
+        names.add(made.name)
+    assert len(names) == 3
+
+
+def test_with_a_real_tokenizer_fixed_text_is_forced_in_its_usual_tokens(qwen3):
+    chat = ChatFormat(qwen3, template_kwargs={"enable_thinking": False})
+    matcher, dialogue = matcher_for(Grammars(qwen3, chat, len(qwen3) + 7), chat, TOOLS)
+    tokens = written(dialogue, Reply(calls=(call("finish"),)))
+    sets = matcher.allowed(tokens[:-1])
+    assert [token in allowed for token, allowed in zip(tokens, sets, strict=True)] == [True] * len(tokens)
+    assert [qwen3.decode(allowed.ids()) for allowed in sets if allowed.size > 1] == ["searchfinish"]
+
+
+def test_an_argument_that_no_grammar_can_hold_is_free_with_one_message():
+    tools = [schema("f", "", ["a", "b"], a={"not": {"const": 1}}, b={"type": "integer"})]
+    with pytest.warns(UserWarning, match="leaves the argument a of f free") as told:
+        assert accepts("smollm2", Reply(calls=(call("f", a={"x": [None]}, b=1),)), tools=tools)
+        assert not accepts("smollm2", Reply(calls=(call("f", a=2, b="x"),)), tools=tools)
+    assert len(told) == 1
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "qwen3_coder"])
+def test_a_tool_with_no_fixed_arguments_takes_any(name):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"additionalProperties": True}}}]
+    with pytest.warns(UserWarning, match="leaves the arguments of f free"):
+        assert accepts(name, Reply(calls=(call("f", a="x", b=2),)), tools=tools)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "qwen3_coder"])
+def test_exploring_mostly_writes_what_was_shown_and_can_write_what_was_not(name):
+    grammars, chat = grammars_for(name)
+    tools, queries = [schema("search", "", ["query"], query={"type": "string"})], []
+    for seed in range(60):
+        explorer = Explorer(grammars.calls(tools), set(), seed)
+        calls, replies = explorer.narrow(None, [user("Ask."), result("New York, #ops")], replies=False)
+        matcher, dialogue = matcher_for(grammars, chat, tools, replies, calls)
+        queries.append(dialogue.parse(babble(matcher, chat, Random(seed), 120))[0].calls[0].arguments["query"])
+    shown = {"Ask", "New", "York", "New York", "#ops", "New York, #ops"}
+    assert shown <= set(queries) and 40 < sum(query in shown for query in queries) < 60

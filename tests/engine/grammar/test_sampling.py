@@ -1,0 +1,92 @@
+"""The grammar in the sampler and in the trainer."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from drillyard.core.errors import InputError
+from drillyard.engine.agent import Agent
+from drillyard.engine.model.head import Head
+from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.samplers.local import LocalSampler
+from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.recipe import load_recipe
+from drillyard.rollout.loop import Rollout
+from drillyard.training.samples import sample_of
+from tests.engine.model.test_passes import loss_and_gradient
+from tests.engine.samplers.test_local import watch_passes
+from tests.tiny import load, relative, save_tiny
+from tests.toys import Guess
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With spare rows in its head, and a shape that the fused path takes."""
+    return save_tiny(tmp_path_factory.mktemp("grammar"), head_dim=32, vocab_size=1100)
+
+
+def agent_for(folder, **overrides):
+    return Agent.load(resolve(load_recipe({"model": folder, "env": "-", "grpo.max_turn_tokens": 40}, overrides)).agent)
+
+
+def play(agent, sampler, env=Guess, count=6):
+    policy = replace(agent.policy(), sampler=sampler, exploration=0.5)
+    return Rollout(make_env=env, policy=policy).groups(env().tasks("train")[:1], count, 0)[0].episodes
+
+
+class Talker(Guess):
+    def reply(self, text):
+        return "Go on."
+
+
+@pytest.mark.parametrize("env", [Guess, Talker])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_p": 0.9, "top_k": 40}])
+def test_every_engine_plays_the_same_episodes_with_the_trainers_log_probs(folder, sampling, env):
+    agent, model = agent_for(folder, grpo=sampling), load(folder)
+    samplers = [LocalSampler(model, way) for way in ("single", "drafts", "bursts")]
+    first, *others = (play(agent, sampler, env) for sampler in (*samplers, LocalSampler(load(folder, path="plain"))))
+    samples = list(map(sample_of, first))
+    for episodes in (first, *others):
+        assert list(map(sample_of, episodes)) == samples
+        sampled = torch.tensor([value for e in episodes for turn in e.turns for value in turn.sampler_logprobs])
+        with torch.no_grad():
+            assert (tree_logprobs(model, samples, sampling.get("temperature", 1.0)) - sampled).abs().max() < 1e-4
+    calls = [call for episode in first for turn in episode.turns for call in turn.reply.calls]
+    assert calls and not any(call.error for call in calls)
+    assert env is Talker or not any(turn.cut for episode in first for turn in episode.turns)
+
+
+@pytest.mark.parametrize("options", [{}, {"rank": 0}, {"head_chunk": 3, "gradient_checkpointing": True}])
+def test_masked_log_probs_and_their_gradient_are_the_plain_passes(folder, options):
+    model = load(folder, **options)
+    episodes = play(agent_for(folder), LocalSampler(model), Talker)
+    samples = [replace(sample_of(e), grammar=sum((turn.grammar for turn in e.turns), ())) for e in episodes]
+    assert {allowed.few for sample in samples for allowed in sample.allowed} == {True, False}
+    found, wanted = (loss_and_gradient(model, way, samples, 0.8) for way in (tree_logprobs, plain_logprobs))
+    assert (found[0] - wanted[0]).abs().max() < 1e-4 and relative(found[2], wanted[2]) < 1e-3
+
+
+def test_a_forced_token_costs_no_pass_and_few_choices_cost_no_whole_head(folder, monkeypatch):
+    class Answering(Guess):
+        def _tools(self):
+            return {"answer": super()._tools()["answer"]}
+
+    agent, model, widths, forward = agent_for(folder), load(folder), [], Head.forward
+    monkeypatch.setattr(Head, "forward", lambda *args: widths.append((out := forward(*args)).shape[1]) or out)
+    passes = watch_passes(monkeypatch)
+    (episode,) = play(agent, LocalSampler(model, "single"), Answering, 1)
+    choices = sum(allowed.size > 1 for turn in episode.turns for allowed in turn.allowed)
+    assert len(passes) <= choices < len(sample_of(episode).targets) - 12 and max(widths, default=0) <= 12
+
+
+def test_vllm_says_at_the_start_that_it_has_no_grammar(folder):
+    agent = agent_for(folder, **{"grpo.grammar": False})
+
+    def with_vllm(grammar):
+        values = {"model": folder, "env": "-", "vllm.mode": "colocate", "grpo.grammar": grammar}
+        return replace(agent, recipe=load_recipe(values))._with_grammars()
+
+    assert any("not held to a grammar: vLLM" in note for note in with_vllm("auto").notes())
+    with pytest.raises(InputError, match=r"grpo\.grammar cannot be true: vLLM"):
+        with_vllm(True)
