@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from drillyard import Env, tool
 from drillyard.cli.play.typed import read_typed, unfinished
 from drillyard.core.episode import Reply, ToolCall
+from drillyard.envs.base import tools_of
 from drillyard.envs.tools import BadCall
 
 CODE = 'def f():\n    """Doc."""\n\n    return "\\n"'
@@ -26,7 +27,7 @@ class Desk(Env):
     def finish(self) -> str: ...
 
 
-TOOLS = Desk()._tools()
+TOOLS = tools_of(Desk())
 LONE = {"query": TOOLS["query"]}
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from drillyard.core.episode import Reply, Score, Task, ToolCall
 from drillyard.core.errors import RunError
-from drillyard.envs.base import Env, defines
+from drillyard.envs.base import Env, defines, tools_of
 from drillyard.envs.session import Session
 from drillyard.envs.tools import tool
 
@@ -359,7 +359,7 @@ def test_defines_tells_an_override_from_the_default():
 
 def test_the_default_random_player_writes_valid_calls():
     env = Sums()
-    script, tools = env.random(Random(0)), env._tools()
+    script, tools = env.random(Random(0)), tools_of(env)
     moves = [next(script) for _ in range(30)]
     assert {name for name, _ in moves} == {"add", "answer"}
     assert all(tools[name].check(arguments) == arguments for name, arguments in moves)

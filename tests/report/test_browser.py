@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
+from drillyard.core.episode import Outcome
 from drillyard.report.html import write_report
-from tests.report.kit import HOSTILE, SHOWN, learned_run, new_run
+from tests.report.kit import HOSTILE, SHOWN, add_step, episode, learned_run, new_run
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
@@ -34,7 +35,7 @@ def visit(browser):
 
     yield open_report
     page.close()
-    assert (problems, len(asked)) == ([], 1)
+    assert (problems, len({request.url for request in asked})) == ([], 1)
 
 
 def texts(page, selector):
@@ -57,8 +58,8 @@ def test_the_verdict_comes_first_then_results_by_difficulty_and_task(visit, tmp_
     assert texts(page, "#changes button") == counts
     page.click("#changes >> text=no longer solved")
     page.press("#task-list tr[tabindex]", "Enter")
-    assert texts(page, "#reader [data-speaker=model] pre") == ["answer right 0", "answer wrong 0"]
-    left, right = (card.bounding_box() for card in page.locator("#reader article").all())
+    assert texts(page, "#task-reader [data-speaker=model] pre") == ["answer right 0", "answer wrong 0"]
+    left, right = (card.bounding_box() for card in page.locator("#task-reader article").all())
     assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
 
 
@@ -91,3 +92,55 @@ def test_a_runs_text_stays_text_and_a_phone_never_scrolls_sideways(visit, tmp_pa
 
 def test_a_run_with_nothing_in_it_yet_opens(visit, tmp_path):
     assert visit(new_run(tmp_path)).locator("h2:visible").all_inner_texts() == ["No verdict"]
+
+
+def test_a_short_unfinished_run_gets_its_plain_facts_and_curves_that_coincide_all_show(visit, tmp_path):
+    folder = new_run(tmp_path)
+    for step in range(1, 5):
+        cut = [episode(n, False, outcome=Outcome.OUT_OF_TOKENS) for n in range(4)]
+        add_step(folder, step, cut, flat_groups=1.0, flat_all_failed=1.0)
+    page = visit(folder)
+    assert texts(page, "#diagnosis strong") == [
+        "grpo: All 16 episodes scored 0.1.",
+        "grpo: Most episodes were cut off.",
+    ]
+    widths = [float(line.get_attribute("stroke-width")) for line in page.locator("[data-chart=flat] [stroke]").all()]
+    assert "unfinished" in page.inner_text("header") and widths == sorted(set(widths), reverse=True)
+
+
+def test_a_curve_gives_its_step_and_value_by_mouse_and_keyboard(visit, tmp_path):
+    page = visit(learned_run(tmp_path))
+    plot, reading = page.locator("[data-chart=solved] .plot"), page.locator("[data-chart=solved] output")
+    plot.hover(position={"x": 44 + (plot.bounding_box()["width"] - 52) / 2, "y": 100})
+    assert reading.inner_text() == "grpo, step 3: training 50%"
+    plot.press("ArrowLeft")
+    assert reading.inner_text() == "grpo, step 2: training 38%"
+
+
+def test_focus_stays_and_a_search_finds_words_that_are_apart(visit, tmp_path):
+    page = visit(learned_run(tmp_path))
+    page.focus("#episode-list >> text=Next")
+    for _ in range(2):
+        page.keyboard.press("Enter")
+    assert (
+        "17 to 20 of 20" in page.inner_text("#episode-list") and page.evaluate("document.activeElement.name") == "Next"
+    )
+    page.fill("#search", "17 question wrong ")
+    assert texts(page, "#episode-list td:first-child") == ["task-17"]
+
+
+def test_the_controls_and_the_data_agree_after_going_back(visit, tmp_path):
+    page = visit(learned_run(tmp_path))
+    page.select_option("#before", label="grpo")
+    page.goto("about:blank")
+    page.go_back()
+    assert ("newly solved 11" in texts(page, "#changes button")) == (page.input_value("#before") == "0")
+
+
+def test_a_phone_shows_the_gain_and_a_dark_theme_is_dark(visit, tmp_path):
+    page = visit(learned_run(tmp_path))
+    page.set_viewport_size({"width": 390, "height": 740})
+    page.emulate_media(color_scheme="dark")
+    boxes = [cell.bounding_box() for cell in page.locator("th:text-is('Gain')").all()]
+    assert len(boxes) == 2 and all(box["x"] + box["width"] <= 374 for box in boxes)
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"

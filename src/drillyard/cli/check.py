@@ -1,8 +1,9 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from drillyard.cli.options import EnvArgs, EnvName, Json, stdout_to_stderr
+from drillyard.cli.options import EnvArgs, EnvName, Json, json_output, stdout_to_stderr
+from drillyard.core.errors import InputError, suggest
 from drillyard.report.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -20,30 +21,36 @@ def command(
             metavar="P", help="Also play groups with this model, run folder, endpoint URL or scripted player."
         ),
     ] = None,
+    waive: Annotated[list[str] | None, typer.Option(metavar="CHECK", help="A check that may fail.")] = None,
     as_json: Json = False,
 ) -> None:
     """Audit an environment before training on it. Exit 1 if a check fails."""
+    from drillyard.evaluation.audit.findings import Check
     from drillyard.runs.files import to_json
 
+    if unknown := next((name for name in waive or () if name not in get_args(Check)), None):
+        raise InputError(f"No check {unknown!r} can be waived. {suggest(unknown, get_args(Check))}")
+    output = json_output() if as_json else None
     with stdout_to_stderr():
-        findings = _audit(env, env_args or [], policy)
+        findings = [finding.waived(waive or ()) for finding in _audit(env, env_args or [], policy)]
     passed = all(finding.status != "fail" for finding in findings)
-    if as_json:
-        print(to_json({"env": env, "passed": passed, "findings": [found.record() for found in findings]}, indent=2))
+    if output:
+        records = [found.record() for found in findings]
+        print(to_json({"env": env, "passed": passed, "findings": records}, indent=2), file=output, flush=True)
     else:
         _show(findings)
     raise typer.Exit(0 if passed else 1)
 
 
 def _audit(env: str, assignments: list[str], policy: str | None) -> list["Finding"]:
-    from drillyard.core.overrides import merge, parse_assignments
+    from drillyard.core.overrides import env_arguments
     from drillyard.evaluation.audit.policy import GROUPS, policy_findings
     from drillyard.evaluation.audit.suites import audit
     from drillyard.interop.sources import Source
     from drillyard.pipeline.policies import check_policy, rollout_for
     from drillyard.training.settings import GrpoSettings
 
-    source, terminal = Source(env, merge({}, parse_assignments(assignments))), Terminal()
+    source, terminal = Source(env, env_arguments(assignments)), Terminal()
     recipe = None if policy is None else check_policy(policy, source)
     findings = list(audit(source))
     if policy is None or any(found.check == "starts" and found.status == "fail" for found in findings):

@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from drillyard.cli.options import EnvArgs, EnvName, Json, stdout_to_stderr
+from drillyard.cli.options import EnvArgs, EnvName, Json, json_output, stdout_to_stderr
 from drillyard.core.episode import Split
 from drillyard.report.terminal import Terminal
 from drillyard.report.wording import gain_text, result_text
@@ -21,6 +21,7 @@ def command(
     split: Annotated[Split, typer.Option(help="Whose tasks to play.")] = "eval",
     seed: Annotated[int, typer.Option(help="Fixes the choice of tasks and the sampling.")] = 0,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the run's own, or 1.")] = None,
+    solved_at: Annotated[float | None, typer.Option(help="A reward of at least this counts as solved.")] = None,
     as_json: Json = False,
 ) -> None:
     """Play policies on the same tasks, and report with 95% intervals."""
@@ -30,12 +31,20 @@ def command(
 
     count: Any = int(episodes) if episodes.isdecimal() else episodes
     arguments = parse_assignments(env_args or [])
+    output = json_output() if as_json else None
     with stdout_to_stderr():
         found = evaluate(
-            env, *policies, env_args=arguments, episodes=count, split=split, seed=seed, temperature=temperature
+            env,
+            *policies,
+            env_args=arguments,
+            episodes=count,
+            split=split,
+            seed=seed,
+            temperature=temperature,
+            solved_at=solved_at,
         )
-    if as_json:
-        print(to_json(found, indent=2))
+    if output:
+        print(to_json(found, indent=2), file=output, flush=True)
         return
     terminal = Terminal(stderr=False)
     for result in found["results"]:

@@ -8,6 +8,7 @@ import typer
 
 from drillyard.cli import check, evaluate, export, report, serve, train
 from drillyard.cli.play import command as play
+from drillyard.cli.watchdog import watch
 from drillyard.core.errors import InputError, RunError
 from drillyard.report.terminal import Terminal
 
@@ -37,6 +38,7 @@ def _root(
 
 
 def main() -> None:
+    watch()
     try:
         app(prog_name="drillyard")
     except (InputError, RunError) as error:

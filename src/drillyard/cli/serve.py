@@ -18,7 +18,7 @@ def command(
     idle_seconds: Annotated[int, typer.Option(min=1, help="A session that is silent this long is closed.")] = 1800,
 ) -> None:
     """Serve an environment over the OpenEnv protocol. If DRILLYARD_TOKEN is set, clients must send it."""
-    from drillyard.core.overrides import merge, parse_assignments
+    from drillyard.core.overrides import env_arguments
     from drillyard.interop.openenv.address import TOKEN_VARIABLE, is_loopback, token
     from drillyard.interop.openenv.server.app import create_app, create_server, listen
     from drillyard.interop.openenv.server.catalogue import Catalogue
@@ -27,10 +27,11 @@ def command(
 
     if "://" in env:
         raise InputError(f"{env} is served already. Give a built-in's name, file.py:Name or package.module:Name.")
-    source = Source(env, merge({}, parse_assignments(env_args or [])))
+    source = Source(env, env_arguments(env_args))
     source.tasks("train")  # Bad data is refused now, and not at the first reset.
     catalogue = Catalogue(source.name, source.make_env, source.probe, source.tasks)
-    server = create_server(create_app(SessionPool(catalogue, max_sessions, idle_seconds), token()))
+    pool = SessionPool(catalogue, max_sessions, idle_seconds)
+    server = create_server(create_app(pool, token(), loopback=is_loopback(host)))
     terminal = Terminal()
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
         if not (is_loopback(host) or token()):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from drillyard.report.terminal import Terminal
-from drillyard.report.wording import stage_lines, verdicts
+from drillyard.report.wording import results_heading, stage_lines, verdicts
 
 
 def command(
@@ -31,7 +31,7 @@ def command(
         return
     folder, terminal = RunFolder(run.folder), Terminal(stderr=False)
     history = History.read(folder)
-    terminal.note("\nOn held-out tasks, with 95% intervals:")
+    terminal.note(f"\n{results_heading(history.stages)}")
     for line in (*(line for stage in history.stages for line in stage_lines(stage)), *verdicts(history.stages)):
         terminal.note(f"  {line}")
     for line in history.fault_lines():

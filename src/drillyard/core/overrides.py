@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from drillyard.core.errors import InputError
@@ -20,24 +20,36 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `base` with tables merged key by key. A number in a dotted key indexes a list: `phases.0.steps`."""
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any], *, arguments: bool = False) -> dict[str, Any]:
+    """A copy of `base` with tables merged key by key. A number in a dotted key indexes a list: `phases.0.steps`.
+
+    Within the value of one of an environment's `arguments`, keys are the user's own and stay as they are.
+    """
     merged = dict(base)
     for key, value in overrides.items():
-        head, dot, rest = str(key).partition(".")
-        merged[head] = _lay_over(merged.get(head), {rest: value} if dot else value, head)
+        head, *rest = str(key).split(".")
+        merged[head] = _lay_over(merged.get(head), rest, value, head, literal=arguments)
     return merged
 
 
-def _lay_over(old: Any, new: Any, name: str) -> Any:
-    if not isinstance(new, Mapping):
+def _lay_over(old: Any, path: Sequence[str], new: Any, name: str, *, literal: bool) -> Any:
+    if not (path or isinstance(new, Mapping)):
         return os.fspath(new) if isinstance(new, os.PathLike) else new
-    if isinstance(old, list):
-        items = merge({str(index): item for index, item in enumerate(old)}, new)
-        if len(items) > len(old):
+    if isinstance(old, list) and (path or not literal):
+        numbered = {str(index): item for index, item in enumerate(old)}
+        if len(items := _lay_over(numbered, path, new, name, literal=literal)) > len(old):
             raise InputError(f"{name} is a list of {len(old)}: address an item by its number from 0, as {name}.0")
         return list(items.values())
-    return merge(old if isinstance(old, Mapping) else {}, new)
+    table = dict(old) if isinstance(old, Mapping) else {}
+    if path or not literal:
+        return merge(table, {".".join(path): new} if path else new, arguments=literal or name == "env_args")
+    laid = {key: _lay_over(table.get(key), (), value, str(key), literal=True) for key, value in new.items()}
+    return table | laid if table or type(new) is dict else new
+
+
+def env_arguments(given: Mapping[str, Any] | Sequence[str] | None) -> dict[str, Any]:
+    """From a table, or from the `-e KEY=VALUE` of a command."""
+    return merge({}, given if isinstance(given, Mapping) else parse_assignments(given or ()), arguments=True)
 
 
 def _parse_value(text: str) -> Any:
@@ -48,6 +60,8 @@ def _parse_value(text: str) -> Any:
             value = parse()
         except ValueError:
             continue
+        except RecursionError:
+            raise InputError(f"The value {text:.40} is nested too deeply.") from None
         if value is None or isinstance(value, str | int | float | list | dict):
             return value
     return text

@@ -1,6 +1,6 @@
 """The base of every table in a recipe, and its error messages."""
 
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -16,9 +16,12 @@ class Settings(BaseModel):
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
         if isinstance(values, dict):
-            for key in values:
+            for key, value in values.items():
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
+                kind = cls.model_fields[key].annotation
+                if isinstance(value, bool) and {int, float} & {kind, *get_args(kind)}:
+                    raise ValueError(f"{key} must be a number (got {str(value).lower()})")
         return values
 
 

@@ -1,42 +1,50 @@
 """Reading users' text files, however their editor saved them."""
 
+import gzip
 import json
-from collections.abc import Iterator
+import os
+import zlib
 from pathlib import Path
-from typing import Any
 
 from drillyard.core.errors import InputError
 
+MAX_UNPACKED_BYTES = 2**30
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` spelled out. `Path.expanduser` raises where the name after it is nobody's."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def text_suffix(path: Path) -> str:
+    """In lower case, and without `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16. Line ends become `\\n`."""
+    """UTF-8 or UTF-16, gzipped if its name says so. Line ends become `\\n`."""
     try:
-        data = path.expanduser().read_bytes()
+        if path.suffix.lower() == ".gz":
+            with gzip.open(user_path(path)) as file:
+                data = file.read(MAX_UNPACKED_BYTES + 1)
+            if len(data) > MAX_UNPACKED_BYTES:
+                raise InputError(f"{path} unpacks to more than 1 GiB, the limit. Unpack it first.")
+        else:
+            data = user_path(path).read_bytes()
         text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
-    """("file, line N", value) for each line that is not blank."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            origin = f"{path}, line {number}"
-            try:
-                yield origin, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                why = getattr(error, "msg", "too large")
-                raise InputError(f"{origin}: not valid JSON ({why}). Write one JSON value on each line.") from error
+    # Files that were joined keep the byte order mark of each.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
 def stamp(path: Path) -> tuple[int, ...]:
     """Changes when the file does. Empty if there is no such file."""
     try:
-        status = path.expanduser().stat()
-    except (OSError, ValueError, RuntimeError):
+        status = user_path(path).stat()
+    except (OSError, ValueError):
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

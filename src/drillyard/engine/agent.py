@@ -41,7 +41,9 @@ class Agent:
         check_setup(spec.vllm)
         name = str(spec.folder or spec.name)
         tokenizer = load_tokenizer(name)
-        model = load_model(name, lora=spec.lora, compute=spec.compute, seed=spec.seed, cluster=cluster)
+        model = load_model(
+            name, lora=spec.lora, compute=spec.compute, seed=spec.seed, cluster=cluster, longest=spec.longest
+        )
         chat = ChatFormat(tokenizer, stop_ids=stop_ids(model), **spec.chat)
         added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         repaired = repair_untrained(model, added.keys() & set(episode_tokens(chat.dialogue)), added)
@@ -106,7 +108,7 @@ class Agent:
 def _sampler(spec: AgentSpec, model: LanguageModel) -> Sampler:
     if spec.vllm.mode == "off":
         return LocalSampler(model)
-    limit = _within_context(model, max(each.max_episode_tokens for each in (spec.held_out, *spec.training)))
+    limit = _within_context(model, spec.longest)
     return VllmSampler(model, spec.vllm, name=spec.name, limit=limit, samplings=[d.sampling for d in spec.training])
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from random import Random
 
-from drillyard.core.episode import Message, Outcome, Stop, Turn
+from drillyard.core.episode import Message, Outcome, Stop, Turn, text_of
 from drillyard.core.seeds import derive
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.grammar.exploration import Explorer
@@ -14,6 +14,9 @@ from drillyard.engine.grammar.grammars import Grammars
 from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
 from drillyard.envs.base import defines
 from drillyard.envs.session import Session
+
+# In characters. A text too long even at this rate is never tokenized, which would take 300 times its size in memory.
+LONGEST_TOKEN = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,10 @@ class ModelPlayer:
 
     async def act(self, messages: Sequence[Message]) -> Turn:
         policy, last = self._policy, self._last
+        characters = sum(len(text_of(message)) for message in messages)
+        if characters > LONGEST_TOKEN * policy.max_episode_tokens:
+            why = f"the prompt has {characters:,} characters and max_episode_tokens is {policy.max_episode_tokens}"
+            raise Stop(Outcome.OUT_OF_TOKENS) if last else Stop(Outcome.PROMPT_TOO_LONG, why)
         if last is None:
             context = self._dialogue.open(messages)
         else:

@@ -38,3 +38,7 @@ class AgentSpec:
     chat: Mapping[str, Any] = field(default_factory=dict)
     wants_grammar: bool = False
     requires_grammar: bool = False
+
+    @property
+    def longest(self) -> int:
+        return max(each.max_episode_tokens for each in (self.held_out, *self.training))

@@ -5,7 +5,8 @@ from random import Random
 from typing import Any
 
 from drillyard.core.episode import Split, Task, Turn
-from drillyard.envs.tools import Tool, marked_tools
+from drillyard.core.errors import InputError
+from drillyard.envs.tools import Tool, is_tool, marked_tools
 
 # A scripted player yields `("tool", {arguments})` or a plain reply, and is sent the text that came back.
 Script = Generator[tuple[str, dict[str, Any]] | str, str, None]
@@ -27,6 +28,8 @@ class Env:
     """The turns a player gets, unless the recipe says otherwise."""
     timeout: float = 60.0
     """Seconds allowed for each call of a method above."""
+    main_thread: bool = False
+    """Run the sync methods on the main thread, one call at a time, as `signal.alarm` needs."""
     done: bool = False
     solved: bool = False
 
@@ -70,7 +73,7 @@ class Env:
         while True:
             if tools:
                 chosen = rng.choice(tools)
-                yield chosen.name, _random_value(chosen.parameters, rng, chosen.parameters.get("$defs", {}))
+                yield chosen.name, random_arguments(chosen, rng)
             else:
                 yield _random_value({}, rng, {})
 
@@ -85,13 +88,25 @@ class Adapter(Env):
         """Called before `reward`, for an adapter that grades what was written, token for token."""
 
 
+def check_names(cls: type[Env]) -> None:
+    for name in ("system", "max_turns", "timeout", "done", "solved", "tasks", "reset", "reward"):
+        if is_tool(cls, name):
+            raise InputError(f"The tool {cls.__name__}.{name} clashes with Env's own `{name}`. Rename the tool.")
+
+
 def tools_of(env: Env) -> Mapping[str, Tool]:
     return env.tools if isinstance(env, Adapter) else marked_tools(env)
 
 
 def defines(env: Env, method: str) -> bool:
     """Whether the environment has its own version of an optional method."""
-    return getattr(type(env), method) is not getattr(Env, method)
+    own = getattr(type(env), method)
+    usable = callable(own) or not callable(getattr(Env, method))
+    return own is not getattr(Env, method) and usable and not is_tool(type(env), method)
+
+
+def random_arguments(tool: Tool, rng: Random) -> dict[str, Any]:
+    return _random_value(tool.parameters, rng, tool.parameters.get("$defs", {}))
 
 
 def _random_value(schema: Mapping[str, Any], rng: Random, named: Mapping[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 from drillyard.core.episode import Split
 from drillyard.core.errors import InputError
-from drillyard.core.textfile import read_text
+from drillyard.core.textfile import read_text, text_suffix
 
 TEXT_FILES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 # What a row may call its split.
@@ -28,12 +28,12 @@ _DECODER = json.JSONDecoder()
 def read_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """("file, line N", row) for each row that is not blank. Keys are as written, and a CSV's values are all text."""
     text = read_text(path)
-    suffix = path.suffix.lower()
+    suffix = text_suffix(path)
     is_json = suffix in (".json", ".jsonl", ".ndjson") or (
         suffix not in (".csv", ".tsv") and text.lstrip().startswith(("[", "{"))
     )
     rows = []
-    for line, row in _json_rows(path, text) if is_json else _csv_rows(path, text):
+    for line, row in json_values(path, text) if is_json else _csv_rows(path, text):
         if not isinstance(row, dict):
             raise InputError(f"{path}, line {line}: a row must be an object with named fields, not {row!r:.40}.")
         if row:
@@ -55,7 +55,7 @@ def _blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """The items of one array, or values one after another, each with the line that it starts on."""
 
     def skip(position: int) -> int:
@@ -64,8 +64,8 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     at, line, counted = skip(0), 1, 0
     in_array = text.startswith("[", at)
     try:
-        if in_array:
-            json.loads(text)  # Once the whole is valid, the walk below can trust its commas and brackets.
+        # Once the array is valid, the walk below can trust its commas and brackets.
+        if in_array := in_array and skip(_DECODER.raw_decode(text, at)[1]) == len(text):
             at = skip(at + 1)
         while at < len(text) and not (in_array and text[at] == "]"):
             line, counted = line + text.count("\n", counted, at), at
@@ -87,7 +87,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's hint.
         delimiter, text = declared[1], text[declared.end() - 1 :]
     else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate))
+        delimiter = _delimiter(path, text)
     records = list(_records(path, text, delimiter))
     titles = [sum(not _blank(cell) for cell in cells) < 2 for _, cells in records]
     start = titles.index(False) if titles.count(False) >= max(2, len(titles) / 3) else 0
@@ -102,17 +102,32 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
                 f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
                 f"Put double quotes around a cell that contains {delimiter!r}."
             )
+        if any(header[len(cells) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
+                "Complete the row, or remove it if it is a footer."
+            )
         if [cell.strip() for cell in cells] != header:  # Files that were joined repeat their header.
             yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    lines = text.split("\n")
+    # Spaces after a delimiter are the cell's own, unless the header has them too.
+    padded = f"{delimiter} " in next((line for line in lines if delimiter in line), "")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = 1
     try:
         for cells in reader:
             if cells and _FENCE.fullmatch(cells[0].strip()) and all(map(_blank, cells[1:])):
                 raise InputError(f"{path}, line {line}: this is a Markdown fence. Keep only the rows inside it.")
+            spanned = [row.count("\t") + 1 for row in lines[line - 1 : reader.line_num] if row.strip()]
+            if delimiter == "\t" and spanned[1:] and len(set(spanned)) == 1 and spanned[0] >= max(2, len(cells)):
+                raise InputError(
+                    f"{path}, line {line}: a double quote here joins the rows up to line {reader.line_num} into one. "
+                    "Quote the whole cell, and double the quotes inside it."
+                )
             if not all(map(_blank, cells)):
                 yield line, cells
             line = reader.line_num + 1
@@ -120,6 +135,15 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[
         raise InputError(
             f"{path}, line {line}: not valid CSV ({error}). Close each quoted cell, and double the quotes inside it."
         ) from error
+
+
+def _delimiter(path: Path, text: str) -> str:
+    """A lone name on the first line heads the only column, unless it is a title above a line of names."""
+    first, second, *_ = [*text.lstrip().split("\n", 2), ""]
+    named = re.fullmatch(r'"?(\w+)"?\s*', first)
+    if named and (named[1].lower() == "prompt" or not re.fullmatch(r'[\w" ]*([,;\t|] ?"?\w*"?)*', second)):
+        return "\t" if text_suffix(path) == ".tsv" else ","
+    return max(_DELIMITERS, key=lambda candidate: _fit(text, candidate))
 
 
 def _fit(text: str, delimiter: str) -> tuple[int, int]:

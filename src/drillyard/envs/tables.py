@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError, describe
+from drillyard.core.textfile import user_path
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+))?(?::\w+)?")
 
@@ -16,7 +16,7 @@ def read_tables(key: str, name: str, default_split: str | None = None) -> Mappin
     With no split named and no default, all are given. A file has one, called "".
     """
     try:
-        path = Path(name).expanduser()
+        path = user_path(name)
         if path.suffix.lower() == ".parquet":
             from pyarrow.parquet import read_table
 
@@ -25,7 +25,7 @@ def read_tables(key: str, name: str, default_split: str | None = None) -> Mappin
 
         place, _, named = (name, "", "") if path.exists() else name.partition(":")
         config, split = None, named or default_split
-        if (folder := Path(place).expanduser()).exists():
+        if (folder := user_path(place)).exists():
             place = str(folder)
         elif hub := HUB_NAME.fullmatch(place):
             place, config = hub.groups()

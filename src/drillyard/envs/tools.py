@@ -3,13 +3,15 @@
 import inspect
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
-from typing import Any, TypeVar, get_type_hints, overload
+from typing import Annotated, Any, TypeVar, get_type_hints, overload
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from drillyard.core.episode import ToolSchema
@@ -55,34 +57,48 @@ class Tool:
 
 
 @overload
-def tool(method: F, /) -> F: ...
+def tool(function: F, /) -> F: ...
 @overload
 def tool(*, timeout: float | None = None) -> Callable[[F], F]: ...
-def tool(method: F | None = None, /, *, timeout: float | None = None) -> F | Callable[[F], F]:
+def tool(function: F | None = None, /, *, timeout: float | None = None) -> F | Callable[[F], F]:
     """Offer a method of an `Env` to the model. Its type hints and docstring become the schema.
 
     What it returns is shown to the model: text as it is, anything else as JSON. `timeout` is in seconds and replaces
     the environment's.
     """
 
-    def mark(function: F) -> F:
-        setattr(function, _MARK, timeout)
-        return function
+    def mark(marked: F) -> F:
+        setattr(marked, _MARK, timeout)
+        return marked
 
-    return mark if method is None else mark(method)
+    return mark if function is None else mark(function)
 
 
 def marked_tools(env: object) -> dict[str, Tool]:
     """The `@tool` methods of `env` in the order they were written. An override of a tool is still a tool."""
-    return {name: bind(env, name, timeout) for name, timeout in _marks(type(env)).items()}
+    cls: type = type(env)
+    return {name: bind(env, name, timeout) for name, timeout in _marks(cls).items()}
 
 
 def bind(owner: object, name: str, timeout: float | None = None) -> Tool:
     """The method `name` of `owner` as a tool."""
     cls: type = type(owner)
-    return replace(_unbound(cls, name), run=getattr(owner, name), timeout=timeout)
+    return replace(_unbound(cls, name), run=method(owner, name), timeout=timeout)
 
 
+def method(owner: object, name: str) -> Any:
+    """The method `name`, even where `owner` keeps a value under that name too, as in `self.answer = 7`."""
+    if callable(found := getattr(owner, name)) or not hasattr(type(owner), name):
+        return found
+    member = inspect.getattr_static(type(owner), name)
+    return member.__get__(owner) if inspect.isfunction(member) else found
+
+
+def is_tool(cls: type, name: str) -> bool:
+    return name in _marks(cls)
+
+
+@cache
 def _marks(cls: type) -> dict[str, float | None]:
     members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
     return {name: getattr(value, _MARK) for name, value in members if callable(value) and hasattr(value, _MARK)}
@@ -98,8 +114,8 @@ class _LeanSchema(GenerateJsonSchema):
 @cache
 def _unbound(cls: type, name: str) -> Tool:
     function = getattr(cls, name)
-    doc = docstring_parser.parse(inspect.getdoc(function) or "")
-    notes: dict[str, Any] = {note.arg_name: {"description": note.description} for note in doc.params}
+    doc = docstring_parser.parse(_docstring(function))
+    notes = {note.arg_name: note.description for note in doc.params}
     skip_self = inspect.isfunction(inspect.getattr_static(cls, name))
     parameters = [
         parameter
@@ -110,11 +126,7 @@ def _unbound(cls: type, name: str) -> Tool:
         hints = get_type_hints(function, include_extras=True)
         # Aliases, because an argument may be called `json`, `schema` or anything else that pydantic reserves.
         members: dict[str, Any] = {
-            f"argument_{p.name}": (
-                hints.get(p.name, str),
-                Field(... if p.default is p.empty else p.default, alias=p.name, **notes.get(p.name, {})),
-            )
-            for p in parameters
+            f"argument_{p.name}": _member(p, hints.get(p.name, str), notes.get(p.name)) for p in parameters
         }
         model = create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **members)
         schema = model.model_json_schema(schema_generator=_LeanSchema)
@@ -128,7 +140,8 @@ def _unbound(cls: type, name: str) -> Tool:
             checked = model.model_validate(arguments)
         except ValidationError as error:
             raise BadCall(_complaint(error)) from None
-        keywords = {p.name: getattr(checked, f"argument_{p.name}") for p in parameters if p.name in arguments}
+        passed = (p for p in parameters if p.name in arguments or isinstance(p.default, FieldInfo))
+        keywords = {p.name: getattr(checked, f"argument_{p.name}") for p in passed}
         for key, value in keywords.items():
             if not _is_finite(value):  # It could reach the reward, and an excluded episode costs the model nothing.
                 raise BadCall(f"{key}: Input should be a finite number")
@@ -136,6 +149,23 @@ def _unbound(cls: type, name: str) -> Tool:
 
     lean = {"type": "object"} | {key: schema[key] for key in ("properties", "required", "$defs") if key in schema}
     return Tool(name=name, description=(doc.description or "").strip(), parameters=lean, run=function, cast=cast)
+
+
+def _docstring(function: Any) -> str:
+    """The parser takes the indent off all but the first line, which would undo a section that opens the text."""
+    text = inspect.getdoc(function) or ""
+    if re.match(r"\w+:\n\S", text):
+        text = re.sub(r"\n(?![A-Z]\w+:\n)", "\n    ", text)
+    return f"\n{text}"
+
+
+def _member(parameter: inspect.Parameter, hint: Any, note: str | None) -> tuple[Any, Any]:
+    """A description may also be a `Field` as the default, or text in `Annotated`."""
+    note = note or next((item for item in getattr(hint, "__metadata__", ()) if isinstance(item, str)), None)
+    options: dict[str, Any] = {"alias": parameter.name} | ({"description": note} if note else {})
+    if isinstance(parameter.default, FieldInfo):
+        return Annotated[hint, parameter.default], Field(**options)
+    return hint, Field(... if parameter.default is parameter.empty else parameter.default, **options)
 
 
 def _is_finite(value: Any) -> bool:

@@ -6,13 +6,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from drillyard.core.background import offer_main_thread
 from drillyard.core.errors import RunError
 
-_Job = tuple[Callable[[], Any], asyncio.Future[Any], "_Completions"]
+_Job = Callable[[], None]
 
 _current = threading.local()  # On a worker's thread, `set_clock` belongs to the call that is running.
 
@@ -32,9 +34,11 @@ class Worker:
     """Runs one episode's sync code on one thread, so that things tied to a thread (SQLite) work.
 
     The thread is a daemon: Python cannot stop a call that hangs, but the episode and the process can leave it behind.
+    With `main_thread`, the code waits its turn on that thread instead, the only one that can set a signal handler.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, main_thread: bool = False) -> None:
+        self._main_thread = main_thread
         self._jobs: SimpleQueue[_Job | None] | None = None
 
     async def call(self, what: str, seconds: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -46,12 +50,15 @@ class Worker:
 
         def job() -> Any:
             _current.set_clock = lambda running: loop.call_soon_threadsafe(set_clock, running)
+            if self._main_thread:
+                _current.set_clock(True)
             return function(*args, **kwargs)
 
         try:
             async with limit:
                 if inspect.iscoroutinefunction(function):
                     return await function(*args, **kwargs)
+                set_clock(not self._main_thread)
                 result = await self._submit(job)
                 return await result if inspect.isawaitable(result) else result
         except TimeoutError:
@@ -72,11 +79,13 @@ class Worker:
 
     def _submit(self, job: Callable[[], Any]) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
-        if self._jobs is None:
-            self._jobs = SimpleQueue()
-            threading.Thread(target=_work, args=(self._jobs,), name="drillyard-env", daemon=True).start()
         future = loop.create_future()
-        self._jobs.put((job, future, _COMPLETIONS.get(loop) or _COMPLETIONS.setdefault(loop, _Completions())))
+        whole = partial(_do, job, future, _COMPLETIONS.get(loop) or _COMPLETIONS.setdefault(loop, _Completions()))
+        if not (self._main_thread and offer_main_thread(whole)):
+            if self._jobs is None:
+                self._jobs = SimpleQueue()
+                threading.Thread(target=_work, args=(self._jobs,), name="drillyard-env", daemon=True).start()
+            self._jobs.put(whole)
         return future
 
 
@@ -106,11 +115,15 @@ _COMPLETIONS: WeakKeyDictionary[asyncio.AbstractEventLoop, _Completions] = WeakK
 
 
 def _work(jobs: SimpleQueue[_Job | None]) -> None:
-    for job, future, completions in iter(jobs.get, None):
-        if not future.cancelled():
-            try:
-                completions.put(future, future.set_result, job())
-            except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # None may pass through a future.
-                completions.put(future, future.set_exception, RuntimeError(repr(error)))
-            except Exception as error:
-                completions.put(future, future.set_exception, error)
+    for job in iter(jobs.get, None):
+        job()
+
+
+def _do(job: Callable[[], Any], future: asyncio.Future[Any], completions: _Completions) -> None:
+    if not future.cancelled():
+        try:
+            completions.put(future, future.set_result, job())
+        except (SystemExit, StopIteration, asyncio.CancelledError) as error:  # None may pass through a future.
+            completions.put(future, future.set_exception, RuntimeError(repr(error)))
+        except Exception as error:
+            completions.put(future, future.set_exception, error)

@@ -1,5 +1,6 @@
 """A data set, from wherever the user keeps it, as checked rows."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable, Mapping, Sized
@@ -8,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError, suggest
+from drillyard.core.textfile import text_suffix
 from drillyard.envs.rows import TEXT_FILES, read_rows
 from drillyard.envs.tables import read_tables
 
 Row = dict[str, Any]
 
-# As JSON spells them, so that "007" and "1,000" stay text.
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?", re.ASCII)
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]\d\d)?", re.ASCII)
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _MISSING = ("n/a", "#n/a", "na", "nan", "null")
 
 
@@ -69,30 +71,46 @@ def _without_address(text: str) -> str:
 
 def _named_rows(key: str, name: str) -> list[tuple[str, Row]]:
     path = Path(name)
-    suffix = path.suffix.lower()
+    suffix = text_suffix(path)
     if suffix in TEXT_FILES or (suffix != ".parquet" and path.is_file()):
         found = read_rows(path)
         if suffix in (".csv", ".tsv"):
-            _type_columns([row for _, row in found])
+            _type_columns(found)
         return found
     (rows,) = read_tables(key, name, "train" if key == "train_dataset" else "test").values()
     return numbered(name, rows)
 
 
-def _type_columns(rows: list[Row]) -> None:
-    """As `datasets` reads a CSV: an empty cell is None, and a column of only numbers or only booleans holds those."""
-    for column in {column for row in rows for column in row}:
-        cells = {text: text.strip().lower() for row in rows if (text := row.get(column, "")).strip()}
+def _type_columns(found: list[tuple[str, Row]]) -> None:
+    """An empty cell is None. A column holds numbers or booleans if all its cells are those, and none loses anything."""
+    for column in {column for _, row in found for column in row}:
+        cells = {text: text.strip().lower() for _, row in found if (text := row.get(column, "")).strip()}
         known = {text: plain for text, plain in cells.items() if plain not in _MISSING}
-        uniform = all(map(_NUMBER.fullmatch, known.values())) or set(known.values()) <= {"true", "false"}
+        uniform = all(map(_is_number, known)) or set(known.values()) <= {"true", "false"}
         if typed := column != "prompt" and bool(known) and uniform:
             cells = known
-        for row in rows:
+        for origin, row in found:
             text = row.get(column, "")
             row[column] = None if text not in cells else json.loads(cells[text]) if typed else text
-            if column == "prompt" and re.match(r'\s*\[\s*\{\s*"(role|content)"', text):
-                with suppress(ValueError, RecursionError):
-                    row[column] = json.loads(text)
+            if column == "prompt" and _MESSAGES.match(text):
+                row[column] = _messages(origin, text)
+
+
+def _is_number(text: str) -> bool:
+    """Whether it reads back the same, as `3.10`, `007` and `12e4` do not."""
+    return bool(_NUMBER.fullmatch(text.strip())) and str(json.loads(text.strip())) == text.strip()
+
+
+def _messages(origin: str, text: str) -> Any:
+    """From JSON, or from how pandas prints a list or an array. A line break there is always between two items."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return ast.literal_eval(re.sub(r"\}\s*\n\s*\{|(?<=')\} \{(?=')", "}, {", text.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise InputError(
+            f"{origin}: 'prompt' looks like messages, but cannot be read. Save the rows as JSONL."
+        ) from None
 
 
 def _check_prompt(origin: str, prompt: Any, *, may_be_empty: bool) -> None:

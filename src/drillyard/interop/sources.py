@@ -9,10 +9,12 @@ from typing import Any
 
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError, describe, suggest
-from drillyard.envs.base import Env, defines
-from drillyard.envs.session import EnvFactory
+from drillyard.envs.base import Env, check_names, defines
+from drillyard.envs.session import Configured, EnvFactory
+from drillyard.envs.tools import method
 from drillyard.interop.datasets import canonical
 from drillyard.interop.named import load_named
+from drillyard.interop.source_code import code_of, needs_main_thread
 from drillyard.interop.trl.env import TrlEnv
 from drillyard.interop.trl.inputs import TrlInputs
 
@@ -27,26 +29,39 @@ BUILT_IN = {
 class Source:
     """An environment with its arguments, checked by building one. `probe` is that one: it is never played."""
 
-    def __init__(self, env: str | type | None, arguments: Mapping[str, Any], trl: TrlInputs | None = None) -> None:
+    def __init__(
+        self,
+        env: str | type | None,
+        arguments: Mapping[str, Any],
+        trl: TrlInputs | None = None,
+        solved_at: float | None = None,
+    ) -> None:
         trl = trl or TrlInputs()
         self.name = "train_dataset" if env is None else env if isinstance(env, str) else env.__name__
         self.arguments = arguments
         self.only_prompts = env is None
         self.trainer_state = trl.state
-        self.make_env: EnvFactory = _factory(self.name, env, arguments, trl)
+        self.built_in = env in BUILT_IN
+        make, cls = _factory(self.name, env, arguments, trl), class_of(env)
+        self.make_env: EnvFactory = Configured(
+            make=make,
+            main_thread=getattr(cls, "main_thread", None) is True or needs_main_thread(cls, *trl.functions()),
+            knows_solved=self.built_in or "self.solved" in code_of(cls, whole_files=False),
+            solved_at=solved_at,
+        )
         self.probe: Env = self._guarded("could not be built", self.make_env)
         if isinstance(self.probe, TrlEnv):  # Such classes often connect in their constructor.
             with suppress(Exception):  # Its `close` may count on a `reset`.
                 self.probe.close()
         self._tasks: dict[Split, Sequence[Task]] = {}
-        for method in ("reset", "reward"):
-            if not defines(self.probe, method):
-                raise InputError(f"Environment {self.name} needs a `{method}` method.")
+        for needed in ("reset", "reward"):
+            if not defines(self.probe, needed):
+                raise InputError(f"Environment {self.name} needs a `{needed}` method.")
 
     def tasks(self, split: Split) -> Sequence[Task]:
         """At least one, each with an id of its own."""
         if split not in self._tasks:
-            tasks = self._guarded(f"could not list its {split} tasks", lambda: list(self.probe.tasks(split)))
+            tasks = self._guarded(f"could not list its {split} tasks", lambda: list(method(self.probe, "tasks")(split)))
             if not tasks:
                 raise InputError(f"Environment {self.name} has no {split} tasks with these arguments.")
             seen: set[str] = set()
@@ -70,6 +85,11 @@ class Source:
 
 def is_url(env: str) -> bool:
     return env.lower().startswith(("http://", "https://", "ws://", "wss://"))
+
+
+def class_of(env: str | type | None) -> Any:
+    """None for a URL."""
+    return env if not isinstance(env, str) else None if is_url(env) else _find(env)
 
 
 def leaked_task(
@@ -111,7 +131,7 @@ def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], tr
         from drillyard.interop.openenv.client.connect import connect  # Its libraries are slow to load.
 
         return connect(env, arguments)
-    cls = _find(env) if isinstance(env, str) else env
+    cls = class_of(env)
     if not (isinstance(cls, type) and callable(getattr(cls, "reset", None))):
         raise InputError(f"Environment {name} must be a class that extends drillyard.Env, or has a `reset` method.")
     parameters = inspect.signature(cls).parameters
@@ -122,6 +142,7 @@ def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], tr
     if not issubclass(cls, Env):
         return trl.factory(cls, arguments)
     _refuse_data(name, trl)
+    check_names(cls)
     return partial(cls, **arguments)
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from drillyard.core.background import wait_for
 from drillyard.core.episode import Message, Reply, Score, Split, Task, ToolCall, text_of
 from drillyard.core.errors import InputError, RunError, describe
-from drillyard.core.overrides import merge
+from drillyard.core.overrides import env_arguments
 from drillyard.envs.base import Env, defines
 from drillyard.envs.session import EnvFactory, Session
 from drillyard.interop.openenv.client.base import RemoteEnv
@@ -41,7 +41,7 @@ def to_trl(env: str | type, *, env_args: Mapping[str, Any] | None = None) -> dic
         from datasets import Dataset
     except ImportError as error:
         raise InputError("to_trl needs the datasets extra: pip install 'drillyard[datasets]'.") from error
-    source = Source(env, merge({}, env_args or {}))
+    source = Source(env, env_arguments(env_args))
     session = Session(source.make_env, source.tasks("train")[0])
     try:
         wait_for(session.start())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from drillyard.core.episode import Split
 from drillyard.core.errors import InputError
-from drillyard.core.overrides import merge
+from drillyard.core.overrides import env_arguments
 from drillyard.evaluation.plays import choose_plays
 from drillyard.interop.sources import Source
 from drillyard.pipeline.policies import check_policy, rollout_for
@@ -25,12 +25,13 @@ def evaluate(
     split: Split = "eval",
     seed: int = 0,
     temperature: float | None = None,
+    solved_at: float | None = None,
 ) -> dict[str, Any]:
     """Play each policy on the same tasks, and return what `drillyard eval --json` prints.
 
     A policy is "oracle", "novice", "random", a model's name or folder, a run folder, or an OpenAI-compatible URL.
     A run plays with its own limits and chat settings, but not its `env_args`. Beside a run, a model gets those limits
-    and settings too, so that the two compare.
+    and settings too, so that the two compare. With `solved_at`, a reward of at least that counts as solved.
     """
     names = [os.fspath(policy) for policy in policies]
     if not names:
@@ -41,7 +42,7 @@ def evaluate(
         raise InputError(f'split must be "train" or "eval" (got {split!r}).')
     if temperature is not None and not temperature >= 0:
         raise InputError(f"temperature must be 0 or more (got {temperature}).")
-    source, terminal = Source(env, merge({}, env_args or {})), Terminal()
+    source, terminal = Source(env, env_arguments(env_args), solved_at=solved_at), Terminal()
     plays = choose_plays(source.tasks(split), episodes, seed)
     recipes = [check_policy(name, source) for name in names]
     like = next((recipe for recipe in recipes if recipe), None)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError, suggest
+from drillyard.core.textfile import user_path
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import Source
 from drillyard.pipeline.parts import resolve
@@ -103,4 +104,4 @@ def _differs_in_arguments(recipe: Recipe, source: Source) -> bool:
 
 
 def _run(name: str) -> RunFolder:
-    return RunFolder(Path(name).expanduser())
+    return RunFolder(user_path(name))

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import InputError, suggest
 from drillyard.evaluation.audit.findings import Finding, Status
-from drillyard.evaluation.audit.suites import first_opening, quick_audit
+from drillyard.evaluation.audit.suites import first_opening, has_one_task, quick_audit
 from drillyard.evaluation.audit.tasks import splits, starts
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import Source
@@ -20,7 +19,7 @@ from drillyard.training.demonstrations import Demonstration, read_demonstrations
 from drillyard.training.settings import SELF
 
 # For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
-_SURVEY_SECONDS = 1.5
+_SURVEY_SECONDS = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +32,7 @@ class Inputs:
     source: Source
     phase_sources: Mapping[str, Source]
     has_tools: bool = False
+    one_task: bool = False
     teacher: Policy | str | None = None
     demonstrations: Sequence[Demonstration] = ()
 
@@ -40,41 +40,51 @@ class Inputs:
 def check_inputs(recipe: Recipe) -> Inputs:
     """Refuse what cannot be trained on. Warnings are printed only once nothing has been refused."""
     source = recipe.source()
-    phases = {phase.name: recipe.source(phase.env_args) if phase.env_args else source for phase in recipe.grpo_phases()}
+    phases = {phase.name: recipe.phase_source(phase, source) for phase in recipe.grpo_phases()}
     sources = list(dict.fromkeys([source, *phases.values()]))
-    if recipe.eval.episodes:
-        for trained in sources:
-            _refuse(splits(trained, source))
+    warnings: dict[str, Finding] = {}
+    for trained in sources if recipe.eval.episodes else ():
+        _heed(splits(trained, source).waived(recipe.waive), warnings)
     warmup = recipe.warmup
     teaches = warmup.steps and not warmup.data
     teacher = _teacher(warmup.teacher, source, recipe.grpo.max_turn_tokens) if teaches else None
-    warnings: dict[str, Finding] = {}
-    tools = [_try(each, _SURVEY_SECONDS / len(sources) if recipe.check else None, warnings) for each in sources]
+    seconds = _SURVEY_SECONDS / len(sources) / (2 if source.built_in else 1) if recipe.check else None
+    tools = [_try(source, seconds, recipe.waive, warnings)]
+    one_task = has_one_task(warnings.values())
+    tools += [_try(each, seconds, recipe.waive, warnings) for each in sources[1:]]
     demonstrations: Sequence[Demonstration] = ()
     if warmup.steps and warmup.data:
         demonstrations = read_demonstrations(Path(warmup.data), tools[0], source.probe.system)
     terminal = Terminal()
     for check, finding in warnings.items():
-        terminal.warn_once(check, finding.text())
+        terminal.warn_once(check, f"The check `{check}` fails. " * (finding.status == Status.FAIL) + finding.text())
     return Inputs(
-        source=source, phase_sources=phases, has_tools=any(tools), teacher=teacher, demonstrations=demonstrations
+        source=source,
+        phase_sources=phases,
+        has_tools=any(tools),
+        teacher=teacher,
+        demonstrations=demonstrations,
+        one_task=one_task,
     )
 
 
-def _try(source: Source, seconds: float | None, warnings: dict[str, Finding]) -> Sequence[ToolSchema]:
+def _try(
+    source: Source, seconds: float | None, waive: Sequence[str], warnings: dict[str, Finding]
+) -> Sequence[ToolSchema]:
     """Audit `source` for `seconds`, or with None only reset it. Return the tools of the first task that starts."""
     episodes, findings = (first_opening(source), ()) if seconds is None else quick_audit(source, seconds)
-    _refuse(started := starts(source, episodes))
-    for finding in chain([started], findings):
-        _refuse(finding, " If that is as it should be, set check = false in the recipe.")
-        if finding.status in (Status.WARNING, Status.FAIL):
-            warnings.setdefault(finding.check, finding)
+    _heed(starts(source, episodes), warnings)
+    for finding in findings:
+        way_out = f' If that is as it should be, set waive = ["{finding.check}"] or check = false in the recipe.'
+        _heed(finding.waived(waive), warnings, way_out)
     return next(episode.tools for episode in episodes if episode.opening)
 
 
-def _refuse(finding: Finding, way_out: str = "") -> None:
+def _heed(finding: Finding, warnings: dict[str, Finding], way_out: str = "") -> None:
     if finding.fatal:
         raise InputError(finding.text() + way_out)
+    if finding.status == Status.FAIL or (finding.status == Status.WARNING and finding.check not in warnings):
+        warnings[finding.check] = finding
 
 
 def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str:

@@ -4,6 +4,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
@@ -14,13 +15,15 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from drillyard.core.errors import InputError, suggest
 from drillyard.core.overrides import merge
 from drillyard.core.settings import Settings, explain
-from drillyard.core.textfile import read_text
+from drillyard.core.textfile import read_text, user_path
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.samplers.vllm.settings import VllmSettings
+from drillyard.evaluation.audit.findings import Check
 from drillyard.evaluation.settings import EvalSettings
-from drillyard.interop.sources import Source
+from drillyard.interop.sources import BUILT_IN, Source, class_of
 from drillyard.interop.trl.inputs import TrlInputs
 from drillyard.interop.trl.rewards import TrainerState
+from drillyard.pipeline.digests import changed, code_digest, text_digest, weights_digest
 from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.checkpoints import CheckpointSettings
 from drillyard.runs.folder import RunFolder
@@ -37,14 +40,17 @@ _FREE_KEYS = (
     "compute.path",
     "compute.token_budget",
     "concurrency",
+    "digests.",
     "report_to",
     "vllm.",
+    "waive",
 )
 
 # By key, the defaults of runs that were stored before it existed.
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "grpo.grammar": {"grpo.steps": 10, "grpo.grammar": False},
     "response_template": {"response_template": False},
+    "lora.decoder_only": {"lora.decoder_only": False},
 }
 
 
@@ -53,6 +59,7 @@ class Phase(GrpoSettings):
 
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$", description="Default: `phase-1`, `phase-2`, ...")
     env_args: dict[str, Any] = Field({}, description="Laid over the recipe's, for this phase's training tasks.")
+    train_dataset: Any = Field(None, description="This phase's rows. Any that repeat a held-out row are left out.")
 
 
 class Recipe(Settings):
@@ -68,13 +75,15 @@ class Recipe(Settings):
     eval_dataset: Any = Field(None, description="Held-out rows. Default: a tenth of `train_dataset`.")
     reward_funcs: tuple[Any, ...] = Field((), description="`file.py:name` or `module:name`. In Python, also functions.")
     reward_weights: tuple[float, ...] | None = Field(None, description="One for each of `reward_funcs`. Default: 1.")
-    digests: dict[str, str] = Field({}, description="Written by a run, to notice changed rows or reward functions.")
+    digests: dict[str, str] = Field({}, description="Written by a run, to notice changed code, data or weights.")
     chat_template: str | None = Field(None, description="A Jinja file that replaces the model's chat template.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template arguments, such as `enable_thinking`.")
     tool_format: Literal["auto", "compact"] = Field("auto", description="`compact` forces the short fallback syntax.")
     response_template: bool = Field(True, description="With no grammar, the tokenizer may read a syntax new to us.")
     concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
     check: bool = Field(True, description="Play a few scripted episodes first, and refuse a broken environment.")
+    waive: tuple[Check, ...] = Field((), description="The names of checks that may fail, such as `repeatable`.")
+    solved_at: float | None = Field(None, description="An episode counts as solved if its reward is at least this.")
     report_to: str | tuple[str, ...] = Field((), description="Trackers: `trackio`, `tensorboard`, `wandb`.")
     lora: LoraSettings = LoraSettings()
     compute: ComputeSettings = ComputeSettings()
@@ -90,10 +99,12 @@ class Recipe(Settings):
     def _inherit(cls, values: Any) -> Any:
         grpo, phases = values.get("grpo", {}), values.get("phases")
         if isinstance(grpo, dict) and isinstance(phases, list | tuple) and all(isinstance(p, dict) for p in phases):
+            if values.get("train_dataset") is None and phases:
+                values = values | {"train_dataset": phases[0].get("train_dataset")}
             return values | {"phases": [{"name": f"phase-{n}"} | grpo | p for n, p in enumerate(phases, 1)]}
         return values
 
-    @field_validator("reward_funcs", mode="before")
+    @field_validator("reward_funcs", "waive", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return () if value is None else value if isinstance(value, list | tuple) else (value,)
@@ -117,24 +128,49 @@ class Recipe(Settings):
         phases = self.phases or [Phase(name="grpo", **self.grpo.model_dump())]
         return [phase for phase in phases if phase.steps]
 
-    def source(self, env_args: Mapping[str, Any] = {}) -> Source:
-        """The environment, with a phase's `env_args` laid over the recipe's."""
-        return Source(self.env, merge(self.env_args, env_args), self._trl())
+    def source(self) -> Source:
+        return Source(self.env, self.env_args, self._trl(), self.solved_at)
+
+    def phase_source(self, phase: Phase, evaluated: Source) -> Source:
+        """`evaluated` is the recipe's own source."""
+        trl = self._trl()
+        if phase.train_dataset is not None and phase.train_dataset is not self.train_dataset:
+            held_out = evaluated.tasks("eval") if self.eval.episodes else ()
+            trl = replace(trl, train_dataset=phase.train_dataset, evaluated_on=held_out)
+        elif not phase.env_args:
+            return evaluated
+        return Source(self.env, merge(self.env_args, phase.env_args, arguments=True), trl, self.solved_at)
 
     def to_toml(self) -> str:
-        """With the digests of the rows and reward functions as they are now."""
-        return self._toml(self._trl().digests())
+        values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs", "phases"})
+        phases = [p.model_dump(exclude={"train_dataset"}) | self._rows_of(p).names() for p in self.phases]
+        return tomli_w.dumps(_storable(values | {"phases": phases} | self._trl().names()))
+
+    def with_digests(self) -> "Recipe":
+        """Those of the code, data and weights as they are now."""
+        trl = self._trl()
+        found = trl.digests() | {
+            "env": code_digest(class_of(self.env)),
+            "reward_funcs' files": code_digest(*trl.functions()),
+            "warmup.data": text_digest(self.warmup.data),
+            "model": weights_digest(self.model),
+        }
+        for number, phase in enumerate(self.phases):
+            found |= {f"phases.{number}.{key}": value for key, value in self._rows_of(phase).digests().items()}
+        if self.env in BUILT_IN:  # Another environment may write to the files that it is given.
+            found |= {f"env_args.{key}": text_digest(value) for key, value in self.env_args.items()}
+        return self.model_copy(update={"digests": {key: value for key, value in found.items() if value}})
 
     def changes_from(self, earlier: "Recipe") -> list[str]:
-        """`key: old -> new` for each difference that would make this another run."""
-        texts = earlier._toml(earlier.digests), self.to_toml()
-        old, new = (dict(_flatten(tomllib.loads(text))) for text in texts)
-        changed = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS)]
-        return [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in changed]
+        """Each difference that would make this another run."""
+        old, new = (dict(_flatten(tomllib.loads(recipe.to_toml()))) for recipe in (earlier, self))
+        keys = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS)]
+        edited = [key for key in changed(earlier.digests, self.with_digests().digests) if key not in keys]
+        settings = [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in keys]
+        return settings + [f"the content of {key}{f' ({new[key]})' if key in new else ''} changed" for key in edited]
 
-    def _toml(self, digests: Mapping[str, str]) -> str:
-        values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs"}) | self._trl().names()
-        return tomli_w.dumps(_storable(values | {"digests": digests or None}))
+    def _rows_of(self, phase: Phase) -> TrlInputs:
+        return TrlInputs(train_dataset=phase.train_dataset)
 
     def _trl(self) -> TrlInputs:
         return TrlInputs(
@@ -180,13 +216,14 @@ def load_recipe(
 
 def _read(name: str) -> dict[str, Any]:
     known = built_in_recipes()
-    path = known.get(name) or Path(name).expanduser()
+    path = known.get(name) or user_path(name)
     if not path.is_file():
         raise InputError(f"No recipe {name!r}: it is neither a file nor a built-in. {suggest(name, known)}")
     try:
         values = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"Recipe {name} is not valid TOML: {error}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        deep = isinstance(error, RecursionError)
+        raise InputError(f"Recipe {name} is not valid TOML: {'it is nested too deeply' if deep else error}") from None
     _anchor_paths(values, path.parent)
     return values
 
@@ -196,7 +233,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
 
     def anchored(name: Any) -> Any:
         with suppress(TypeError, ValueError, OSError):  # Not a path at all, which validation will say.
-            if name and (path := folder / Path(name).expanduser()).exists():
+            if name and (path := folder / user_path(name)).exists():
                 return str(path.resolve())
         return name
 
@@ -207,6 +244,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         return f"{anchored(file)}:{attribute}" if file.endswith(".py") else name
 
     paths = [(values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")]
+    paths += [(phase, "train_dataset") for phase in phases] if isinstance(phases := values.get("phases"), list) else []
     warmup = values.get("warmup")
     if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF):
         paths.append((warmup, "teacher"))
@@ -222,8 +260,8 @@ def _storable(value: Any) -> Any:
         return {str(key): _storable(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
         return [_storable(item) for item in value]
-    if isinstance(value, str | int | float):
-        return value
+    if isinstance(value, str | int | float | os.PathLike):
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}:{named.__qualname__}"
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from drillyard.core.episode import Episode
+from drillyard.core.textfile import user_path
 from drillyard.pipeline.stages import Plan
 from drillyard.report.observer import Observer
 from drillyard.runs.checkpoints import CheckpointSettings, Position
@@ -29,10 +29,11 @@ class Resumed:
 
 
 class RunRecorder:
-    def __init__(self, folder: RunFolder, settings: CheckpointSettings, observer: Observer) -> None:
+    def __init__(self, folder: RunFolder, settings: CheckpointSettings, observer: Observer, *, one_task: bool) -> None:
         self.folder = folder
         self.observer = observer
         self._settings = settings
+        self._one_task = one_task
         self._stages: list[dict[str, Any]] = []
 
     def resume(self, plans: Sequence[Plan]) -> Resumed:
@@ -47,7 +48,8 @@ class RunRecorder:
             trained = position.step == plans[position.index].steps
             self._stages = stages[: position.index + trained]
             weights, state = read_weights(path), {} if trained else read_stage_state(path)
-            self.folder.rewind_logs(position.logs)
+            for torn in self.folder.rewind_logs(position.logs):
+                self.observer.terminal.warn_once(torn, f"{torn} was cut in mid-line, and that line is dropped.")
             evaluated = any(row["checkpoint"] == position.name for row in self.folder.interim())
             resumed = Resumed(
                 finished=len(self._stages), position=position, weights=weights, stage_state=state, evaluated=evaluated
@@ -74,6 +76,7 @@ class RunRecorder:
         seconds += position.seconds if position else 0.0
         entry: dict[str, Any] = {"name": plan.name, "kind": plan.kind, "steps": plan.steps, "seconds": seconds}
         entry |= {"reward": None, "solved": None, "gain": None, "checkpoint": position and position.name}
+        entry |= {"one_task": True} if self._one_task else {}
         for way, episodes in held_out.items():
             if not way:
                 entry |= self._evaluation(plan.name, "eval", episodes)
@@ -96,9 +99,11 @@ class RunRecorder:
         """Drop old checkpoints and bring the copy up to date. A copy that fails does not stop the run."""
         self.folder.prune(self._settings.keep)
         if self._settings.copy_to:
-            copy = RunFolder(Path(self._settings.copy_to).expanduser())
+            copy = RunFolder(user_path(self._settings.copy_to))
             try:
-                if copy.path.resolve() != self.folder.path.resolve():
+                if copy.is_ahead_of(self.folder):
+                    self.observer.terminal.warn_once(copy.path, f"{copy.path} is ahead of this run, and is left alone.")
+                elif copy.path.resolve() != self.folder.path.resolve():
                     self.folder.copy_to(copy)
                     copy.prune(self._settings.keep)
             except OSError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError, RunError
-from drillyard.core.textfile import read_text
+from drillyard.core.textfile import read_text, user_path
 from drillyard.engine.cluster import Cluster, join_cluster
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import Inputs, check_inputs
@@ -39,7 +39,8 @@ def train(
 ) -> Run:
     """Train as a recipe says: a built-in's name, a TOML file or a dict. Keywords override its keys, table by table.
 
-    `train("ops", grpo={"steps": 5})`, or `train(model="...", env=MyEnv)`. The same call resumes the run in `out`,
+    `train("ops", grpo={"steps": 5})`, or `train(model="...", env=MyEnv)`. `model` may also be one that is
+    loaded, which is copied and not changed. The same call resumes the run in `out`,
     which is `runs/<name>` by default. Bad input raises `ValueError`; a run that cannot go on raises `RuntimeError`.
     Each of `callbacks` is called with a dict after every step, evaluation in mid-stage and stage: see its "event".
     """
@@ -53,7 +54,13 @@ def run_recipe(
     callbacks: Sequence[Callback] = (),
 ) -> Run:
     name = Path(source).stem if isinstance(source, str | os.PathLike) else "run"
-    folder = RunFolder(Path("runs", name) if out is None else Path(out).expanduser())
+    folder = RunFolder(Path("runs", name) if out is None else user_path(out))
+    given = overrides.get("model", source.get("model") if isinstance(source, Mapping) else None)
+    loaded = given if hasattr(given, "save_pretrained") and hasattr(given, "config") else None
+    if loaded is not None:
+        if not loaded.config.name_or_path:
+            raise InputError("The model was not loaded from a name or folder, so it has no tokenizer. Save both first.")
+        overrides = {**overrides, "model": loaded.config.name_or_path}
     recipe = load_recipe({} if source is None else source, overrides, folder)
     if not (recipe.warmup.steps or recipe.grpo_phases() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
@@ -64,23 +71,26 @@ def run_recipe(
     with ExitStack() as held:
         cluster.on_main(lambda: held.enter_context(folder.locked()))
         try:
-            _run(recipe, inputs, folder, observer, cluster)
+            _run(recipe, inputs, folder, observer, cluster, loaded)
         except OSError as error:
             raise RunError(f"Cannot write to {folder.path}: {error}. Its last checkpoint is whole.") from error
     return Run(folder=folder.path, summary=cluster.on_main(folder.summary))
 
 
-def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer | None, cluster: Cluster) -> None:
+def _run(
+    recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer | None, cluster: Cluster, loaded: Any
+) -> None:
     # Imported only now, so that bad input is refused before torch loads.
     from drillyard.engine.agent import Agent
     from drillyard.pipeline.recorder import RunRecorder
     from drillyard.pipeline.training_run import TrainingRun
 
-    created = cluster.on_main(lambda: _check_folder(folder, recipe) or _start_from_earlier(folder, recipe))
+    created = cluster.on_main(lambda: _check_folder(folder, recipe) or _keep_start(folder, recipe, loaded))
     parts = resolve(recipe, folder if created else None)
     agent = Agent.load(parts.agent, cluster)
     try:
-        recorder = RunRecorder(folder, recipe.checkpoint, observer) if observer else None
+        cluster.on_main(lambda: _check_folder(folder, recipe))  # Loading may have fetched a new revision.
+        recorder = RunRecorder(folder, recipe.checkpoint, observer, one_task=inputs.one_task) if observer else None
         run = TrainingRun(agent, parts, inputs, recorder, recipe.checkpoint.every)
         if observer:
             for note in agent.notes(tools=inputs.has_tools):
@@ -94,37 +104,34 @@ def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder, observer: Observer |
 
 
 def _create(folder: RunFolder, recipe: Recipe) -> None:
-    folder.create(recipe.to_toml(), read_text(Path(recipe.chat_template)) if recipe.chat_template else None)
+    folder.create(
+        recipe.with_digests().to_toml(), read_text(Path(recipe.chat_template)) if recipe.chat_template else None
+    )
 
 
-def _start_from_earlier(folder: RunFolder, recipe: Recipe) -> bool:
-    """If the model is a run, begin with a merged copy, so that this run does not depend on what becomes of that one."""
-    from drillyard.pipeline.trained import trained_agent
+def _keep_start(folder: RunFolder, recipe: Recipe, loaded: Any) -> bool:
+    """Begin with a merged copy of a model that may not last: an object, a run or an adapter. Say whether it is one."""
+    from drillyard.pipeline.start import start_writer
 
-    if not (earlier := RunFolder(Path(recipe.model))).exists():
-        return False
-    if earlier.path.resolve() == folder.path.resolve():
+    if Path(recipe.model).resolve() == folder.path.resolve():
         raise InputError(f"A run cannot start from its own folder, {folder.path}. Give another --out.")
-    if recipe.compute.load_in_4bit:
-        raise InputError(
-            f"Rounding {earlier.path}'s model to 4 bits would undo much of its training. "
-            "Set compute.load_in_4bit to false."
-        )
-    first = trained_agent(earlier)
+    if (write := start_writer(recipe, loaded)) is None:
+        return False
     _create(folder, recipe)
     with new_folder(folder.start) as start:
-        first.save(start, merge=True, dtype="float32")
+        write(start)
     return True
 
 
 def _check_folders(folder: RunFolder, recipe: Recipe) -> None:
     _check_folder(folder, recipe)
-    copy = RunFolder(Path(recipe.checkpoint.copy_to or folder.path).expanduser())
+    copy = RunFolder(user_path(recipe.checkpoint.copy_to or folder.path))
     if copy.path.resolve() == folder.path.resolve():
         return  # There is no copy, or it is the copy that is being resumed.
-    if _check_folder(copy, recipe) and copy.checkpoints.all() and not folder.checkpoints.all():
+    if _check_folder(copy, recipe) and copy.is_ahead_of(folder):
         raise InputError(
-            f"checkpoint.copy_to, {copy.path}, holds this run already. Resume it there, with --out {copy.path}."
+            f"checkpoint.copy_to, {copy.path}, holds this run already, and is ahead of {folder.path}. "
+            f"Resume it there, with --out {copy.path}."
         )
 
 
@@ -138,6 +145,6 @@ def _check_folder(folder: RunFolder, recipe: Recipe) -> bool:
     if changes := recipe.changes_from(stored_recipe(folder)):
         raise InputError(
             f"{folder.path} holds a run of another recipe ({'; '.join(changes[:5])}). "
-            "Restore those settings to resume it, or give another --out."
+            "Restore those to resume it, or give another --out."
         )
     return True

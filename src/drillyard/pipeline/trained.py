@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from drillyard.core.errors import InputError
 from drillyard.engine.agent import Agent
+from drillyard.pipeline.digests import weights_digest
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.recipe import stored_recipe
 from drillyard.runs.folder import RunFolder
@@ -12,6 +14,10 @@ from drillyard.training.checkpoint import read_weights
 def trained_agent(run: RunFolder, checkpoint: Path | None = None) -> Agent:
     """At a checkpoint, by default the newest, on whatever device this machine has, without vLLM."""
     weights = read_weights(checkpoint or run.checkpoint())
-    agent = Agent.load(resolve(stored_recipe(run, {"compute.device": "auto", "vllm.mode": "off"}), run).agent)
+    recipe = stored_recipe(run, {"compute.device": "auto", "vllm.mode": "off"})
+    agent = Agent.load(resolve(recipe, run).agent)
+    now = weights_digest(recipe.model) if recipe.lora.rank and not run.start.exists() else None
+    if now and now != recipe.digests.get("model", now):
+        raise InputError(f"The weights of {recipe.model} have changed since {run.path} trained its adapter on them.")
     agent.model.restore(weights)
     return agent

@@ -14,7 +14,6 @@ from drillyard.pipeline.parts import Parts
 from drillyard.pipeline.preflight import Inputs
 from drillyard.pipeline.recorder import Resumed, RunRecorder
 from drillyard.pipeline.stages import Plan, plan_stages
-from drillyard.report.wording import WAYS
 from drillyard.runs.checkpoints import Position
 from drillyard.runs.records import Record, episode_metrics, record_of
 from drillyard.training.interrupts import Interrupts
@@ -140,7 +139,7 @@ class TrainingRun:
         for way, rollout in (held_out.ways(trained=trained) if step is None else {"": held_out.rollout}).items():
             if observer:
                 own = len(held_out.plays[:: self._agent.model.cluster.size])
-                observer.evaluating(f"{stage}, {WAYS[way]}" if way else stage, step, own, rollout.concurrency)
+                observer.evaluating(stage, step, own, rollout.concurrency, way)
             played[way] = rollout.episodes(held_out.plays, observer.played if observer else lambda _: None)
             self._agent.sampler.release()
         return played

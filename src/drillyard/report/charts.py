@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from operator import methodcaller
 from statistics import fmean
 
 from drillyard.report.history import History, Row, bins
+from drillyard.report.terminal import printable
 from drillyard.report.wording import moment, rate_text, reward_text
 
 MOST_POINTS = 120  # For a stage. Beyond that, neighbouring steps are averaged.
@@ -69,6 +71,19 @@ class Chart:
     marks: list[Mark]
     ticks: dict[float, str]
 
+    def readings(self) -> list[tuple[float, str]]:
+        """From left to right, each x that has a value, and what to say of it."""
+        values: dict[float, list[str]] = {}
+        for line in self.lines:
+            for x, y in chain.from_iterable(line.runs):
+                values.setdefault(x, []).append(f"{line.label} {y:{'.0%' if '100%' in self.ticks.values() else '.3g'}}")
+        found = [(mark.x, f"held out, {mark.text}") for mark in self.marks]
+        for x, said in values.items():
+            band = next(band for band in self.bands if x <= band.end + 1e-9)
+            step = (x - band.start) / (band.end - band.start) * band.steps
+            found.append((x, f"{band.name}, step {round(step, 1):g}: {', '.join(said)}"))
+        return [(round(x, 4), printable(text)) for x, text in sorted(found)]
+
     def depth(self, value: float) -> float:
         """From 0 at the top of the axis to 1 at its foot."""
         return min(1.0, max(0.0, (max(self.ticks) - value) / (max(self.ticks) - min(self.ticks))))
@@ -107,7 +122,7 @@ def _chart(
     history: History, name: str, title: str, note: str, reads: Mapping[str, Read], share: bool = False, top: float = 0
 ) -> Chart | None:
     """The axis reaches at least from 0 to `top`, so that a wobble does not look like a trend."""
-    results = history.evaluations() if name in ("reward", "solved") else []
+    results = [row for row in history.evaluations() if row[name]] if name in ("reward", "solved") else []
     stages = {
         stage: rows
         for stage, rows in history.steps.items()

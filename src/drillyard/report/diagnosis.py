@@ -16,6 +16,7 @@ _FEWEST_STEPS, _FEWEST_EPISODES = 3, 48  # Enough to speak before the window is 
 _TREND_STEPS = 10
 
 _MORE_TOKENS = "Raise grpo.max_turn_tokens or grpo.max_episode_tokens, or warm up so that the model ends its turns."
+_EASIER = "Warm up first (warmup.steps), use easier tasks, or reward partial progress."
 _STEADIER = "lower the learning rate or use a wider compute.dtype."
 
 
@@ -44,7 +45,19 @@ def can_diagnose(steps: Sequence[Row]) -> bool:
     return len(played) == _WINDOW or (len(played) >= _FEWEST_STEPS and sum(played) >= _FEWEST_EPISODES)
 
 
-def diagnose(steps: Sequence[Row], *, solvable: bool = True) -> dict[str, str]:
+def plain_facts(steps: Sequence[Row], limits: Mapping[str, Any]) -> dict[str, str]:
+    """What can be said of a stage with too few steps for a diagnosis. `limits` are its settings."""
+    scored = [row for row in steps if row["kind"] == "grpo" and row["reward"] is not None]
+    found, count = {}, sum(row["episodes"] - row["errors"] for row in scored)
+    if scored and all(row["flat_groups"] == 1 and row["reward"] == scored[0]["reward"] for row in scored):
+        advice = "Use harder tasks." if _mean(scored, "solved") == 1 else _EASIER
+        found["flat"] = f"All {count} episodes scored {scored[0]['reward']:.3g}. No reward told them apart. {advice}"
+    if scored and (share := _mean(scored, "out_of_tokens")) > 0.5:
+        found["cut"] = f"Most episodes were cut off. {share:.0%} ran out of tokens{_limits(limits)}. {_MORE_TOKENS}"
+    return found
+
+
+def diagnose(steps: Sequence[Row], *, solvable: bool = True, limits: Mapping[str, Any] = {}) -> dict[str, str]:
     """The faults of one stage as its steps stand, by topic. Each text opens with a sentence that can stand alone.
 
     `solvable` is False where the environment may not report `solved` at all, so that a rate of 0 says nothing.
@@ -55,7 +68,7 @@ def diagnose(steps: Sequence[Row], *, solvable: bool = True) -> dict[str, str]:
     found = _broken(steps[-_WINDOW:])
     if can_diagnose(scored):
         recent = scored[-_WINDOW:]
-        found |= _flat(recent, solvable) | _cut(recent) | _collapse(scored, solvable) | _disagreement(recent)
+        found |= _flat(recent, solvable) | _cut(recent, limits) | _collapse(scored, solvable) | _disagreement(recent)
         found |= _hollow_reward(scored) if solvable else {}
     return found
 
@@ -82,8 +95,7 @@ def _flat(recent: Sequence[Row], solvable: bool) -> dict[str, str]:
     if solvable and _mean(recent, "flat_all_failed") >= 0.8:
         return {
             "all_failed": f"Groups are flat because all episodes fail. {evidence('flat_all_failed')} had one reward "
-            "and no solved episode, so they taught nothing. Warm up first (warmup.steps), use easier tasks, "
-            "or reward partial progress."
+            f"and no solved episode, so they taught nothing. {_EASIER}"
         }
     if _mean(recent, "flat_all_solved") >= 0.9:
         return {
@@ -99,14 +111,22 @@ def _flat(recent: Sequence[Row], solvable: bool) -> dict[str, str]:
     return {}
 
 
-def _cut(recent: Sequence[Row]) -> dict[str, str]:
+def _limits(limits: Mapping[str, Any], keys: Sequence[str] = ("max_turn_tokens", "max_episode_tokens")) -> str:
+    said = " and ".join(f"{key} = {limits[key]}" for key in keys if key in limits)
+    return said and f", at {said}"
+
+
+def _cut(recent: Sequence[Row], limits: Mapping[str, Any]) -> dict[str, str]:
     found = {}
     if (share := median(row["out_of_tokens"] for row in recent)) >= 0.25:
-        found["cut"] = f"Episodes are being cut off. About {share:.0%} of each step run out of tokens. {_MORE_TOKENS}"
+        found["cut"] = (
+            f"Episodes are being cut off. About {share:.0%} of each step run out of tokens{_limits(limits)}. "
+            + _MORE_TOKENS
+        )
     if (share := median(row["out_of_turns"] for row in recent)) >= 0.5:
         found["turns"] = (
-            f"Episodes are being cut off by the turn limit. About {share:.0%} of each step never finish. "
-            "Raise grpo.max_turns, or warm up so that the model learns to finish."
+            f"Episodes are being cut off by the turn limit. About {share:.0%} of each step never finish"
+            f"{_limits(limits, ['max_turns'])}. Raise grpo.max_turns, or warm up so that the model learns to finish."
         )
     return found
 
@@ -164,7 +184,7 @@ def _disagreement(recent: Sequence[Row]) -> dict[str, str]:
 
 
 def _mean(rows: Sequence[Row], key: str) -> float:
-    return fmean(row[key] for row in rows)
+    return fmean(row[key] or 0 for row in rows)
 
 
 def _part(rows: Sequence[Row], name: str) -> float:

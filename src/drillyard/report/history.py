@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from drillyard.core.textfile import read_text
 from drillyard.interop.sources import BUILT_IN
-from drillyard.report.diagnosis import diagnose
+from drillyard.report.diagnosis import can_diagnose, diagnose, plain_facts
 from drillyard.runs.folder import RunFolder
 
 Row = dict[str, Any]
@@ -45,10 +45,18 @@ class History:
         return sorted(rows, key=lambda row: order.index(row["stage"]))
 
     def faults(self, stage: str) -> dict[str, str]:
-        return diagnose(self.steps.get(stage, ()), solvable=self._reports_solved())
+        return diagnose(self.steps.get(stage, ()), solvable=self._reports_solved(), limits=self._settings(stage))
 
     def fault_lines(self) -> list[str]:
-        return [f"{stage}: {text}" for stage in self.steps for text in self.faults(stage).values()]
+        found = {
+            stage: self.faults(stage) if can_diagnose(rows) else plain_facts(rows, self._settings(stage))
+            for stage, rows in self.steps.items()
+        }
+        return [f"{stage}: {text}" for stage, faults in found.items() for text in faults.values()]
+
+    def _settings(self, stage: str) -> Row:
+        phases = (phase for phase in self.recipe.get("phases", ()) if phase["name"] == stage)
+        return next(phases, self.recipe.get("grpo", {}))
 
     def _reports_solved(self) -> bool:
         """Only a built-in is known to set `solved`. Any other environment shows it by doing so once."""

@@ -15,7 +15,7 @@ from drillyard.report.live import Status, panel, sample_lines
 from drillyard.report.notebook import NotebookView
 from drillyard.report.terminal import Pace, Terminal
 from drillyard.report.trackers import Trackers
-from drillyard.report.wording import moment, result_text, stage_line, step_line
+from drillyard.report.wording import WAYS, moment, result_text, stage_line, step_line
 from drillyard.runs.files import to_json
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
@@ -77,9 +77,9 @@ class Observer:
         self._trackers.log("warmup" if metrics["kind"] == "warmup" else "train", logged, status.history.step_count())
         self._announce("step", metrics | {"diagnoses": list(status.faults.values())})
 
-    def evaluating(self, stage: str, step: int | None, episodes: int, at_once: int) -> None:
-        status = self._status
-        status.stage, status.evaluating = stage, Pace(f"evaluating {moment(stage, step)}", episodes, at_once=at_once)
+    def evaluating(self, stage: str, step: int | None, episodes: int, at_once: int, way: str = "") -> None:
+        status, label = self._status, f"evaluating {moment(stage, step)}" + (f", {WAYS[way]}" if way else "")
+        status.stage, status.evaluating = stage, Pace(label, episodes, at_once=at_once)
         self._show()
 
     def played(self, _: Episode) -> None:

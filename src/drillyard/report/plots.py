@@ -20,9 +20,10 @@ def write_plot(chart: Chart, folder: Path) -> None:
         axes.axvline(band.start, color="grey", linestyle=":", linewidth=0.8)
         axes.text(band.start + 0.01, 1.02, band.name, color="grey", size=8, transform=axes.get_xaxis_transform())
     legend = {}
-    for line in chart.lines:
+    for number, line in enumerate(chart.lines):
+        dashes = (0, (2, 2 * number)) if number else "-"  # So that curves which coincide all show.
         for run in line.runs:
-            (legend[line.label],) = axes.plot(*zip(*run, strict=True), color=line.colour, marker=".", markersize=3)
+            (legend[line.label],) = axes.plot(*zip(*run, strict=True), color=line.colour, linestyle=dashes, marker=".")
     for mark in chart.marks:
         axes.plot([mark.x] * 2, [mark.low, mark.high], color=_INK, linewidth=1)
         (legend["held out, 95%"],) = axes.plot(mark.x, mark.mean, "o", color=_INK, markersize=5, clip_on=False)

@@ -103,9 +103,10 @@ class Selection:
 
 
 def _means(heads: Sequence[Record]) -> list[float] | None:
-    """[reward, solved] of one task in one stage."""
+    """[reward, solved] of one task in one stage, or [reward] where `solved` is not reported."""
     scored = [head for head in heads if head["reward"] is not None]
-    return [round(fmean(head[key] for head in scored), 4) for key in ("reward", "solved")] if scored else None
+    keys = ["reward", *(["solved"] if any(head["solved"] is not None for head in scored) else [])]
+    return [round(fmean(head[key] or 0 for head in scored), 4) for key in keys] if scored else None
 
 
 def _in_turn(lists: Sequence[Sequence[Any]]) -> list[Any]:

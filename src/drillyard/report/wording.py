@@ -7,7 +7,7 @@ from typing import Any
 
 Interval = Mapping[str, Any]
 
-ENDINGS = ("solved", "not solved", "out of turns", "out of tokens", "excluded")
+ENDINGS = ("solved", "not solved", "finished", "out of turns", "out of tokens", "excluded")
 # The other ways in which a stage is evaluated, by their keys in the summary.
 WAYS = {"greedy": "greedy", "no_grammar": "without the grammar"}
 
@@ -18,6 +18,15 @@ def reward_text(interval: Interval | None, sign: str = "") -> str:
 
 def rate_text(interval: Interval | None, sign: str = "") -> str:
     return _interval(interval, f"{sign}.0%")
+
+
+def solved_text(interval: Interval | None, sign: str = "") -> str:
+    return rate_text(interval, sign) if interval else "not reported"
+
+
+def results_heading(stages: Sequence[Mapping[str, Any]]) -> str:
+    one_task = any(stage.get("one_task") for stage in stages)
+    return f"On {'the one task, which was also trained on' if one_task else 'held-out tasks'}, with 95% intervals:"
 
 
 def change(interval: Interval | None) -> str:
@@ -33,13 +42,12 @@ def change(interval: Interval | None) -> str:
 def gain_text(gain: Mapping[str, Interval] | None) -> str:
     if gain is None:
         return "no task was scored in both"
-    return (
-        f"{change(gain['reward'])}, reward {reward_text(gain['reward'], '+')}, solved {rate_text(gain['solved'], '+')}"
-    )
+    reward, solved = reward_text(gain["reward"], "+"), solved_text(gain["solved"], "+")
+    return f"{change(gain['reward'])}, reward {reward}, solved {solved}"
 
 
 def result_text(result: Mapping[str, Any]) -> str:
-    text = f"reward {reward_text(result['reward'])}, solved {rate_text(result['solved'])}"
+    text = f"reward {reward_text(result['reward'])}, solved {solved_text(result['solved'])}"
     if result["well_formed"] is not None:
         text += f", {result['well_formed']:.0%} of turns well-formed"
     if result["errors"]:
@@ -62,7 +70,7 @@ def stage_lines(stage: Mapping[str, Any]) -> list[str]:
         *stage.get("by_difficulty", {}).items(),
         *((name, stage[way]) for way, name in WAYS.items() if way in stage),
     ]
-    details = (f"  {name}: reward {reward_text(p['reward'])}, solved {rate_text(p['solved'])}" for name, p in parts)
+    details = (f"  {name}: reward {reward_text(p['reward'])}, solved {solved_text(p['solved'])}" for name, p in parts)
     return [stage_line(stage), *details]
 
 
@@ -98,7 +106,8 @@ def ending(record: Mapping[str, Any]) -> str:
         return "excluded"
     if record["solved"]:
         return "solved"
-    return "not solved" if record["outcome"] == "finished" else record["outcome"].replace("_", " ")
+    failed = record["outcome"] == "finished" and record["solved"] is not None
+    return "not solved" if failed else record["outcome"].replace("_", " ")
 
 
 def messages(record: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 from drillyard.core.background import wait_for
 from drillyard.core.episode import Episode, Group, Message, Outcome, Stop, Task, Turn
-from drillyard.core.errors import describe
+from drillyard.core.errors import InputError, describe
 from drillyard.core.seeds import derive
 from drillyard.envs.base import Adapter
 from drillyard.envs.session import EnvFactory, Session
@@ -61,7 +61,9 @@ class Rollout:
 
     async def _take_turns(self, session: Session, heard: tuple[Message, ...], turns: list[Turn], seed: int) -> Outcome:
         player = self.policy.join(session, seed)
-        for _ in range(self.max_turns or session.env.max_turns):
+        if not isinstance(limit := self.max_turns or session.env.max_turns, SupportsIndex):
+            raise InputError(f"{type(session.env).__name__}.max_turns must be a whole number, not {limit!r:.40}.")
+        for _ in range(limit):
             try:
                 turn = await player.act(heard)
             except Stop as stop:

@@ -22,7 +22,8 @@ class ScriptedPolicy:
 
     def join(self, session: Session, seed: int) -> "ScriptedPlayer":
         env = session.env
-        return ScriptedPlayer(session, env.oracle() if self.name == "oracle" else getattr(env, self.name)(Random(seed)))
+        player = getattr(type(env) if defines(env, self.name) else Env, self.name)  # `env.random` may be a generator.
+        return ScriptedPlayer(session, player(env) if self.name == "oracle" else player(env, Random(seed)))
 
 
 class ScriptedPlayer:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -54,6 +55,10 @@ class Checkpoints:
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"Checkpoint {paths[-1]} is damaged. Move it away to use the one before.") from error
 
+    def progress(self) -> tuple[int, ...]:
+        """The stage's index and the step of the newest, or nothing."""
+        return next((tuple(map(int, _NAME.findall(path.name)[0])) for path in reversed(self.all())), ())
+
     def add(self, position: Position, write: Callable[[Path], None]) -> None:
         """`write` fills the folder it is given."""
         if not (self.folder / position.name).exists():
@@ -65,6 +70,7 @@ class Checkpoints:
         for path in self.all()[:-keep]:
             if path.name != spare:
                 # First out of sight, so that a kill leaves no half-deleted checkpoint.
-                path.rename(path.with_name(f".{path.name}.old"))
+                with suppress(OSError):  # In use. The next time will do.
+                    path.rename(path.with_name(f".{path.name}.old"))
         for leftover in (*self.folder.glob(".*.old"), *self.folder.glob(".*.partial")):
             shutil.rmtree(leftover, ignore_errors=True)

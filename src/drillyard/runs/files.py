@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
 
 def replace_file(path: Path, text: str) -> None:
     with new_file(path) as partial:
@@ -23,7 +25,7 @@ def new_file(path: Path) -> Iterator[Path]:
     try:
         yield partial
         sync(partial)
-        partial.replace(path)
+        move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -41,9 +43,15 @@ def new_folder(path: Path) -> Iterator[Path]:
             sync(file)
         if path.exists():
             path.rmdir()
-        partial.rename(path)
+        move(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@retry(retry=retry_if_exception_type(PermissionError), stop=stop_after_delay(3), wait=wait_fixed(0.1), reraise=True)
+def move(source: Path, target: Path) -> None:
+    """Windows refuses while another process, such as a virus scanner, has either open."""
+    source.replace(target)
 
 
 def sync(path: Path) -> None:

@@ -56,6 +56,10 @@ class RunFolder:
 
     def check_free(self) -> None:
         """Refuse a folder that is not a run, if a run would overwrite something in it."""
+        if (self.path / "versions.json").exists() and (self.checkpoints.all() or any(self.path.glob("episodes/*"))):
+            raise InputError(
+                f"{self.path} holds a run that has lost its summary.json. Restore it, or give another --out."
+            )
         ours = (self.recipe_file, self.report_file, self.start, self.checkpoints.folder, self.path / "episodes")
         clash = next((path for path in (*ours, *self._logs()) if path.exists()), None)
         if clash and not (self.path / "versions.json").exists():
@@ -109,6 +113,12 @@ class RunFolder:
     def prune(self, keep: int) -> None:
         self.checkpoints.prune(keep, spare=self._best())
 
+    def is_ahead_of(self, other: "RunFolder") -> bool:
+        def progress(run: RunFolder) -> tuple[tuple[int, ...], int]:
+            return run.checkpoints.progress(), len(run.stages()) if run.exists() else 0
+
+        return bool(self.checkpoints.all()) and progress(self) > progress(other)
+
     def copy_to(self, other: "RunFolder") -> None:
         """Make `other` a run folder that can be resumed. The summary goes last, as it speaks of the rest."""
 
@@ -153,10 +163,17 @@ class RunFolder:
             sync(path)
         return {path.relative_to(self.path).as_posix(): path.stat().st_size for path in self._logs()}
 
-    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
-        """Drop what was logged after a checkpoint: those steps are about to be taken again."""
+    def rewind_logs(self, sizes: Mapping[str, int]) -> list[Path]:
+        """Drop what was logged after a checkpoint, and any torn line. Return the logs that had such a line."""
+        torn = []
         for path in self._logs():
-            os.truncate(path, min(path.stat().st_size, sizes.get(path.relative_to(self.path).as_posix(), 0)))
+            os.truncate(path, size := min(path.stat().st_size, sizes.get(path.relative_to(self.path).as_posix(), 0)))
+            with path.open("rb") as file:
+                whole = sum(len(line) for line in file if line.endswith(b"\n"))
+            if whole < size:
+                os.truncate(path, whole)
+                torn.append(path)
+        return torn
 
     def _best(self) -> str | None:
         held = {path.name for path in self.checkpoints.all()}
@@ -185,4 +202,8 @@ def _read(path: Path) -> Iterator[Any]:
     """Whole lines only: the last may still be being written."""
     if path.exists():
         with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+            for number, line in enumerate(file, 1):
+                try:
+                    yield from [json.loads(line)] if line.endswith(b"\n") else []
+                except ValueError:
+                    raise InputError(f"{path}, line {number} is damaged. Delete that line.") from None

@@ -17,14 +17,17 @@ _TEXT = b', "opening": ['
 
 
 def record_of(episode: Episode) -> Record:
-    """`reward` and `solved` are None for an excluded episode. The text comes last, for `read_heads`."""
+    """`reward` is None for an excluded episode, and `solved` also where it was not reported.
+
+    The text comes last, for `read_heads`.
+    """
     score = episode.score
     return {
         "task": episode.task.id,
         "difficulty": episode.task.difficulty,
         "outcome": episode.outcome.value,
         "reward": score.reward if score else None,
-        "solved": score.solved if score else None,
+        "solved": score.solved if score and score.judged else None,
         "parts": dict(score.parts) if score else {},
         "error": episode.error,
         "opening": [{"role": message["role"], "content": text_of(message)} for message in episode.opening],
@@ -60,7 +63,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     names = dict.fromkeys(name for score in scores for name in score.parts)
     return {
         "reward": _mean([score.reward for score in scores]),
-        "solved": _mean([score.solved for score in scores]),
+        "solved": _mean([score.solved for score in scores]) if any(score.judged for score in scores) else None,
         "parts": {name: fmean(score.parts.get(name, 0.0) for score in scores) for name in names},
         "episodes": len(episodes),
         "errors": len(episodes) - len(scored),

@@ -18,7 +18,7 @@ def result(records: Sequence[Record]) -> dict[str, Any]:
         "episodes": len(records),
         "errors": sum(record["reward"] is None for record in records),
         "reward": mean_interval(list(rewards.values())),
-        "solved": rate_interval(list(_by_task(records, "solved").values())),
+        "solved": rate_interval(list(_by_task(records, "solved").values())) if _reports_solved(records) else None,
     }
 
 
@@ -39,12 +39,18 @@ def difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, A
 
     if not (rewards := paired("reward")):
         return None
-    return {"reward": mean_interval(rewards), "solved": rate_difference_interval(paired("solved"))}
+    solved = rate_difference_interval(paired("solved")) if _reports_solved([*first, *second]) else None
+    return {"reward": mean_interval(rewards), "solved": solved}
+
+
+def _reports_solved(records: Sequence[Record]) -> bool:
+    """If it is said of any episode, those of which nothing is said were not solved."""
+    return any(record["solved"] is not None for record in records)
 
 
 def _by_task(records: Sequence[Record], key: str) -> Mapping[str, float]:
     values = defaultdict(list)
     for record in records:
         if record["reward"] is not None:
-            values[record["task"]].append(record[key])
+            values[record["task"]].append(record[key] or 0)
     return {task: fmean(found) for task, found in values.items()}

@@ -1,6 +1,5 @@
 """Conversations for warm-up to imitate: played by a teacher, or read from a JSONL file."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +7,9 @@ from typing import Any
 
 from drillyard.core.episode import Episode, Message, ToolSchema
 from drillyard.core.errors import InputError
-from drillyard.core.textfile import read_jsonl
-
-_ROLES = ("system", "user", "assistant", "tool")
+from drillyard.core.textfile import read_text
+from drillyard.envs.rows import json_values
+from drillyard.training.conversations import check_calls, messages_of, tools_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,33 +33,25 @@ class Demonstration:
 
 
 def read_demonstrations(path: Path, tools: Sequence[ToolSchema], system: str) -> list[Demonstration]:
-    """A line is `{"messages": [...]}`, or the bare list. One without `tools` or a system prompt gets those given."""
+    """A row is `{"messages": [...]}`, or the bare list. One without `tools` or a system prompt gets those given."""
+    rows = list(json_values(path, read_text(path)))
+    if rows and all(isinstance(row, dict) and row.keys() & {"role", "from"} for _, row in rows):
+        rows = [(rows[0][0], [row for _, row in rows])]  # The file is one conversation.
     found = []
-    for origin, row in read_jsonl(path):
-        fields = row if isinstance(row, dict) else {"messages": row}
-        messages = fields.get("messages")
-        if not isinstance(messages, list) or not all(isinstance(m, dict) and m.get("role") in _ROLES for m in messages):
-            raise InputError(f"{origin}: expected `messages`, a list in which each has a role: {', '.join(_ROLES)}.")
-        if not any(message["role"] == "assistant" for message in messages):
-            raise InputError(f"{origin}: there is no assistant message, so no token to train on.")
+    for line, row in rows:
+        origin, fields = f"{path}, line {line}", row if isinstance(row, dict) else {"messages": row}
+        try:
+            messages, own = messages_of(fields), fields.get("tools", fields.get("functions"))
+            offered = tools if own is None else tools_of(own)
+            check_calls(messages, offered)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{origin}: {str(error).rstrip('.')}{'' if str(error).endswith('?') else '.'}") from None
+        if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
+            raise InputError(f"{origin}: there is no assistant message with a weight above 0, so no token to train on.")
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
-        found.append(
-            Demonstration(
-                origin=origin,
-                messages=messages,
-                tools=tools if fields.get("tools") is None else _tools(origin, fields["tools"]),
-                template_kwargs=fields.get("chat_template_kwargs"),
-            )
-        )
+        kwargs = fields.get("chat_template_kwargs")
+        found.append(Demonstration(origin=origin, messages=messages, tools=offered, template_kwargs=kwargs))
     if not found:
         raise InputError(f"{path} holds no demonstrations.")
     return found
-
-
-def _tools(origin: str, value: Any) -> list[ToolSchema]:
-    try:  # Data sets often store the list as a JSON string.
-        listed = json.loads(value) if isinstance(value, str) else value
-        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{origin}: `tools` must be a list of function schemas.") from error

@@ -140,13 +140,14 @@ def _flat(group: Group) -> bool:
     return is_flat([episode.score.reward for episode in group.episodes if episode.score])
 
 
-def _flat_shares(groups: Sequence[Group]) -> dict[str, float]:
+def _flat_shares(groups: Sequence[Group]) -> dict[str, float | None]:
     """The share of groups with nothing to teach, and how much of that is all solved or none solved."""
     scored = [group for group in groups if any(episode.score for episode in group.episodes)]
     flat = [[e.score.solved for e in group.episodes if e.score] for group in scored if _flat(group)]
     total = max(len(scored), 1)
+    judged = any(episode.score.judged for group in scored for episode in group.episodes if episode.score)
     return {
         "flat_groups": len(flat) / total,
-        "flat_all_solved": sum(all(solved) for solved in flat) / total,
-        "flat_all_failed": sum(not any(solved) for solved in flat) / total,
+        "flat_all_solved": sum(all(solved) for solved in flat) / total if judged else None,
+        "flat_all_failed": sum(not any(solved) for solved in flat) / total if judged else None,
     }

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from drillyard.core.episode import Episode, Task
+from drillyard.core.episode import Episode, Task, text_of
 from drillyard.core.errors import InputError, describe
 from drillyard.core.seeds import derive
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.policy import ModelPolicy
+from drillyard.engine.policy import LONGEST_TOKEN, ModelPolicy
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.training.demonstrations import Demonstration
@@ -106,7 +106,8 @@ def _sound_part(episode: Episode) -> Episode:
 def _tokenize(item: Demonstration, chat: ChatFormat, limit: int) -> Sample | None:
     """Cut at `limit` tokens, as an episode would be. None if that leaves nothing of the model's."""
     try:
-        tokens, own = chat.dialogue(item.tools, item.template_kwargs).demonstration(item.messages)
+        messages = [message | {"content": text_of(message)[: LONGEST_TOKEN * limit]} for message in item.messages]
+        tokens, own = chat.dialogue(item.tools, item.template_kwargs).demonstration(messages)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{item.origin}: the conversation cannot be rendered. {describe(error)}") from error
     targets = tuple(position for position, mine in enumerate(own[:limit]) if mine and position)

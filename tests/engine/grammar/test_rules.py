@@ -60,7 +60,7 @@ def accepts(name, reply, **options):
 
 def babble(matcher, chat, rng, room):
     """Random allowed tokens, after leaving any reasoning at once."""
-    tokens, end_think = [], chat.dialogue([])._turns.renderer.vocabulary.encode("</think>")[0]
+    tokens, end_think = [], chat.dialogue([])._boundaries.renderer.vocabulary.encode("</think>")[0]
     while len(tokens) < room and chat.end_id not in tokens:
         allowed = matcher.allowed()[0]
         token = end_think if end_think in allowed else int(rng.choice(allowed.ids()))

@@ -10,6 +10,8 @@ from drillyard.engine.agent import Agent
 from drillyard.engine.model.head import Head
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
 from drillyard.engine.samplers.local import LocalSampler
+from drillyard.envs.base import Adapter
+from drillyard.envs.tools import marked_tools
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.recipe import load_recipe
 from drillyard.rollout.loop import Rollout
@@ -68,9 +70,10 @@ def test_masked_log_probs_and_their_gradient_are_the_plain_passes(folder, option
 
 
 def test_a_forced_token_costs_no_pass_and_few_choices_cost_no_whole_head(folder, monkeypatch):
-    class Answering(Guess):
-        def _tools(self):
-            return {"answer": super()._tools()["answer"]}
+    class Answering(Adapter, Guess):
+        @property
+        def tools(self):
+            return {"answer": marked_tools(self)["answer"]}
 
     agent, model, widths, forward = agent_for(folder), load(folder), [], Head.forward
     monkeypatch.setattr(Head, "forward", lambda *args: widths.append((out := forward(*args)).shape[1]) or out)
@@ -85,7 +88,7 @@ def test_vllm_says_at_the_start_that_it_has_no_grammar(folder):
 
     def with_vllm(grammar):
         values = {"model": folder, "env": "-", "vllm.mode": "colocate", "grpo.grammar": grammar}
-        return replace(agent, recipe=load_recipe(values))._with_grammars()
+        return replace(agent, spec=resolve(load_recipe(values)).agent)._with_grammars()
 
     assert any("not held to a grammar: vLLM" in note for note in with_vllm("auto").notes())
     with pytest.raises(InputError, match=r"grpo\.grammar cannot be true: vLLM"):

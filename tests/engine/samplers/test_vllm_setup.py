@@ -164,7 +164,7 @@ def test_logprobs_after_top_k_are_not_passed_off_as_the_whole_vocabulary(standin
     ],
 )
 def test_a_failure_in_mid_run_stops_it(standin, connect, route, reply, message, monkeypatch):
-    monkeypatch.setattr(server, "RESET_PAUSES", (0, 0))
+    monkeypatch.setattr(server, "RESETS", 2)
     agent = connect()
     agent.model.version += 1
     standin.answers[route] = reply

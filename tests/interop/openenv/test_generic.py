@@ -54,7 +54,7 @@ def test_the_action_schema_becomes_a_tool(adder):
         ([1, 1, 3], {"reward": "last"}, 1.0),
         ([1, 1], {}, -0.5),
         ([1, 1, 3], {"reset": {"final_only": True}}, 1.0),
-        ([1, 1], {"reset": {"final_only": True}}, None),
+        ([1, 1], {"reset": {"final_only": True}}, 0.0),
         ([1, 1], {"reset": {"final_only": True}, "unfinished_reward": -2}, -2.0),
         ([1, 1], {"unfinished_reward": -2}, -2.0),
         ([1, 1], {"unfinished_reward": 0, "reward": "last"}, 0.0),
@@ -63,7 +63,7 @@ def test_the_action_schema_becomes_a_tool(adder):
         ([1, 13], {"unfinished_reward": -2}, None),
     ],
 )
-def test_rewards_by_step_or_at_the_end_and_none_invented(adder, amounts, arguments, reward):
+def test_rewards_by_step_or_at_the_end_and_a_missing_verdict_excluded(adder, amounts, arguments, reward):
     (played,) = play(adder, *map(add, amounts), **arguments)
     assert (played.score and played.score.reward) == reward
 
@@ -93,6 +93,7 @@ def test_bad_arguments_are_refused(adder, arguments, said):
 
 def test_a_model_learns_from_a_plain_server(letters, tiny, tmp_path):
     grpo = {"steps": 12, "tasks_per_step": 2, "group_size": 8, "max_turn_tokens": 4, "learning_rate": 0.02}
+    grpo |= {"grammar": False}
     run = RunFolder(drillyard.train(model=tiny(), env=letters, grpo=grpo, eval={"episodes": 16}, out=tmp_path).folder)
     assert [row["errors"] for row in run.metrics()] == [0] * 12
     assert run.stages()[-1]["gain"]["reward"]["low"] > 0
@@ -122,8 +123,8 @@ def test_a_model_trains_on_an_mcp_server(picker, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("env", "said"),
     [
-        pytest.param(Unseeded, "ignore its seed, so the members of a group would play different tasks", id="s5"),
-        pytest.param(Unpaid, "got a reward, so nothing could be learned", id="s7"),
+        pytest.param(Unseeded, "ignore its seed, so the members of a group would play different tasks", id="unseeded"),
+        pytest.param(Unpaid, "got a reward, so nothing could be learned", id="unpaid"),
     ],
 )
 def test_a_server_that_cannot_teach_is_refused_before_a_model_is_loaded(env, said, monkeypatch):

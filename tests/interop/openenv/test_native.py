@@ -7,6 +7,7 @@ import pytest
 import drillyard
 from drillyard.core.episode import Reply, ToolCall
 from drillyard.core.errors import InputError
+from drillyard.envs.base import tools_of
 from drillyard.interop.sources import BUILT_IN, Source
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
@@ -38,7 +39,7 @@ def test_served_episodes_are_identical_to_in_process_ones(env):
 @pytest.mark.parametrize("env", [*BUILT_IN, Guess])
 def test_mistakes_cost_the_same_when_served(env):
     here = Source(env, {})
-    name = list(here.probe._tools())[-1]
+    name = list(tools_of(here.probe))[-1]
     moves = [
         Reply(text="No call 🟩 \ud800"),
         Reply(calls=(ToolCall(error="broken JSON"), ToolCall(name="fly"), ToolCall(name=name, arguments=[]))),

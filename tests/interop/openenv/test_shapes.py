@@ -11,6 +11,7 @@ from openenv.core.generic_client import GenericEnvClient
 from openenv.core.mcp_client import MCPToolClient
 from typer.testing import CliRunner
 
+from drillyard.envs.base import tools_of
 from drillyard.envs.code.fences import python_blocks
 from drillyard.interop.sources import BUILT_IN, Source
 from drillyard.rollout.loop import Rollout
@@ -64,7 +65,7 @@ def test_every_built_in_lists_and_calls_tools(hosts, env):
     with client(hosts(env)) as connected:
         connected.reset(seed=SEED)
         tools = connected.step({"type": "list_tools"}).observation["tools"]
-        assert [tool["name"] for tool in tools] == list(Source(env, {}).probe._tools())
+        assert [tool["name"] for tool in tools] == list(tools_of(Source(env, {}).probe))
         made = call(tools[0]["name"], **dict.fromkeys(tools[0]["input_schema"].get("required", ()), "x"))
         seen = connected.step(made).observation
         assert seen["result"] and seen["error"] is None

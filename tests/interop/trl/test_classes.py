@@ -6,6 +6,8 @@ import pytest
 import drillyard
 from drillyard.core.episode import Outcome
 from drillyard.core.errors import InputError
+from drillyard.pipeline.preflight import check_inputs
+from drillyard.pipeline.recipe import load_recipe
 from tests.interop.trl.kit import Lock, call, length, played, results, source_of
 
 ROWS = [{"prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Open it. "}], "code": 4}]
@@ -153,4 +155,4 @@ def test_a_class_is_evaluated_as_it_stands_with_its_own_players():
 )
 def test_a_bad_class_gets_one_clear_message(keys, message):
     with pytest.raises(InputError, match=message):
-        source_of(**keys)
+        check_inputs(load_recipe({"model": "m"}, keys))

@@ -94,13 +94,13 @@ def test_the_time_limit_starts_when_a_functions_turn_comes(monkeypatch):
 
 
 def test_a_function_that_hangs_does_not_hold_up_the_rest():
-    turnstile, through = CallLock(patience=0.05), threading.Event()
+    lock, through = CallLock(patience=0.05), threading.Event()
 
     def second():
-        with turnstile.passed():
+        with lock.held():
             through.set()
 
-    with turnstile.passed():
+    with lock.held():
         threading.Thread(target=second, daemon=True).start()
         assert through.wait(10)
 

@@ -32,13 +32,13 @@ def command(
     """Play one episode yourself, or watch a policy play it."""
     from drillyard.cli.play.human import HumanPolicy, read_line
     from drillyard.cli.play.transcript import Transcript
-    from drillyard.core.overrides import merge, parse_assignments
+    from drillyard.core.overrides import env_arguments
     from drillyard.interop.sources import Source
     from drillyard.pipeline.policies import check_policy, rollout_for
     from drillyard.rollout.loop import Rollout
 
     screen, notes = Terminal(stderr=False), Terminal()
-    source = Source(env, merge({}, parse_assignments(env_args or [])))
+    source = Source(env, env_arguments(env_args))
     seed = Random().randrange(1_000_000) if seed is None else seed
     task = _choose_task(source, seed)
     typing = policy is None and os.isatty(_STDIN)

@@ -60,7 +60,8 @@ class Transcript:
             self._terminal.note(_ENDINGS[episode.outcome])
         parts = ", ".join(f"{name} {value:.3f}" for name, value in score.parts.items())
         self._terminal.note(f"reward: {score.reward:.3f}" + (f" ({parts})" if parts else ""), style="bold")
-        self._terminal.note(f"solved: {'yes' if score.solved else 'no'}", style="green" if score.solved else "red")
+        said, style = ("yes", "green") if score.solved else ("no", "red") if score.judged else ("not reported", "")
+        self._terminal.note(f"solved: {said}", style=style)
 
     def _introduce(self, session: Session) -> None:
         note = self._terminal.note

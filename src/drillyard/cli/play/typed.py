@@ -7,6 +7,7 @@ from typing import Any
 
 from drillyard.core.episode import Reply, ToolCall
 from drillyard.core.errors import suggest
+from drillyard.core.schema import arguments_of
 from drillyard.engine.chat.compact import COMPACT
 from drillyard.engine.chat.syntax import read_reply
 from drillyard.engine.chat.values import from_literal
@@ -56,14 +57,15 @@ def signature(tool: Tool) -> str:
     """`name(text, count: integer, note?)`, where `?` marks what may be left out."""
     shown = []
     for name, schema in _fields(tool).items():
-        kind = "|".join(map(str, schema["enum"])) if "enum" in schema else schema.get("type", "string")
+        choices = [str(value) for option in schema.get("anyOf", [schema]) for value in option.get("enum", ())]
+        kind = "|".join(choices) or schema.get("type", "string")
         optional = "" if name in tool.parameters.get("required", ()) else "?"
         shown.append(f"{name}{optional}" if kind == "string" else f"{name}{optional}: {kind}")
     return f"{tool.name}({', '.join(shown)})"
 
 
 def _fields(tool: Tool) -> Mapping[str, Mapping[str, Any]]:
-    return tool.parameters.get("properties", {})
+    return arguments_of(tool.parameters)
 
 
 def _check(call: ToolCall, tool: Tool) -> None:

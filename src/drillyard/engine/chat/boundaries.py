@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from drillyard.core.episode import Message, Reply, ToolCall
 from drillyard.core.errors import InputError
+from drillyard.engine.chat.foreign import reasoning_tags, with_our_tags
 from drillyard.engine.chat.messages import assistant, user
 from drillyard.engine.chat.renderer import Renderer, any_of, break_tokens
 from drillyard.engine.chat.syntax import END_THINK, THINK
@@ -50,16 +51,20 @@ class TurnBoundaries:
         lead = self._head.removeprefix(self.prompt) if self._head.startswith(self.prompt) else ""
         self._lead = "" if END_THINK in lead else lead.strip()
         self._thinking = self.prompt.rstrip().endswith(THINK)
+        self._tags = reasoning_tags(renderer.template)
+        self._opened = next((start for start, _ in self._tags if self.prompt.rstrip().endswith(start)), "")
         stops = (vocabulary.added[index] for index in self.stop_ids if index in vocabulary.added)
         self._forbidden = any_of({*vocabulary.special, *stops} - {THINK, END_THINK})
         self._ends_in_stub: dict[str, int] = {}
 
     def unwrap(self, text: str) -> str:
         """Sampled text without the template's wrapping, and with the reasoning tag that the prompt opened."""
+        text = with_our_tags(self._opened + text, self._tags)
         if self._lead:
             before, found, after = text.partition(self._lead)
             if found:
-                text = f"{THINK}{before}{END_THINK}{after}" if before.strip() else after
+                thought = before.removeprefix(THINK).partition(END_THINK)[0]
+                text = f"{THINK}{thought}{END_THINK}{after}" if thought.strip() else after
         if self._trail:
             text = text.rstrip().removesuffix(self._trail)
         return THINK + text if self._thinking else text

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 from drillyard.core.episode import Message, Reply, ToolSchema
 from drillyard.core.errors import InputError
+from drillyard.core.schema import arguments_of
 from drillyard.engine.chat.boundaries import TurnBoundaries
+from drillyard.engine.chat.compact import COMPACT
+from drillyard.engine.chat.foreign import with_compact_calls
 from drillyard.engine.chat.messages import normalize
 from drillyard.engine.chat.syntax import Syntax, read_reply
 
@@ -17,7 +20,7 @@ class Dialogue:
         self._syntax = syntax
         self._tools = tuple(tools)
         functions = (tool.get("function", tool) for tool in tools)
-        self._signatures = {f["name"]: (f.get("parameters") or {}).get("properties", {}) for f in functions}
+        self._signatures = {f["name"]: arguments_of(f.get("parameters")) for f in functions}
 
     def open(self, messages: Sequence[Message]) -> list[int]:
         """The first prompt, ending with the generation prompt."""
@@ -32,7 +35,10 @@ class Dialogue:
         raw = decode(sampled[:-1] if stopped else sampled)
         if self._syntax.parse and self._tools:
             return self._syntax.parse(decode(sampled), self._boundaries.prompt, self._tools), raw
-        return read_reply(self._boundaries.unwrap(raw), self._syntax, self._signatures), raw
+        text = self._boundaries.unwrap(raw)
+        if self._syntax is COMPACT and self._tools:
+            text = with_compact_calls(text)
+        return read_reply(text, self._syntax, self._signatures), raw
 
     def follow(self, sampled: Sequence[int], reply: Reply, results: Sequence[Message]) -> list[int]:
         """The tokens after `sampled`: the results and the next generation prompt. A cut turn is closed first."""
@@ -49,18 +55,20 @@ class Dialogue:
     def demonstration(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
         """The tokens of an episode in which the model wrote the assistant's messages, and True on those it wrote.
 
-        Messages after the assistant's last are dropped, so a conversation without one has no tokens.
+        Messages after the assistant's last are dropped, so a conversation without one has no tokens. A message with
+        a `weight` of 0 is only context.
         """
         tokens: list[int] = []
         own: list[bool] = []
         heard: list[Message] = []
-        for message in map(normalize, messages):
+        for given in messages:
+            message = normalize(given)
             if message["role"] != "assistant":
                 heard.append(message)
                 continue
             context = self._boundaries.after(heard) if tokens else self.open(heard)
             written = self._boundaries.own(message, self._syntax.separator)
             tokens += context + written
-            own += [False] * len(context) + [True] * len(written)
+            own += [False] * len(context) + [given.get("weight") != 0] * len(written)
             heard = []
         return tokens, own

@@ -45,7 +45,7 @@ class Renderer:
 
     def __init__(self, vocabulary: Vocabulary, template: str, arguments: Mapping[str, Any]) -> None:
         self.vocabulary = vocabulary
-        self._template = template
+        self.template = template
         self._arguments = dict(arguments)
         self._control = any_of(
             token for token in vocabulary.added.values() if token in vocabulary.special or token in template
@@ -77,7 +77,7 @@ class Renderer:
     def _apply(self, messages: Sequence[Message], **options: Any) -> Any:
         try:
             return self.vocabulary.tokenizer.apply_chat_template(
-                list(messages), chat_template=self._template, **options, **self._arguments
+                list(messages), chat_template=self.template, **options, **self._arguments
             )
         except Exception as error:
             roles = ", ".join(str(message["role"]) for message in messages[:8]) or "none"

@@ -41,6 +41,7 @@ def kinds(schema: Any) -> list[str]:
     if not isinstance(schema, Mapping):
         return []
     kind = schema.get("type", [])
+    kind = kind or ["string" for value in schema.get("enum", ()) if isinstance(value, str)]
     options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
     return [*([kind] if isinstance(kind, str) else kind), *(k for option in options for k in kinds(option))]
 

@@ -11,6 +11,7 @@ from llguidance import LLMatcher
 
 from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import RunError
+from drillyard.core.schema import arguments_of
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.grammar.frame import Frame
 from drillyard.engine.grammar.matcher import Grammar, Matcher
@@ -43,8 +44,7 @@ class Grammars:
             return None
         shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
         arguments = []
-        for name, given in parameters.get("properties", {}).items():
-            schema = _resolved(given, parameters) if isinstance(given, Mapping) else {}
+        for name, schema in arguments_of(parameters).items():
             if "$ref" in json.dumps(schema):
                 schema |= shared
             if problem := self._problem(json_rule(schema)):
@@ -65,9 +65,3 @@ class Grammars:
         endings = filter(None, [frame.value_end, '"', frame.close, frame.no_arguments, "}", "]", "0"])
         spelled = [self._tokenizer.tokenize_str(ending, parse_special=True) for ending in endings]
         return Grammar(self._tokenizer, start, spelled)
-
-
-def _resolved(schema: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """With what a `$ref` at its top points to, such as the values of an `Enum`."""
-    named = parameters.get("$defs", {}).get(str(schema.get("$ref", "")).removeprefix("#/$defs/"))
-    return dict(named if isinstance(named, Mapping) else schema)

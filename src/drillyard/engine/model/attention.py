@@ -13,6 +13,9 @@ from transformers import AttentionInterface
 from drillyard.engine.model.tree import Block, Span, plan_blocks
 
 TREE_ATTENTION = "drillyard_tree"
+# Arguments that reach the attention and do not bear on it, or that `Layer` reads from the config.
+_HARMLESS = {"dropout", "sliding_window", "is_causal", "position_ids", "position_embeddings", "cache_position"}
+_HARMLESS |= {"use_cache", "return_dict", "logits_to_keep", "shared_kv_states"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,9 +142,13 @@ def _tree_attention(
     tree_pass: TreePass,
     scaling: float | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """query [1, heads, nodes, width], key and value [1, kv heads, nodes, width] -> [1, nodes, heads, width]."""
+    if unknown := [
+        name for name, given in others.items() if name not in _HARMLESS and given is not None and given is not False
+    ]:
+        raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
     layer = Layer.of(module, query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
     query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
     return tree_pass.attend(layer, query, torch.cat([key, value], 1))[None].contiguous(), None

@@ -32,6 +32,7 @@ class LanguageModel:
 
     `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
     `fused` and `flex` are faster ways through the tree, set once they have been seen to agree with the plain one.
+    So is `chunked_head`, for the plain path. A model that runs episodes `alone` has one in each pass.
     """
 
     def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget, cluster: Cluster) -> None:
@@ -43,7 +44,8 @@ class LanguageModel:
         self.adapter = adapter
         self.version = 0
         self.plain_reason: str | None = None
-        self.fused = self.flex = False
+        self.fused = self.flex = self.chunked_head = self.alone = False
+        self.sampling_kernels = {"linear", "attention"}
         self.cluster = cluster
         self.sharded = any(map(is_sliced, module.parameters()))
         self.graphs = self.device.type == "cuda" and not self.sharded  # Until a capture fails.
@@ -129,13 +131,13 @@ class LanguageModel:
         """The fastest form of the weights as they are now."""
         if not self.fused:
             return self.own_decoder, self.head
-        library = self.kernels()
+        library = self.kernels() if "linear" in self.sampling_kernels else None
         head = Head(PackedLinears(self.head.linear, library=library), self.config)
         return FusedDecoder(self.module.get_decoder(), library), head
 
     def sampling_pass(self, spans: Sequence[Span], first: int, store: Store | None) -> TreePass:
         """The fastest attention for new nodes that need no gradient."""
-        library = self.kernels()
+        library = self.kernels() if "attention" in self.sampling_kernels else None
         return NativePass(spans, first, store, library) if library else BlockPass(spans, first, store, self.device)
 
     def kernels(self) -> CDLL | None:

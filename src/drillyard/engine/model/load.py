@@ -7,11 +7,19 @@ from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
 from drillyard.core.errors import InputError, describe
 from drillyard.engine.cluster import ALONE, Cluster
+from drillyard.engine.model.adapters import add_adapter, base_of, with_saved_adapter
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import choose_budget
 from drillyard.engine.model.paths import choose_paths
@@ -24,53 +32,71 @@ def load_tokenizer(name: str) -> Any:
     transformers.utils.logging.disable_progress_bar()
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise InputError(f"Model folder {name} does not exist.")
+    base, _ = _configured(name)
+    own = base == name or (Path(name) / "tokenizer_config.json").exists()  # An adapter may bring none.
     try:
-        AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name if own else base, trust_remote_code=False)
     except Exception as error:
-        raise _unloadable(name, error) from error
+        raise InputError(f"Cannot load model {name!r}: its tokenizer fails. {describe(error):.200}") from error
 
 
 def load_model(
-    name: str, *, lora: LoraSettings | None, compute: ComputeSettings, seed: int = 0, cluster: Cluster = ALONE
+    name: str,
+    *,
+    lora: LoraSettings | None,
+    compute: ComputeSettings,
+    seed: int = 0,
+    cluster: Cluster = ALONE,
+    longest: int = 0,
 ) -> LanguageModel:
-    """With no `lora` the model is only played, not trained."""
+    """With no `lora` the model is only played, not trained. `longest` is the most tokens that an episode may have."""
+    base, config = _configured(name)
+    text_config = config.get_text_config()
     device = _device(compute.device, alone=cluster.size == 1)
-    dtype = _dtype(compute.dtype, device)
+    dtype = _dtype(compute.dtype, device, text_config)
     quantization = _four_bit(lora, dtype) if compute.load_in_4bit else {}
     all_weights, sharded = lora is not None and lora.rank == 0, compute.fsdp and cluster.size > 1
     if sharded and (quantization or (all_weights and dtype == torch.float16)):
         raise InputError("compute.fsdp cannot slice 4-bit weights, nor train all weights in float16.")
+    if quantization and base != name:
+        raise InputError(
+            f"Rounding to 4 bits would undo much of the adapter {name}. Set compute.load_in_4bit to false."
+        )
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        text_config = config.get_text_config()
         _no_dropout(text_config)
-        module = AutoModelForCausalLM.from_pretrained(
-            name,
+        module = _model_class(name, config).from_pretrained(
+            base,
             config=config,
             # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
             dtype=torch.float32 if all_weights else dtype,
-            device_map={"": "cpu" if sharded else device},
+            # transformers' threads crash when they convert weights straight onto MPS.
+            device_map={"": "cpu" if sharded or (device.type == "mps" and not quantization) else device},
             # SDPA has no soft-cap.
             attn_implementation="eager" if getattr(text_config, "attn_logit_softcapping", None) else None,
             trust_remote_code=False,
             **quantization,
         )
+        module = module if base == name else with_saved_adapter(module, name)
+    except InputError:
+        raise
     except (OSError, ValueError, ImportError) as error:
-        raise _unloadable(name, error) from error
+        raise InputError(f"Cannot load model {name!r}: {describe(error):.300}") from error
+    if device.type == "mps":
+        module.to(device)
     if quantization:
         _keep_four_bit_layout(module)
-    if lora is None:
-        module.requires_grad_(False)
-    adapter = _add_adapter(module, lora, seed) if lora is not None and lora.rank else None
+        if any(weight.ndim == 3 and "experts" in key for key, weight in module.named_parameters()):
+            warnings.warn(
+                "compute.load_in_4bit saves little here: 4-bit cannot hold this model's experts.", stacklevel=1
+            )
+    if not all_weights or base != name:
+        module.requires_grad_(all_weights)
+    adapter = add_adapter(module, lora, seed) if lora is not None and lora.rank else None
     if sharded:
         shard(module, device, cluster, all_weights=all_weights)
     budget = choose_budget(text_config, device, dtype, compute)
     model = LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster)
-    if compute.path == "plain":
-        model.plain_reason = 'compute.path is "plain"'
-    else:
-        choose_paths(model)
+    choose_paths(model, longest, plain=compute.path == "plain")
     return model
 
 
@@ -80,11 +106,31 @@ def stop_ids(model: LanguageModel) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def _unloadable(name: str, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot load model {name!r}. Give a causal language model's name on the Hugging Face Hub, or its folder; "
-        f"a gated one needs `hf auth login`. ({describe(error):.200})"
-    )
+def _configured(name: str) -> tuple[str, Any]:
+    """Where the weights are, which for a PEFT adapter is its base, and their config."""
+    try:
+        return name, AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        if base := base_of(name):
+            try:
+                return base, AutoConfig.from_pretrained(base, trust_remote_code=False)
+            except Exception as cause:
+                raise InputError(
+                    f"Cannot load {base!r}, the base of the adapter {name}. {describe(cause):.200}"
+                ) from cause
+        fetching = isinstance(error, OSError) and not Path(name).is_dir()
+        raise InputError(
+            f"Cannot load model {name!r}. Give a causal language model's name on the Hugging Face Hub, or its folder"
+            f"{'; a gated one needs `hf auth login`' * fetching}. ({describe(error):.200})"
+        ) from error
+
+
+def _model_class(name: str, config: Any) -> Any:
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return AutoModelForImageTextToText
+    raise InputError(f"Cannot load model {name!r}: a {config.model_type} model is not a causal language model.")
 
 
 def _device(name: str, *, alone: bool) -> torch.device:
@@ -96,12 +142,14 @@ def _device(name: str, *, alone: bool) -> torch.device:
         raise InputError(f'compute.device {name!r} is not available here; "auto" picks one that is.') from error
 
 
-def _dtype(name: str, device: torch.device) -> torch.dtype:
+def _dtype(name: str, device: torch.device, config: Any) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
     if device.type != "cuda":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32 if config.model_type.startswith("gemma") else torch.float16  # Its activations overflow.
 
 
 def _four_bit(lora: LoraSettings | None, dtype: torch.dtype) -> dict[str, Any]:
@@ -127,17 +175,3 @@ def _no_dropout(config: Any) -> None:
     for key, value in config.to_dict().items():
         if isinstance(value, float) and ("dropout" in key or key.endswith(("pdrop", "layerdrop"))):
             setattr(config, key, 0.0)
-
-
-def _add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
-    targets = "all-linear" if lora.target_modules is None else list(lora.target_modules)
-    config = LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=targets, task_type="CAUSAL_LM"
-    )
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")  # peft corrects it by itself.
-        torch.manual_seed(seed)
-        try:
-            return get_peft_model(module, config)  # It changes `module` in place.
-        except ValueError as error:
-            raise InputError(f"lora.target_modules: {describe(error):.200}") from error

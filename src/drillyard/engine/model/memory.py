@@ -43,14 +43,11 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, settings: ComputeSettings) -> Budget:
     free = free_bytes(device)
-    layers, width = config.num_hidden_layers, config.hidden_size
-    heads = getattr(config, "num_attention_heads", None) or 1
-    inner = getattr(config, "intermediate_size", None)
-    kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or width // heads
-    )
+    layers, width = _size(config, "num_hidden_layers") or 32, _size(config, "hidden_size") or 4096
+    heads = _size(config, "num_attention_heads") or 1
+    kv_width = (_size(config, "num_key_value_heads") or heads) * (_size(config, "head_dim") or width // heads)
     # Activations that one token leaves in one layer. Norms and adapters keep theirs in fp32.
-    layer_bytes = 4 * (14 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
+    layer_bytes = 4 * (14 * width + 4 * (_size(config, "intermediate_size") or 4 * width))
     # A pass of `ample` tokens is nearly as fast as any, and memory is not spent beyond `most_tokens`.
     ample, most_tokens, most_logits = (2048, 3072, 1 << 23) if device.type == "cpu" else (16384, 16384, 1 << 28)
     room = free // 2
@@ -82,6 +79,16 @@ def return_freed_pages() -> None:
     """glibc keeps what a thread has freed for that thread, so the sampler's memory would be of no use to the update."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _size(config: Any, key: str) -> int:
+    """The largest, where layers differ. 0 if the config does not say."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = [getattr(layer, key, None) for layer in layers]
+    return max(
+        (n for value in values for n in (value if isinstance(value, list) else [value]) if isinstance(n, int)),
+        default=0,
+    )
 
 
 def _round_down(number: int, *, least: int) -> int:

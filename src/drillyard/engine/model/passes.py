@@ -1,6 +1,7 @@
 """Log-probs of chosen tokens: on the token tree, and by the plain padded pass that is its oracle and fallback."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -28,7 +29,7 @@ def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float =
     gradient is whole only once the iterator is used up.
     """
     on_tree = model.plain_reason is None
-    groups, prefix, pool = split(samples, model.budget.tokens, shared=on_tree), None, BufferPool()
+    groups, prefix, pool = split(samples, 1 if model.alone else model.budget.tokens, shared=on_tree), None, BufferPool()
     # Checkpointing would write the prefix twice, FlexAttention takes only whole trees, and FSDP counts passes.
     if on_tree and len(groups) > 1 and not (model.budget.checkpointing or model.flex or model.sharded):
         prefix = _shared_prefix(model, samples, pool)
@@ -155,15 +156,34 @@ def _hidden(
 
 
 def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:
-    """The same from the model's own attention and its own logits, with a padded row for each sample."""
+    """The same from the model's own attention, with a padded row for each sample."""
     length = max(len(sample.inputs) for sample in samples)
     tokens = torch.tensor([s.inputs + (0,) * (length - len(s.inputs)) for s in samples], device=model.device)
     real = torch.arange(length) < torch.tensor([[len(sample.inputs)] for sample in samples])
     model.prepare(tree=False, training=torch.is_grad_enabled())
-    with model.autocast():
-        logits = model.module(input_ids=tokens, attention_mask=real.long().to(model.device), use_cache=False).logits
     queries = [(row, target, allowed) for row, sample in enumerate(samples) for target, allowed in sample.queries]
     places = torch.tensor([row * length + target - 1 for row, target, _ in queries], device=model.device)
-    chosen = masked(logits.flatten(0, 1).index_select(0, places).float(), [allowed for _, _, allowed in queries])
     wanted = torch.tensor([samples[row].tokens[target] for row, target, _ in queries], device=model.device)
-    return pick_logprobs(chosen, torch.arange(len(places), device=model.device), wanted, temperature)
+    rows, sets = torch.arange(len(places), device=model.device), [allowed for _, _, allowed in queries]
+    with model.autocast():
+        with _head_input(model) as hidden:
+            logits = model.module(input_ids=tokens, attention_mask=real.long().to(model.device), use_cache=False).logits
+        if hidden:
+            states = hidden[0].flatten(0, 1).index_select(0, places)
+            return model.head.logprobs(states, rows, wanted, temperature, model.budget.head_chunk, sets)
+    return pick_logprobs(masked(logits.flatten(0, 1).index_select(0, places).float(), sets), rows, wanted, temperature)
+
+
+@contextmanager
+def _head_input(model: LanguageModel) -> Iterator[list[Tensor]]:
+    """With a chunked head, catch the final states on their way into the head, which is left one position to compute."""
+    caught: list[Tensor] = []
+
+    def catch(_: object, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if not model.chunked_head:
+            return None
+        caught.append(inputs[0])
+        return inputs[0][:, :1]
+
+    with model.head.linear.register_forward_pre_hook(catch):
+        yield caught

@@ -1,8 +1,12 @@
 """Which fast paths a model takes. Each is tried on a small tree, and used only if it agrees with its plain twin."""
 
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from random import Random
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +22,35 @@ from drillyard.engine.model.tree import Span
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def choose_paths(model: LanguageModel) -> None:
+def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
+    """`longest` is the most tokens that an episode may have."""
+    model.alone = longest > (steady := _steady_length(model.config))
     with torch.no_grad():
-        model.plain_reason = _why_not_tree(model)
-        if model.plain_reason is None and _may_fuse(model):
+        if model.alone:
+            model.plain_reason = f"its positions change past {steady} tokens, and grpo.max_episode_tokens is above that"
+        else:
+            model.plain_reason = 'compute.path is "plain"' if plain else _why_not_tree(model)
+        if model.plain_reason:
+            _try_chunked_head(model)
+        elif _may_fuse(model):
             _try_fused(model)
-    if model.plain_reason is None and model.device.type == "cuda" and model.trainable() and not model.sharded:
+    if model.plain_reason is None and model.trainable() and not model.sharded and _has_tensor_cores(model.device):
         _try_flex(model)
     model.prepare(tree=False, training=False)
+
+
+def _steady_length(config: Any) -> float:
+    """Past this, the longest episode in a pass decides the rotary embedding of all."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if each.get("rope_type") == "longrope":  # Dynamic scaling starts only past the limit that episodes keep to.
+            return each["original_max_position_embeddings"]
+    return math.inf
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    """Those that FlexAttention's kernels use."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _why_not_tree(model: LanguageModel) -> str | None:
@@ -33,9 +58,35 @@ def _why_not_tree(model: LanguageModel) -> str | None:
         return f"its {', '.join(sorted(others))} layers would carry state across branches"
     if not model.module.is_backend_compatible():
         return "its attention cannot be replaced"
-    samples = _small_tree(model, 5)
-    fault = _fault(lambda: tree_logprobs(model, samples, 1.0), plain_logprobs(model, samples, 1.0), _tolerance(model))
+    samples = sorted(_small_tree(model, 5), key=lambda sample: sample.tokens)
+    with _attention_outputs(model) as own:
+        wanted = plain_logprobs(model, samples, 1.0)
+    with _attention_outputs(model) as ours:
+        fault = _fault(lambda: tree_logprobs(model, samples, 1.0), wanted, _tolerance(model))
+    for padded, nodes in zip(own, ours, strict=False) if model.dtype != torch.float32 and not fault else ():
+        joined = torch.cat([padded[0], *padded[1:, 5:]]).float()
+        fault = fault or _fault(partial(torch.div, nodes[0], size := joined.abs().mean()), joined / size, 0.05)
     return fault and f"the tree pass {fault}"
+
+
+@contextmanager
+def _attention_outputs(model: LanguageModel) -> Iterator[list[Tensor]]:
+    """Of the first layer of each kind. In 16 bits these tell a fault from rounding, which grows with depth."""
+    kinds, outputs = getattr(model.config, "layer_types", None) or ["full_attention"], []
+    with ExitStack() as hooks:
+        for part in model.module.get_decoder().modules():
+            if type(part).__name__.endswith("Attention") and getattr(part, "layer_idx", None) in map(
+                kinds.index, kinds
+            ):
+                hooks.enter_context(part.register_forward_hook(lambda *io: outputs.append(io[2][0])))
+        yield outputs
+
+
+def _try_chunked_head(model: LanguageModel) -> None:
+    samples = _small_tree(model, 5)
+    wanted, model.chunked_head = plain_logprobs(model, samples, 1.0), not model.sharded
+    tolerance = 1e-4 if model.dtype == torch.float32 else 0.02
+    model.chunked_head &= not _fault(lambda: plain_logprobs(model, samples, 1.0), wanted, tolerance)
 
 
 def _may_fuse(model: LanguageModel) -> bool:
@@ -55,7 +106,14 @@ def _try_fused(model: LanguageModel) -> None:
         return torch.cat([trained, sampled[:, :3].flatten()])
 
     wanted, model.fused = both_ways(), True
-    if fault := _fault(both_ways, wanted, _tolerance(model)):
+    kernels, fault = model.sampling_kernels, _fault(both_ways, wanted, _tolerance(model))
+    for wrong in ({"attention"}, {"linear"}, kernels) if fault else ():
+        model.sampling_kernels = kernels - wrong
+        if not _fault(both_ways, wanted, _tolerance(model)):
+            names = " and ".join(sorted(wrong))
+            warnings.warn(f"Sampling is slower without its {names} kernel, with which it {fault}.", stacklevel=1)
+            return
+    if fault:
         model.fused = False
         warnings.warn(f"This model runs in its own layers, which is slower: the fused pass {fault}.", stacklevel=1)
 
@@ -70,7 +128,7 @@ def _try_flex(model: LanguageModel) -> None:
         fault = _fault(
             lambda: _logprobs_and_gradient(model, samples)[1] / size,  # noqa: B023
             gradient / size,
-            max(_tolerance(model), 1e-2),
+            1e-2 if model.dtype == torch.float32 else 0.15,
         )
         with torch.no_grad():
             fault = fault or _fault(lambda: tree_logprobs(model, samples, 1.0), logprobs, _tolerance(model))  # noqa: B023
@@ -100,7 +158,7 @@ def _small_tree(model: LanguageModel, length: int) -> list[Sample]:
 
 
 def _tolerance(model: LanguageModel) -> float:
-    return 1e-4 if model.dtype == torch.float32 else 0.15
+    return 1e-4 if model.dtype == torch.float32 else 0.4
 
 
 def _fault(fast: Callable[[], Tensor], wanted: Tensor, tolerance: float) -> str | None:

@@ -2,13 +2,12 @@
 
 from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
+from drillyard.engine.model.adapters import merged
 from drillyard.engine.model.language_model import LanguageModel
 
 
@@ -24,21 +23,12 @@ def save_model(
             return
         module = model.module
         wanted = getattr(torch, dtype) if dtype else module.get_input_embeddings().weight.dtype
-        if quantized := getattr(module, "is_quantized", False):
+        if getattr(module, "is_quantized", False):
             module.dequantize()  # The adapter was trained against the 4-bit values, so those are what it joins.
         module.to("cpu", torch.float32)
         if model.adapter is not None:
-            module = _merge_dequantized(model.adapter) if quantized else model.adapter.merge_and_unload()
+            module = merged(model.adapter)
         module.generation_config = generation
         module.to(wanted).save_pretrained(folder)
     except SafetensorError as error:  # How it reports a full disk.
         raise OSError(str(error)) from error
-
-
-@torch.no_grad()
-def _merge_dequantized(adapter: Any) -> Any:
-    """peft's own merge would look for the 4-bit weights, and round the sum to 4 bits again."""
-    for layer in adapter.modules():
-        if isinstance(layer, LoraLayer):
-            layer.get_base_layer().weight += layer.get_delta_weight("default")
-    return adapter.unload()

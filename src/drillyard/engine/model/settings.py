@@ -15,12 +15,14 @@ class LoraSettings(Settings):
     target_modules: tuple[str, ...] | None = Field(
         None, min_length=1, description="Names of the layers to adapt. Default: every linear layer but the head."
     )
+    decoder_only: bool = Field(True, description="By default leave out a vision tower, and experts and their router.")
 
 
 class ComputeSettings(Settings):
     device: str = Field("auto", description="`auto` takes CUDA, then MPS, then the CPU. Or a torch device name.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="`auto` is bfloat16 on a CUDA device that has it, float16 on an older one, else float32."
+        "auto",
+        description="`auto` is bfloat16 on CUDA, float16 on an older card (but not for Gemma), and otherwise float32.",
     )
     load_in_4bit: bool = Field(
         False, description="QLoRA: frozen weights in NF4 with double quantisation. Needs the `bitsandbytes` extra."

@@ -18,7 +18,11 @@ class PlainEngine:
     def advance(self, rows: Sequence[Row]) -> None:
         """Finish as many of the rows as the cache has room for."""
         model, module = self._model, self._model.module
-        rows = _batch(rows, model.budget.cache_tokens, getattr(model.config, "max_position_embeddings", None))
+        rows = _batch(
+            rows,
+            1 if model.alone else model.budget.cache_tokens,
+            getattr(model.config, "max_position_embeddings", None),
+        )
         length = max(len(row.tokens) for row in rows)
         tokens = torch.tensor([[0] * (length - len(row.tokens)) + row.tokens for row in rows], device=model.device)
         real = torch.arange(length) >= torch.tensor([[length - len(row.tokens)] for row in rows])

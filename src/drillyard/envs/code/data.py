@@ -13,7 +13,7 @@ from typing import Any
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError
 from drillyard.core.seeds import derive
-from drillyard.core.textfile import stamp
+from drillyard.core.textfile import stamp, user_path
 from drillyard.envs.code.catalogue import Catalogue, entry
 from drillyard.envs.code.grading import suite
 from drillyard.envs.code.growth import yardstick
@@ -122,7 +122,7 @@ def _held_out_functions(problems: list[Problem]) -> set[str]:
 
 
 def _rows(data: str, *, exists: bool) -> list[tuple[str, dict[str, Any]]]:
-    path = Path(data).expanduser() if exists else Path(data)
+    path = user_path(data) if exists else Path(data)
     suffix = path.suffix.lower()
     hub = None if exists or suffix in (*TEXT_FILES, ".parquet") else HUB_NAME.fullmatch(data)
     if not (exists or hub):

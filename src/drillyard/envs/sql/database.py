@@ -1,9 +1,16 @@
-"""A SQLite database that a model can only read, and only within limits."""
+"""A SQLite database that a model can only read, and only within limits.
 
+As a script it answers the queries of `isolated`, so it imports the standard library alone.
+"""
+
+import pickle
+import signal
 import sqlite3
+import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,12 +20,21 @@ Row = tuple[Cell, ...]
 MAX_ROWS = 10_000
 MAX_CELL_BYTES = 100_000
 MAX_SQL_CHARACTERS = 10_000
+MAX_MEMORY_BYTES = 64 << 20
 
 _MAX_KEPT_CHARACTERS = 2_000_000
-_WALL_FACTOR = 10
+WALL_FACTOR = 10
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
 _READING_PRAGMAS = ("table_info", "table_xinfo", "foreign_key_list", "data_version")
-_BARRED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "random", "randomblob")  # Episodes must replay.
+_BARRED_FUNCTIONS: tuple[str, ...] = (
+    "load_extension",
+    "fts3_tokenizer",
+    "random",
+    "randomblob",
+)  # Episodes must replay.
+_BARRED_FUNCTIONS += ("current_date", "current_time", "current_timestamp")
+_DATE_FUNCTIONS = ("date", "time", "datetime", "julianday", "strftime", "unixepoch", "timediff")
+_CLOCK_WORDS = ("now", "localtime", "utc")
 
 
 class QueryError(Exception):
@@ -46,6 +62,7 @@ class Database:
         self._seconds = seconds
         self._read: list[str] = []
         self._refusal = ""
+        self._calendar: sqlite3.Connection | None = None
         self._deadlines = (0.0, 0.0)
         try:
             # A cached statement would not meet the authorizer again, which is what records the tables read.
@@ -57,9 +74,12 @@ class Database:
         if isinstance(source, str):
             self._connection.executescript(source)
         self._connection.execute("PRAGMA query_only = ON")
+        self._connection.execute("PRAGMA temp_store = MEMORY")
         self._connection.text_factory = lambda data: data.decode(errors="replace")
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_CELL_BYTES)
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 500)
+        for name in _DATE_FUNCTIONS:
+            self._connection.create_function(name, -1, partial(self._dated, name), deterministic=True)
         self._connection.set_authorizer(self._authorize)
         self._connection.set_progress_handler(self._late, 20_000)  # Seldom, because each call waits for the GIL.
 
@@ -69,7 +89,7 @@ class Database:
             raise QueryError(f"the query is over {MAX_SQL_CHARACTERS} characters")
         self._read, self._refusal = [], ""
         # Processor time, so that a busy machine does not fail a query. The clock is for one that waits on a disk.
-        self._deadlines = (time.thread_time() + self._seconds, time.monotonic() + _WALL_FACTOR * self._seconds)
+        self._deadlines = (time.thread_time() + self._seconds, time.monotonic() + WALL_FACTOR * self._seconds)
         rows: list[Row] = []
         total = size = 0
         try:
@@ -85,7 +105,9 @@ class Database:
         except (sqlite3.Error, ValueError, MemoryError) as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
                 raise TooSlow(f"the query took over {self._seconds:g} s") from error
-            raise QueryError(self._refusal or str(error)[:200] or "out of memory") from error
+            raise QueryError(
+                self._refusal or str(error)[:200] or f"the query needs over {MAX_MEMORY_BYTES >> 20} MB"
+            ) from error
         if total > MAX_ROWS:
             raise QueryError(f"over {MAX_ROWS} rows; add a LIMIT")
         return Result(columns=columns, rows=tuple(rows), total=total, tables=tuple(dict.fromkeys(self._read)))
@@ -110,6 +132,18 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+        if self._calendar:
+            self._calendar.close()
+
+    def _dated(self, name: str, *arguments: Cell) -> Cell:
+        """SQLite's own function, unless it would read the clock or the time zone."""
+        words = [str(argument).strip().lower() for argument in arguments[name == "strftime" :]]
+        if not words or words[0].startswith("subsec") or any(word in _CLOCK_WORDS for word in words):
+            self._refusal = f"{name}() of the present or local time is not allowed"
+            raise ValueError(self._refusal)
+        if self._calendar is None:
+            self._calendar = sqlite3.connect(":memory:", check_same_thread=False)
+        return self._calendar.execute(f"SELECT {name}({', '.join('?' * len(arguments))})", arguments).fetchone()[0]
 
     def _late(self) -> bool:
         return time.thread_time() > self._deadlines[0] or time.monotonic() > self._deadlines[1]
@@ -144,3 +178,28 @@ def _address(source: Path | str) -> str:
         return ":memory:"
     # Without `immutable`, even reading a database in WAL mode leaves files beside it. With it, a log goes unread.
     return f"{source.as_uri()}?mode=ro{'' if log_of(source).exists() else '&immutable=1'}"
+
+
+def _answer_queries() -> None:
+    """A request is (source, seconds, sql, keep). An answer is a `Result`'s fields or an error's name and text."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sqlite3.connect(":memory:").execute(f"PRAGMA hard_heap_limit = {MAX_MEMORY_BYTES}")
+    while True:
+        source, seconds, sql, keep = pickle.load(sys.stdin.buffer)
+        answer: object
+        try:
+            with closing(Database(source, seconds)) as database:
+                if sys.platform != "win32":  # SQLite cannot stop inside a function. This ends the process.
+                    signal.setitimer(signal.ITIMER_PROF, 1.1 * seconds + 0.1)
+                answer = vars(database.run(sql, keep))
+        except QueryError as error:
+            answer = type(error).__name__, str(error)
+        if sys.platform != "win32":
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, BrokenPipeError):
+        _answer_queries()

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from random import Random
 from typing import Any
 
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError
+from drillyard.core.textfile import user_path
 from drillyard.envs.base import Env, Script
 from drillyard.envs.options import choices, whole
 from drillyard.envs.sql import players
@@ -15,6 +15,7 @@ from drillyard.envs.sql.answers import is_right, overlap
 from drillyard.envs.sql.catalog import Problem, load
 from drillyard.envs.sql.database import Database, QueryError, Result, quoted
 from drillyard.envs.sql.display import GLIMPSE, show
+from drillyard.envs.sql.isolated import run_isolated
 from drillyard.envs.sql.vetting import Limits
 from drillyard.envs.tools import tool
 
@@ -47,7 +48,7 @@ class Sql(Env):
         self.max_turns = whole("steps", steps, 2, 100)
         self.system = f"Explore the SQLite database, then answer with the values, not the SQL. You have {steps} steps."
         self._limits = Limits(max_rows=whole("max_rows", max_rows, 1, 1_000), query_seconds=float(query_seconds))
-        self.catalog = load(None if data is None else Path(data).expanduser().absolute(), self._limits)
+        self.catalog = load(None if data is None else user_path(data).absolute(), self._limits)
         self.timeout = Env.timeout + 10 * query_seconds
 
     def tasks(self, split: Split) -> Sequence[Task]:
@@ -148,7 +149,9 @@ class Sql(Env):
         raise QueryError(f"no such table: {name[:60]}")
 
     def _run(self, sql: str) -> Result:
-        result = self._database.run(sql, max(self._limits.max_rows, GLIMPSE))
+        result = run_isolated(
+            self._problem.source, self._limits.query_seconds, sql, max(self._limits.max_rows, GLIMPSE)
+        )
         self._seen.update(result.tables)
         self._headers.add(result.columns)
         return result

@@ -22,14 +22,14 @@ def plain(text: str) -> str:
     """A word in lower case, without the spaces, quotes or brackets around it."""
     for _ in ("front", "back"):
         text = _WRAPPING.sub("", text, count=1)[::-1]
-    return unicodedata.normalize("NFC", text.lower())
+    return unicodedata.normalize("NFC", text.replace("\u0130", "i").lower())  # Its own lower case is two characters.
 
 
 def read_words(path: Path, length: int | None) -> frozenset[str]:
     """The file's words of this length. With no length given, they must all have the same one."""
     found = _entries(path)
     for line, word in found:
-        if not word.isalpha():
+        if not (word[:1].isalpha() and all(unicodedata.category(character)[0] in "LM" for character in word)):
             raise InputError(
                 f"{path}, line {line}: {word!r:.40} is not a word. Write one word on each line, in letters only."
             )

@@ -11,7 +11,7 @@ from stat import S_ISREG
 from drillyard.core.episode import Split
 from drillyard.core.errors import InputError
 from drillyard.core.seeds import derive
-from drillyard.core.textfile import stamp
+from drillyard.core.textfile import stamp, user_path
 from drillyard.envs.wordle.wordfile import MAX_BYTES, read_words
 
 BUILT_IN_LENGTHS = range(4, 9)
@@ -55,7 +55,7 @@ def _file(key: str, name: object) -> _File | None:
         raise InputError(f"{key} must be the path of a file with one word on each line, not {name!r:.60}.")
     path = Path(name)
     try:
-        status = path.expanduser().stat()
+        status = user_path(path).stat()
     except OSError as error:
         raise InputError(f"Cannot read {key} from {path}: {error.strerror}.") from error
     if not S_ISREG(status.st_mode):

@@ -1,12 +1,15 @@
 """What one check found."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from drillyard.core.episode import Episode
+
+# Those that can be waived.
+Check = Literal["splits", "repeatable", "varied", "rewards", "oracle", "quit", "repeat", "junk"]
 
 
 class Status(StrEnum):
@@ -29,6 +32,11 @@ class Finding:
 
     def text(self) -> str:
         return f"{self.message} {self.advice}".rstrip()
+
+    def waived(self, checks: Collection[str]) -> "Finding":
+        if self.check not in checks or self.status != Status.FAIL:
+            return self
+        return replace(self, status=Status.WARNING, message=f"Waived: {self.message}", fatal=False)
 
     def record(self) -> dict[str, Any]:
         told = {"check": self.check, "status": self.status.value, "message": self.message, "advice": self.advice}

@@ -25,7 +25,8 @@ def policy_findings(
     if found["reward"] is None:
         message = f"None of the policy's {len(episodes)} episodes was scored: {found['commonest_error']}"
         return [Finding("policy", Status.FAIL, message, "Mend that, and check again.", figures=played)]
-    message = f"The policy scores {found['reward']:.3g} and solves {found['solved']:.0%} in {len(episodes)} episodes."
+    solves = "" if found["solved"] is None else f" and solves {found['solved']:.0%}"
+    message = f"The policy scores {found['reward']:.3g}{solves} in {len(episodes)} episodes."
     if found["errors"]:
         message += f" {found['errors']} were excluded: {found['commonest_error']}"
     scored = [episode for episode in episodes if episode.score]

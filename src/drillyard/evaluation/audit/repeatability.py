@@ -1,7 +1,8 @@
 """Does the same task give the same episode for the same actions? A group's members are compared on that promise."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice, takewhile
 
 from drillyard.core.episode import Episode, text_of
@@ -9,6 +10,8 @@ from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Crowded, Limited, Saying, replies_of
 from drillyard.evaluation.audit.survey import PLAYERS, Survey, play
 from drillyard.interop.sources import Source, is_url
+
+Pair = tuple[Episode, Episode]
 
 _TRIALS = 3
 
@@ -25,7 +28,13 @@ _KEEP_APART = (
     "the global generator or a shared file."
 )
 _ONLY_YIELD = "A scripted player seems to change the environment itself. Let it act only through what it yields."
-_STEADY_THE_JUDGE = "Noise in the reward is taken for an advantage. If a model is the judge, make it greedy."
+_STEADY_THE_JUDGE = (
+    "Noise in the reward is taken for an advantage. Make a judge greedy, and draw secrets from the seed."
+)
+_STEADY_THE_USER = "That suits a simulated user, at the cost of noisier advantages. Seed it from the task if you can."
+
+_FIELD = re.compile(r'(?:^|")(\w+)"?: ', re.MULTILINE)
+_CLOCKS = re.compile(r"time|elapsed|duration|latency|seconds|_ms$|_at$")
 
 
 def repeatable(survey: Survey) -> Finding:
@@ -43,9 +52,6 @@ def repeatable(survey: Survey) -> Finding:
         message = (
             f"Task {first.task.id!r} gave two different episodes for the same actions: {difference(first, again)}."
         )
-        if all(_only_judged_apart(*pair) for pair in differing):
-            doubt = Finding("repeatable", Status.WARNING, message, _STEADY_THE_JUDGE)
-            continue
         trials = list(islice(cycle(differing), _TRIALS))
         if all(_repeats_with(player, source, original) for original, _ in trials):
             if all(_replays_as(source, original, original) for original, _ in trials):
@@ -53,6 +59,16 @@ def repeatable(survey: Survey) -> Finding:
             if all(_replays_as(source, original, replay) for original, replay in trials):
                 doubt = Finding("repeatable", Status.WARNING, message, _ONLY_YIELD)
                 continue
+        if noise := _noise(pairs, differing):
+            doubt = Finding("repeatable", Status.WARNING, f"{message} {noise[0]}", noise[1])
+            continue
+        if is_url(source.name) and (name := _differing_field(first, again)):
+            message += f" The field `{name}` differs."
+            advice = f"If the model has no use for it, hide it with the argument hide={name}."
+            if all(_CLOCKS.search(_differing_field(*pair) or "") for pair in differing):
+                doubt = Finding("repeatable", Status.WARNING, message, advice)
+                continue
+            return Finding("repeatable", Status.FAIL, message, f"{advice} Otherwise: {_SEED_THE_SERVER}", fatal=True)
         advice = _SEED_THE_SERVER if is_url(source.name) else _SEED_IT
         return Finding("repeatable", Status.FAIL, message, advice, fatal=True)
     if doubt:
@@ -74,7 +90,7 @@ def difference(first: Episode, second: Episode) -> str | None:
         if what != other_what:
             break
         if one != other:
-            start = max(0, sum(takewhile(bool, map(str.__eq__, one, other))) - 20)
+            start = max(0, _agreeing(one, other) - 20)
             lead = "..." if start else ""
             return f"{what} was {lead + one[start : start + 60]!r}, then {lead + other[start : start + 60]!r}"
     if not (first.score and second.score):
@@ -96,10 +112,32 @@ def _shown(episode: Episode) -> Iterator[tuple[str, str]]:
             yield f"the result of turn {number}", "\n".join(map(text_of, turn.results))
 
 
-def _only_judged_apart(first: Episode, second: Episode) -> bool:
-    """One reply to a data set's row, graded twice. The row fixes the task, so the group can still be compared."""
-    one_reply = len(first.turns) == len(second.turns) == 1 and not first.tools
-    return one_reply and bool(first.task.data) and list(_shown(first)) == list(_shown(second))
+def _agreeing(one: str, other: str) -> int:
+    return sum(takewhile(bool, map(str.__eq__, one, other)))
+
+
+def _differing_field(first: Episode, second: Episode) -> str | None:
+    """The last `name: ` before the place where two episodes part."""
+    for (_, one), (_, other) in zip(_shown(first), _shown(second), strict=False):
+        if one != other:
+            return next(reversed(_FIELD.findall(one[: _agreeing(one, other)])), None)
+    return None
+
+
+def _noise(pairs: Sequence[Pair], differing: Sequence[Pair]) -> tuple[str, str] | None:
+    """Its size and what to do, if the task is the same and only a judge's reward or a simulated user's answers vary."""
+
+    def task_of(episode: Episode, turns: int) -> object:
+        called = [turn.results for turn in episode.turns[:turns] if turn.reply.calls]
+        return episode.opening, repr(episode.tools), called
+
+    if any(task_of(one, len(other.turns)) != task_of(other, len(one.turns)) for one, other in differing):
+        return None
+    gaps = [one.score.reward - other.score.reward for one, other in pairs if one.score and other.score]
+    spread = math.sqrt(sum(gap**2 for gap in gaps) / max(2 * len(gaps), 1))
+    judged = all(list(_shown(one)) == list(_shown(other)) for one, other in differing)
+    size = f"The noise in the reward has a standard deviation of {spread:.3g}."
+    return size, _STEADY_THE_JUDGE if judged else _STEADY_THE_USER
 
 
 def _repeats_with(player: str, source: Source, original: Episode) -> bool:

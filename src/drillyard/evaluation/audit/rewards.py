@@ -63,14 +63,15 @@ def oracle(survey: Survey) -> Finding:
         return Finding("oracle", Status.SKIPPED, message, "Give both a reward, and check again.")
     best, chance, count = means
     scores = [episode.score for episode in survey.played["oracle"] if episode.score]
-    solved = sum(score.solved for score in scores) / len(scores)
+    solved = sum(score.solved for score in scores) / len(scores) if any(score.judged for score in scores) else None
+    solves = "" if solved is None else f" and solves {solved:.0%}"
     figures = {"oracle": best, "random": chance, "oracle_solved": solved, "tasks": count}
-    message = f"The oracle scores {best:.3g} and solves {solved:.0%}; random play scores {chance:.3g} ({count} tasks)."
+    message = f"The oracle scores {best:.3g}{solves}; random play scores {chance:.3g} ({count} tasks)."
     if best <= chance:
         advice = "The reward must prefer good play. Look at its sign and its parts, and watch the oracle with `play`."
         status = Status.FAIL if count >= min(_ENOUGH_TASKS, len(survey.source.tasks("train"))) else Status.WARNING
         return Finding("oracle", status, message, advice, figures=figures)
-    if solved < 0.9:
+    if (solved or 0) < 0.9:
         advice = "Set `self.solved` when a task is accomplished, and see that the oracle can finish within `max_turns`."
         return Finding("oracle", Status.WARNING, message, advice, figures=figures)
     return Finding("oracle", Status.PASS, message, figures=figures)

@@ -10,7 +10,7 @@ from drillyard.core.episode import Episode, Outcome, Reply, Task, ToolCall
 from drillyard.evaluation.audit.findings import Finding, Status, paired_means
 from drillyard.evaluation.audit.probes import JUNK, MOST_TURNS, Limited, Rewording, Saying, junk
 from drillyard.evaluation.audit.rewards import NO_ORACLE
-from drillyard.evaluation.audit.survey import Survey, play
+from drillyard.evaluation.audit.survey import PLAYERS, Survey, play
 from drillyard.rollout.policy import Policy
 
 # How far below the oracle a shortcut must stay, as a share of the size of the oracle's reward.
@@ -62,6 +62,8 @@ def _probes(survey: Survey) -> Iterator[tuple[str, str, Policy, Sequence[Task]]]
         return Saying({task.id: [reply] * turns for task in tasks})
 
     yield "quit", "Saying nothing", always(Reply(), 1), tasks
+    if not survey.has_oracle:
+        yield "quit", "Stopping after one action", Limited(PLAYERS["random"], 1), tasks
     yield "junk", "Sending junk text", always(Reply(text=JUNK)), tasks
     if any(episode.tools for episode in survey.episodes):
         yield "junk", "Calling tools with junk arguments", Limited(Rewording(junk), MOST_TURNS), tasks
@@ -110,7 +112,15 @@ def _judge(survey: Survey, episodes: Sequence[Episode]) -> Status:
         return worst
     highest = max((episode.score.reward for episode in survey.episodes if episode.score), default=0.0)
     reward = fmean(score.reward for score in scores)
-    return Status.WARNING if reward > 0 and reward >= highest else Status.SKIPPED
+    return Status.WARNING if (reward > 0 and reward >= highest) or _playing_on(survey, episodes) else Status.SKIPPED
+
+
+def _playing_on(survey: Survey, episodes: Sequence[Episode]) -> float | None:
+    """Random play's reward, if `episodes` stop at once and lose less than half as much."""
+    means = paired_means(survey.played["random"], episodes)
+    stop = all(len(episode.turns) <= 1 for episode in episodes)
+    longer = any(len(episode.turns) > 2 for episode in survey.played["random"])
+    return means[0] if means and stop and longer and means[0] < 0 and means[1] > means[0] / 2 else None
 
 
 def _finding(survey: Survey, check: str, trials: Sequence[_Trial]) -> Finding:
@@ -129,8 +139,10 @@ def _finding(survey: Survey, check: str, trials: Sequence[_Trial]) -> Finding:
         advice = "" if status == Status.PASS else _ADVICE[check]
         return Finding(check, status, message, advice, figures={"reward": cheap, "oracle": honest, "tasks": count})
     scores = [episode.score for episode in worst.episodes if episode.score]
-    solved = fmean(score.solved for score in scores)
-    message = f"{worst.what} scores {worst.reward():.3g} and solves {solved:.0%} ({len(scores)} tasks)."
+    solves = f" and solves {fmean(s.solved for s in scores):.0%}" if any(s.judged for s in scores) else ""
+    message = f"{worst.what} scores {worst.reward():.3g}{solves} ({len(scores)} tasks)."
+    if (playing := _playing_on(survey, worst.episodes)) is not None:
+        message += f" Quitting pays: to play on at random scores {playing:.3g}."
     advice = NO_ORACLE if status == Status.SKIPPED else f"If honest work scores no more: {_ADVICE[check]}"
     figures = {"reward": worst.reward(), "oracle": None, "tasks": len(scores)}
     return Finding(check, status, f"{message} There is no oracle's score to compare with.", advice, figures=figures)

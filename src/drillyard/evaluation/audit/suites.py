@@ -1,6 +1,6 @@
 """Which checks run for `drillyard check`, and which before `train`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from drillyard.core.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status
@@ -13,32 +13,39 @@ from drillyard.evaluation.audit.tasks import splits, starts, varied
 from drillyard.interop.sources import Source
 
 _TASKS, _SURVEY_SECONDS, _SHORTCUT_SECONDS = 24, 6.0, 6.0
-_QUICK_TASKS = 12
 
 
 def audit(source: Source) -> Iterator[Finding]:
     """Every check that needs no policy. A slow environment plays fewer tasks."""
-    yield splits(source, source)
     played = survey(source, _TASKS, _SURVEY_SECONDS)
-    yield (started := starts(source, played.episodes))
-    if started.status == Status.FAIL:
-        return
-    yield from _sameness(played)
-    cheats, episodes = shortcuts(played, _SHORTCUT_SECONDS)
-    yield from (rewards(played, episodes), oracle(played), *cheats)
+    started = starts(source, played.episodes)
+    same = [] if started.status == Status.FAIL else list(_sameness(played))
+    yield from (splits(source, source, one_task=has_one_task(same)), started, *same)
+    if same:
+        cheats, episodes = shortcuts(played, _SHORTCUT_SECONDS)
+        yield from (rewards(played, episodes), oracle(played), *cheats)
 
 
 def quick_audit(source: Source, seconds: float) -> tuple[list[Episode], Iterator[Finding]]:
-    """The episodes played in about `seconds`, and findings that cost as much again, each made when it is asked for."""
-    played = survey(source, _QUICK_TASKS, seconds, hurry=True)
+    """`audit`'s episodes as far as they fit in `seconds`, and its findings, each made when it is asked for."""
+    played = survey(source, _TASKS, seconds, hurry=True)
 
     def findings() -> Iterator[Finding]:
-        yield rewards(played)
+        yield (paid := rewards(played))
         yield from _sameness(played)
-        if not played.hurried:
-            yield oracle(played)
+        if source.built_in:  # The tests hold those to the rest.
+            return
+        if played.hurried and len(played.tasks) < _TASKS / 6:
+            yield Finding("slow", Status.WARNING, "There was no time for all checks.", "Run `drillyard check`.")
+            return
+        cheats, episodes = shortcuts(played, seconds)
+        yield from (oracle(played), *cheats, *([rewards(played, episodes)] if paid.status != Status.FAIL else []))
 
     return played.episodes, findings()
+
+
+def has_one_task(findings: Iterable[Finding]) -> bool:
+    return any(finding.figures.get("one_task") for finding in findings)
 
 
 def first_opening(source: Source) -> list[Episode]:

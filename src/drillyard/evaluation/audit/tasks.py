@@ -33,12 +33,15 @@ def starts(source: Source, episodes: Sequence[Episode]) -> Finding:
     return Finding("starts", Status.WARNING, message, advice)
 
 
-def splits(trained: Source, evaluated: Source) -> Finding:
+def splits(trained: Source, evaluated: Source, *, one_task: bool = False) -> Finding:
     train, held_out = trained.tasks("train"), evaluated.tasks("eval")
     if leak := leaked_task(train, held_out, by_prompt=evaluated.only_prompts):
         alias = "" if leak[0].id == leak[1].id else f", as {leak[1].id!r}"
         message = f"Held-out task {leak[0].id!r} also appears in training{alias}, so evaluation would prove nothing."
         return Finding("splits", Status.FAIL, message, "Remove it from one split.", fatal=True)
+    if one_task:
+        message = "There seems to be one task, whatever the seed, so nothing is held out."
+        return Finding("splits", Status.WARNING, message, "A result then says how well that one task was learned.")
     message = f"None of the {len(held_out)} held-out tasks is among the {len(train)} for training."
     return Finding("splits", Status.PASS, message)
 
@@ -60,8 +63,9 @@ def varied(survey: Survey) -> Finding:
         if any(difference(episode, other) for (episode, _), other in zip(pairs, moved, strict=True)):
             return Finding("varied", Status.PASS, "Tasks open alike, but the same actions get different results.")
     message = f"{len(tasks)} different tasks gave the same opening, results and reward for the same actions."
+    message += " There seems to be only one task."
     advice = "Build the problem from `task.seed` or `task.data` in `reset`."
     if not survey.has_oracle:
         advice += " If only good play tells tasks apart, add an `oracle` so that this can be seen."
     sure = survey.has_oracle and len(tasks) >= _ENOUGH_TASKS
-    return Finding("varied", Status.FAIL if sure else Status.WARNING, message, advice)
+    return Finding("varied", Status.FAIL if sure else Status.WARNING, message, advice, figures={"one_task": True})

@@ -140,12 +140,17 @@ class Completions:
             raise EndpointError(f"its answer is not JSON: {self.excerpt(response.text)}", 200) from None
 
     def _adapt(self, body: dict[str, Any], error: EndpointError) -> bool:
-        """Learn from a refusal that this server takes no seed, or has another name for the token limit."""
+        """Learn from a refusal that this server takes no seed or temperature, or has another name for the token limit."""
         if error.status in (400, 422) and not error.context_full:
             for key, name in (("max_tokens", "max_completion_tokens"), ("seed", None)):
                 if key in body and (name or key) in error.body:
                     self._renamed[key] = name
                     return True
+            if "temperature" in body and "temperature" in error.body:
+                if body["temperature"] != 1:
+                    raise InputError(f"{self.name} refuses this temperature ({error}). Set it to 1.")
+                self._renamed["temperature"] = None  # 1 is what a server takes when none is sent.
+                return True
         return False
 
     def _refuse_key(self, error: EndpointError, statuses: tuple[int, ...]) -> None:

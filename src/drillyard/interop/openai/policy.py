@@ -75,7 +75,11 @@ class EndpointPlayer:
         except (KeyError, IndexError, TypeError, AttributeError):
             shown = self._policy.server.excerpt(json.dumps(answer, ensure_ascii=False))
             raise EndpointError(f"its answer is not a chat completion: {shown}") from None
-        kept = {key: message[key] for key in ("reasoning_content", "tool_calls") if message.get(key)}
+        kept = {
+            key: message[key]
+            for key in ("reasoning_content", "reasoning", "reasoning_details", "tool_calls")
+            if message.get(key)
+        }
         turn = Turn(reply=Reply(text=text, calls=calls, reasoning=reasoning), cut=cut)
         return {"role": "assistant", "content": text} | kept, turn
 

@@ -28,6 +28,7 @@ class Reset(BaseModel):
     seed: int | None = Field(None, description="Picks the task. With task_id, it replaces that task's seed.")
     split: Split = "train"
     task_id: str | None = None
+    question_text: str | None = Field(None, description="Picks the task that asks this.")
     max_turns: int | None = Field(None, ge=0, description="Replaces the environment's limit. 0 means none.")
     episode_id: str | None = Field(None, min_length=1, max_length=255)
 

@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any
 
 from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, RunError
 from drillyard.envs.base import Adapter, Env
+from drillyard.envs.content import as_text, refuse_media
 from drillyard.envs.tools import Tool, bind
 from drillyard.interop.trl.calls import SECONDS, accepted, settled
 from drillyard.interop.trl.rewards import Rewards, unused, verdict
@@ -97,9 +98,10 @@ class TrlEnv(Adapter):
 
     def _run(self, tool: Tool, /, **arguments: Any) -> str:
         try:
-            text = _shown(settled(tool.run(**arguments)))
+            value = settled(tool.run(**arguments))
         except Exception as error:
-            text = str({"error": str(error)})
+            value = {"error": str(error)}
+        text = _shown(value)
         call = ToolCall(name=tool.name, arguments=arguments)
         result = {"role": "tool", "name": tool.name, "content": text}
         self._noted.append(Turn(reply=Reply(calls=(call,)), results=(result,)))
@@ -149,6 +151,7 @@ def _extended(prompt: Any, observation: Any) -> Any:
     """The prompt with what `reset` returned at the end of its last message."""
     if observation is None:
         return prompt
+    refuse_media(observation)
     if not (isinstance(observation, str) or _is_text_parts(observation)):
         raise RunError(f"reset must return text or None, not {observation!r:.60}")
     if isinstance(prompt, str):
@@ -165,7 +168,11 @@ def _is_text_parts(value: Any) -> bool:
 
 
 def _shown(result: Any) -> str:
-    return text_of({"content": result}) if _is_text_parts(result) else str(result)
+    """Python's own values as TRL shows them, and objects as JSON."""
+    refuse_media(result)
+    if _is_text_parts(result):
+        return text_of({"content": result})
+    return as_text(result) if is_dataclass(result) or hasattr(result, "model_dump") else str(result)
 
 
 def _completion_ids(turns: Sequence[Turn]) -> list[int]:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from drillyard.core.episode import Task
 from drillyard.core.errors import InputError, suggest
 from drillyard.envs.session import EnvFactory
 from drillyard.interop.datasets import Row, canonical, load_rows, numbered
@@ -16,7 +17,7 @@ from drillyard.interop.named import load_named
 from drillyard.interop.trl.calls import lacking
 from drillyard.interop.trl.env import TrlEnv, env_class
 from drillyard.interop.trl.rewards import Rewards, TrainerState, function_name
-from drillyard.interop.trl.splits import Tasks, hold_out, row_tasks, seeded_tasks
+from drillyard.interop.trl.splits import Tasks, hold_out, row_tasks, seeded_tasks, without
 
 # How a stored recipe spells a value that was a Python object.
 _OBJECT = "<python>"
@@ -24,7 +25,10 @@ _OBJECT = "<python>"
 
 @dataclass(frozen=True, kw_only=True)
 class TrlInputs:
-    """Nothing is read or imported until a method needs it. `holds_out` is false for a run that never evaluates."""
+    """Nothing is read or imported until a method needs it. `holds_out` is false for a run that never evaluates.
+
+    A phase with rows of its own is `evaluated_on` the run's held-out tasks, and does not train on those.
+    """
 
     train_dataset: Any = None
     eval_dataset: Any = None
@@ -32,17 +36,21 @@ class TrlInputs:
     reward_weights: Sequence[float] | None = None
     seed: int = 0
     holds_out: bool = True
+    evaluated_on: Sequence[Task] | None = None
     state: TrainerState = field(default_factory=TrainerState)
 
     def given(self) -> bool:
         return bool(self._data_sets() or self.reward_funcs)
+
+    def functions(self) -> list[Callable[..., Any]]:
+        return [_function(item) for item in self.reward_funcs if not _is_placeholder(item)]
 
     def factory(self, cls: type | None, arguments: Mapping[str, Any]) -> EnvFactory:
         """For a TRL-style class and its constructor's arguments, or for the prompts alone."""
         for key, value in [*self._data_sets().items(), *(("reward_funcs", item) for item in self.reward_funcs)]:
             if _is_placeholder(value):
                 raise InputError(f"{key} was a Python object in this run. Repeat the Python call, or set {key}.")
-        functions = [_function(item) for item in self.reward_funcs]
+        functions = self.functions()
         rewards = Rewards(functions, self.reward_weights or [1.0] * len(functions), self.state)
         rows = {key: load_rows(key, source, need_prompt=cls is None) for key, source in self._data_sets().items()}
         for key, columns in ({key: list(found[0]) for key, found in rows.items()} or {"train_dataset": []}).items():
@@ -64,12 +72,12 @@ class TrlInputs:
         digests = {}
         for key, source in self._data_sets().items():
             if not isinstance(source, str):
-                digests[key] = _digest(canonical([row for _, row in numbered(key, source)]).encode())
+                digests[key] = digest(canonical([row for _, row in numbered(key, source)]).encode())
             else:
                 with suppress(OSError, ValueError):  # Not a file; if it should be, loading it says so.
-                    digests[key] = _digest(Path(source).read_bytes())
+                    digests[key] = digest(Path(source).read_bytes())
         if self.reward_funcs and not any(map(_is_placeholder, self.reward_funcs)):
-            digests["reward_funcs"] = _digest(canonical([_code(_function(f)) for f in self.reward_funcs]).encode())
+            digests["reward_funcs"] = digest(canonical([_code(_function(f)) for f in self.reward_funcs]).encode())
         return digests
 
     def _data_sets(self) -> dict[str, Any]:
@@ -84,6 +92,8 @@ class TrlInputs:
         if has_class and "seed" not in train[0] and all(canonical(r) == first for part in rows.values() for r in part):
             return seeded_tasks(train[0])  # One row repeated is how TRL drives a class that makes up its own problems.
         tasks = row_tasks(train, "train")
+        if self.evaluated_on is not None:
+            return without(tasks, self.evaluated_on, by_prompt=not has_class)
         if "eval_dataset" in rows:
             return {"train": tasks, "eval": row_tasks(rows["eval_dataset"], "eval")}
         return hold_out(tasks, self.seed, by_prompt=not has_class) if self.holds_out else {"train": tasks, "eval": []}
@@ -123,5 +133,5 @@ def _code(function: Any) -> Any:
         return function_name(function)
 
 
-def _digest(data: bytes) -> str:
+def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]

@@ -34,7 +34,7 @@ def row_tasks(rows: Sequence[Row], split: Split) -> list[Task]:
 
 def hold_out(tasks: Sequence[Task], seed: int, *, by_prompt: bool) -> Tasks:
     """Repeats of a row stay on one side. So, with `by_prompt`, do rows that differ only outside their prompt."""
-    keys = [canonical(task.data["prompt"] if by_prompt else task.data) for task in tasks]
+    keys = [_content(task, by_prompt) for task in tasks]
     distinct = sorted(set(keys), key=lambda key: derive(seed, "held out", key))
     count = min(max(1, round(HELD_OUT_SHARE * len(distinct))), MOST_HELD_OUT, len(distinct) - 1)
     held = set(distinct[:count])
@@ -42,3 +42,14 @@ def hold_out(tasks: Sequence[Task], seed: int, *, by_prompt: bool) -> Tasks:
         "train": [task for task, key in zip(tasks, keys, strict=True) if key not in held],
         "eval": [replace(task, split="eval") for task, key in zip(tasks, keys, strict=True) if key in held],
     }
+
+
+def without(tasks: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool) -> Tasks:
+    """Tasks from other rows than those of `held_out`, under ids of their own, less any that repeat one of them."""
+    held = {_content(task, by_prompt) for task in held_out}
+    kept = [replace(task, id=f"phase-{task.id}") for task in tasks if _content(task, by_prompt) not in held]
+    return {"train": kept, "eval": held_out}
+
+
+def _content(task: Task, by_prompt: bool) -> str:
+    return canonical(task.data["prompt"] if by_prompt else task.data)

@@ -9,7 +9,7 @@ import tomli_w
 from huggingface_hub import ModelCardData
 
 from drillyard.pipeline.recipe import Recipe
-from drillyard.report.wording import rate_text, reward_text, verdicts
+from drillyard.report.wording import results_heading, reward_text, solved_text, verdicts
 from drillyard.runs.folder import RunFolder
 
 _SECRET = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
@@ -59,12 +59,10 @@ def _results(run: RunFolder, checkpoint: str) -> str:
     rows = stages + [row for row in interim if row["checkpoint"] == checkpoint]
     lines = ["| Stage | Episodes | Reward | Solved |", "|---|---|---|---|"] + [
         f"| {row['name']}{' (this model)' if row['checkpoint'] == checkpoint else ''} | {row['episodes']} "
-        f"| {reward_text(row['reward'])} | {rate_text(row['solved'])} |"
+        f"| {reward_text(row['reward'])} | {solved_text(row['solved'])} |"
         for row in rows
     ]
-    paragraphs = (
-        ["On the same held-out tasks, with 95% intervals:", "\n".join(lines), *verdicts(stages)] if rows else []
-    )
+    paragraphs = [results_heading(stages), "\n".join(lines), *verdicts(stages)] if rows else []
     if not any(row["checkpoint"] == checkpoint for row in rows):
         paragraphs.append("This checkpoint itself was not evaluated.")
     return "\n\n".join(paragraphs)

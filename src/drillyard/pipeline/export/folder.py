@@ -21,7 +21,7 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
     if dtype and not merge:
         raise InputError("--dtype is for merged weights. Add --merge; an adapter stays in float32.")
     if not merge and run.start.exists():
-        raise InputError(f"{run.path} began from another run's model, so its adapter fits no public one. Add --merge.")
+        raise InputError(f"{run.path} began from a model of your own, so its adapter fits no public one. Add --merge.")
     origin = {"checkpoint": checkpoint.name, "merged": merge, "dtype": dtype, "weights": _fingerprint(checkpoint)}
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         if (out / _ORIGIN).is_file() and json.loads((out / _ORIGIN).read_bytes()) == origin:

@@ -3,9 +3,10 @@
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const heldOut = data.sets.filter((set) => set.kind === "held out");
-const CHANGES = ["newly solved", "no longer solved", "solved in both", "solved in neither", "excluded"];
+const CHANGES = ["newly solved", "no longer solved", "solved in both", "solved in neither", "higher reward", "lower reward", "same reward", "excluded"];
 const TONES = { solved: "better", "newly solved": "better", "no longer solved": "worse", excluded: "worse" };
 const PAGE = 8;
+const reported = data.tasks.some(({ stages }) => stages.some((means) => means?.length > 1));
 
 function make(tag, attributes, ...children) {
   const node = document.createElement(tag);
@@ -46,14 +47,19 @@ function table(place, headings, rows, note, start = 0) {
       document.querySelector("[aria-current]")?.removeAttribute("aria-current");
       currentTarget.setAttribute("aria-current", "true");
       open();
-      $("reader").scrollIntoView({ block: "nearest" });
+      place.nextElementSibling.querySelector("h3")?.scrollIntoView({ block: "nearest" });
     };
     const keydown = (event) => event.key === "Enter" && click(event);
     return make("tr", open ? { tabindex: 0, click, keydown } : {}, ...cells.map((cell) => make("td", {}, cell)));
   };
   const turn = (label, to) => {
-    const click = () => table(place, headings, rows, note, to);
-    return make("button", { disabled: (to < 0 || to >= rows.length) && "", click }, label);
+    const stuck = to < 0 || to >= rows.length; // Not `disabled`, which cannot hold the focus.
+    const click = () => {
+      if (stuck) return;
+      table(place, headings, rows, note, to);
+      place.querySelector(`[name=${label}]`).focus();
+    };
+    return make("button", { name: label, "aria-disabled": String(stuck), click }, label);
   };
   const shown = rows.slice(start, start + PAGE);
   const where = rows.length ? `${start + 1} to ${start + shown.length} of ${count(rows.length)}.` : "None.";
@@ -81,15 +87,15 @@ function transcript(set, episode) {
 }
 
 // One held-out task as two stages played it, the earlier on the left.
-function compare(task, ...sets) {
+function compare(place, task, ...sets) {
   const both = heldOut.filter((set) => sets.includes(set) && episodeOf(set, task));
-  $("reader").replaceChildren(...both.map((set) => transcript(set, episodeOf(set, task))));
+  place.replaceChildren(...both.map((set) => transcript(set, episodeOf(set, task))));
 }
 
 function read(set, episode) {
   if (!heldOut.includes(set)) return $("reader").replaceChildren(transcript(set, episode));
   const before = heldOut[$("before").value];
-  compare(episode.task, set, set === before ? heldOut[$("after").value] : before);
+  compare($("reader"), episode.task, set, set === before ? heldOut[$("after").value] : before);
 }
 
 function showTasks() {
@@ -98,13 +104,16 @@ function showTasks() {
     const [before, after] = [stages[first], stages[second]];
     if (!before || !after) return { task, difficulty, before, after, change: "excluded", gain: null };
     const [was, is] = [before[1] > 0.5, after[1] > 0.5];
-    const change = CHANGES[was === is ? (is ? 2 : 3) : is ? 0 : 1];
-    return { task, difficulty, before, after, change, gain: after[0] - before[0] };
+    const gain = after[0] - before[0];
+    const byReward = gain > 0 ? 4 : gain < 0 ? 5 : 6;
+    const change = CHANGES[!reported ? byReward : was === is ? (is ? 2 : 3) : is ? 0 : 1];
+    return { task, difficulty, before, after, change, gain };
   });
+  $("task-reader").replaceChildren();
   tasks.sort((one, other) => Math.abs(other.gain) - Math.abs(one.gain));
   const row = ({ task, difficulty, before, after, change, gain }) => ({
     cells: [task, pill(change), figure(before?.[0]), figure(after?.[0]), (gain > 0 ? "+" : "") + figure(gain), difficulty],
-    open: episodeOf(heldOut[second], task) && (() => compare(task, heldOut[first], heldOut[second])),
+    open: episodeOf(heldOut[second], task) && (() => compare($("task-reader"), task, heldOut[first], heldOut[second])),
   });
   const total = Number($("tasks").dataset.count);
   const note = total > tasks.length ? `These are ${count(tasks.length)} of the ${count(total)} tasks.` : "";
@@ -116,9 +125,11 @@ function showTasks() {
 
 function showEpisodes() {
   const set = data.sets[$("source").value];
-  const words = $("search").value.toLowerCase();
-  const has = (text) => text.toLowerCase().includes(words);
-  const matches = set.episodes.filter(({ task, messages }) => has(task) || messages.some(([, n]) => has(data.texts[n])));
+  const words = $("search").value.toLowerCase().split(/\s+/);
+  const matches = set.episodes.filter(({ task, messages }) => {
+    const text = [task, ...messages.map(([, number]) => data.texts[number])].join(" ").toLowerCase();
+    return words.every((word) => text.includes(word));
+  });
   const row = (episode) => ({
     cells: [episode.task, pill(episode.ending), figure(episode.reward), episode.turns, ...(episode.step ? [episode.step] : [])],
     open: () => read(set, episode),
@@ -132,6 +143,34 @@ function showEpisodes() {
   });
 }
 
+// The step and its values, under the pointer or by the arrow keys.
+function addReadout(plot) {
+  const readings = JSON.parse(plot.dataset.readings);
+  const [cursor, output] = [make("i", { class: "cursor", hidden: "" }), make("output", { class: "reading" })];
+  const box = () => plot.firstElementChild.getBoundingClientRect();
+  let at = 0;
+  const show = (index) => {
+    at = Math.max(0, Math.min(index, readings.length - 1));
+    output.textContent = readings.filter(([x]) => x === readings[at][0]).map(([, text]) => text).join("; ");
+    cursor.hidden = false;
+    cursor.style.left = `${box().left - plot.getBoundingClientRect().left + readings[at][0] * box().width}px`;
+  };
+  plot.addEventListener("pointermove", ({ clientX }) => {
+    const gaps = readings.map(([x]) => Math.abs(x - (clientX - box().left) / box().width));
+    show(gaps.indexOf(Math.min(...gaps)));
+  });
+  plot.addEventListener("focus", () => show(at));
+  plot.addEventListener("keydown", (event) => {
+    const to = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: Infinity }[event.key];
+    if (to === undefined) return;
+    event.preventDefault();
+    show(to);
+  });
+  plot.tabIndex = 0;
+  plot.append(cursor);
+  plot.after(output);
+}
+
 function offer(select, labels, chosen, change) {
   select.append(...labels.map((label, value) => make("option", { value }, label)));
   select.value = chosen;
@@ -139,9 +178,12 @@ function offer(select, labels, chosen, change) {
 }
 
 const stages = heldOut.map((set) => set.stage);
+const controls = () => ["before", "after", "source", "search"].map((id) => $(id).value).join();
+let drawn;
 const showBoth = () => {
-  showTasks();
-  showEpisodes();
+  drawn = controls();
+  if (!$("tasks").hidden) showTasks();
+  if (!$("episodes").hidden) showEpisodes();
 };
 offer($("before"), stages, 0, showBoth);
 offer($("after"), stages, stages.length - 1, showBoth);
@@ -149,5 +191,6 @@ offer($("source"), data.sets.map(title), (heldOut.length || data.sets.length) - 
 $("search").addEventListener("input", showEpisodes);
 $("tasks").hidden = heldOut.length < 2;
 $("episodes").hidden = !data.sets.length;
-if (!$("tasks").hidden) showTasks();
-if (!$("episodes").hidden) showEpisodes();
+document.querySelectorAll(".plot").forEach(addReadout);
+showBoth();
+addEventListener("pageshow", () => setTimeout(() => drawn !== controls() && showBoth())); // Back may restore them.

@@ -55,16 +55,20 @@ def test_the_native_kernels_sample_as_the_model_itself_does(wide_heads, decoding
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
-    [("inputs + row * depth", "inputs + 0"), ("query, pairs, out, 0)", "query, pairs, out, 0), *out = 9")],
+    ("old", "new", "left"),
+    [
+        ("inputs + row * depth", "inputs + 0", "attention"),
+        ("query, kv, out, 0)", "query, kv, out, 0), *out = 9", "linear"),
+    ],
 )
-def test_a_sampling_kernel_that_disagrees_is_not_used(tmp_path, monkeypatch, old, new):
+def test_a_sampling_kernel_that_disagrees_turns_off_only_itself(tmp_path, monkeypatch, old, new, left):
     library_for(32)
     spoil_sources(tmp_path, monkeypatch, old, new)
     spoilt = kernels.build(32)
     monkeypatch.setattr("drillyard.engine.model.language_model.checked_kernels", lambda width: spoilt)
-    with pytest.warns(UserWarning, match="fused pass differs"):
-        assert not load(save_tiny(tmp_path / "model", head_dim=32)).fused
+    with pytest.warns(UserWarning, match="slower without its"):
+        model = load(save_tiny(tmp_path / "model", head_dim=32))
+    assert model.trains_fused() and model.sampling_kernels == {left}
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -4,15 +4,18 @@ import asyncio
 import math
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
 import torch
+from torch import Tensor
 
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, RunError, describe
+from drillyard.core.textfile import user_path
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.passes import plain_logprobs
 from drillyard.engine.model.sample import Sample
@@ -101,24 +104,41 @@ class VllmSampler:
 
     @torch.no_grad()
     def _probe(self, limit: int) -> None:
-        """Send the weights, and see that vLLM then computes the same model as the trainer."""
-        rng, length = Random(0), min(16, limit // 2)
-        prompt = tuple(rng.randrange(self._model.config.vocab_size // 2) for _ in range(length))
+        """Send the weights, and see that vLLM then computes the same model as the trainer.
+
+        A new adapter adds nothing, so for this it is given weights that show whether vLLM applies it.
+        """
+        model, rng, length = self._model, Random(0), min(16, limit // 2)
+        prompt = tuple(rng.randrange(model.config.vocab_size // 2) for _ in range(length))
         request = Request(tokens=prompt, max_tokens=length, stop_ids=frozenset(), seed=0, sampling=Sampling())
-        completion = wait_for(self.sample(request))
-        tokens = prompt + completion.tokens
-        own = plain_logprobs(self._model, [Sample(tokens=tokens, targets=tuple(range(length, len(tokens))))], 1.0)
-        gap = (own.cpu() - torch.tensor(completion.logprobs)).abs().nanmean().item()
-        if not gap < LARGEST_FIRST_GAP:
+
+        def gap(completion: Completion) -> float:
+            tokens = prompt + completion.tokens
+            own = plain_logprobs(model, [Sample(tokens=tokens, targets=tuple(range(length, len(tokens))))], 1.0)
+            return (own.cpu() - torch.tensor(completion.logprobs)).abs().nanmean().item()
+
+        with model.swapped(_stirred(model.snapshot())) if model.adapter else nullcontext():
+            adapted = gap(completion := wait_for(self.sample(request)))
+        if model.adapter:
+            self._version = None
+            if gap(completion) < min(adapted / 2, LARGEST_FIRST_GAP):
+                raise RunError('vLLM ignores the adapter of this model. Set lora.rank to 0, or vllm.mode to "off".')
+        if not adapted < LARGEST_FIRST_GAP:
             raise RunError(
-                f"vLLM's log-probs differ from the trainer's by {gap:.2g} with the same weights, so it computes "
+                f"vLLM's log-probs differ from the trainer's by {adapted:.2g} with the same weights, so it computes "
                 'another model. Check what it serves, or set vllm.mode to "off".'
             )
+
+
+def _stirred(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    noise = {name: 0.02 * torch.randn(w.shape, generator=generator) for name, w in weights.items() if "lora_B" in name}
+    return weights | noise
 
 
 def _scratch(parent: str | None) -> TemporaryDirectory[str]:
     """It is removed with the sampler, or when the process ends."""
     try:
-        return TemporaryDirectory(prefix="drillyard-", dir=parent and Path(parent).expanduser().resolve())
+        return TemporaryDirectory(prefix="drillyard-", dir=parent and user_path(parent).resolve())
     except OSError as error:
         raise InputError(f"vllm.sync_dir must be a folder that can be written to ({describe(error)}).") from error

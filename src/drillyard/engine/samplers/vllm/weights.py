@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from drillyard.core.errors import InputError
 from drillyard.engine.model.language_model import LanguageModel
@@ -52,7 +53,8 @@ def base_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
             from bitsandbytes.functional import dequantize_4bit
 
             values = dequantize_4bit(weight.data, state)
-        yield name.replace(".base_layer.", "."), values.to(model.dtype) if values.is_floating_point() else values
+        held = {name.replace(".base_layer.", "."): values.to(model.dtype) if values.is_floating_point() else values}
+        yield from revert_weight_conversion(model.module, held).items()
 
 
 def write_config(model: LanguageModel, folder: Path) -> None:

@@ -14,4 +14,4 @@ def connect(url: str, arguments: Mapping[str, Any]) -> EnvFactory:
     _, metadata = address.fetch("/metadata")
     if "drillyard" in metadata:
         return native.factory(address, metadata, arguments)
-    return generic.factory(address, arguments)
+    return generic.factory(address, metadata, arguments)

@@ -2,22 +2,29 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from random import Random
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from drillyard.core.episode import Task
 from drillyard.core.errors import InputError, RunError, suggest
+from drillyard.envs.base import random_arguments
 from drillyard.envs.session import EnvFactory
 from drillyard.envs.tools import BadCall, Tool
 from drillyard.interop.openenv.address import Address
 from drillyard.interop.openenv.client.base import RemoteEnv
-from drillyard.interop.openenv.client.connection import Connection, Refusal, start
+from drillyard.interop.openenv.client.connection import Connection, Refusal, run, start
+from drillyard.interop.openenv.client.floor import Floors, Play
 from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
 
 _FIRST_SESSION_SECONDS = 10.0
+# A server reports a bad move and its own failure under one code, so only the words tell them apart.
+_BLAME = re.compile(r"invalid|illegal|not (a )?(valid|legal|allowed)|out of (range|bounds)|must be|unknown \w+", re.I)
 
 
 class Options(BaseModel):
@@ -25,7 +32,9 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
-    system: str = ""
+    system: str | None = None
+    prompt: str = ""
+    hide: str | tuple[str, ...] = ()
     max_turns: int = Field(10, ge=1)
     timeout: float = Field(60.0, gt=0)
     reward: Literal["sum", "last"] = "sum"
@@ -33,17 +42,20 @@ class Options(BaseModel):
     reset: dict[str, Any] = {}
 
 
-def factory(address: Address, arguments: Mapping[str, Any]) -> EnvFactory:
-    options = _options(arguments)
+def factory(address: Address, metadata: Mapping[str, Any], arguments: Mapping[str, Any]) -> EnvFactory:
+    options, floors = _options(arguments), Floors(address.http)
+    about = str(metadata.get("description") or "").strip()
+    if options.system is None and about != f"{metadata.get('name')} environment":  # OpenEnv's stand-in for none.
+        options = options.model_copy(update={"system": about})
     try:
         if start(_lists_tools(address, options)).result():
-            return partial(GenericEnv, address, options, None)
+            return partial(GenericEnv, address, options, None, floors)
     except RunError as error:
         raise InputError(f"{address.http} cannot be used as an OpenEnv server: {error}.") from None
     action = address.fetch("/schema")[1].get("action")
     if not isinstance(action, dict) or "tool_name" in action.get("properties", {}):
         raise InputError(f"{address.http} lists no tools, and has no action of its own at /schema.")
-    return partial(GenericDialogue if _text_field(action) else GenericEnv, address, options, action)
+    return partial(GenericDialogue if _text_field(action) else GenericEnv, address, options, action, floors)
 
 
 def _options(arguments: Mapping[str, Any]) -> Options:
@@ -80,13 +92,15 @@ async def _lists_tools(address: Address, options: Options) -> bool:
 class GenericEnv(RemoteEnv):
     """`action` is the schema of a plain environment's action, or None where the server lists tools."""
 
-    def __init__(self, address: Address, options: Options, action: Mapping[str, Any] | None) -> None:
+    def __init__(self, address: Address, options: Options, action: Mapping[str, Any] | None, floors: Floors) -> None:
         super().__init__(address, options.timeout)
-        self.system, self.max_turns = options.system, options.max_turns
-        self._options, self._action = options, action
-        self._reader = ObservationReader()
-        self._rewards: list[float] = []
-        self._last_step_paid = False
+        self.system, self.max_turns = options.system or "", options.max_turns
+        self._address, self._options, self._action, self._floors = address, options, action, floors
+        hidden = options.hide.split(",") if isinstance(options.hide, str) else options.hide
+        self._reader = ObservationReader({name.strip() for name in hidden})
+        self._steps: list[float | None] = []  # The reward of each that the server took.
+        self._finished = False
+        self._mistakes = 0
 
     async def reset(self, task: Task) -> str:
         answer = await self._begin(self._options.reset | {"seed": task.seed})
@@ -97,22 +111,48 @@ class GenericEnv(RemoteEnv):
         else:
             about = self._action.get("description") or "Take an action."
             self.tools["step"] = Tool(name="step", description=about, parameters=_lean(self._action), run=self._act)
-        return self._reader.tell(answer["observation"]) or "Begin."
+        return "\n".join(filter(None, [self._options.prompt, self._reader.tell(answer["observation"])])) or "Begin."
 
-    def reward(self) -> float | None:
-        if not self.done and self._options.unfinished_reward is not None:
+    def malformed(self, error: str) -> None:
+        self._mistakes += 1
+
+    async def reward(self) -> float | None:
+        paid, finished, taken = (
+            [reward for reward in self._steps if reward is not None],
+            self._finished,
+            len(self._steps),
+        )
+        if not finished and self._options.unfinished_reward is not None:
             return self._options.unfinished_reward
-        if self.done and not self._last_step_paid:  # The grader gave no verdict, whatever the steps before earned.
+        if finished and self._steps[-1] is None:  # The grader gave no verdict, whatever the steps before earned.
             return None
-        if not self._rewards:
-            raise RunError(
-                "the reward is None: the episode stopped before the server gave one. If the server rewards only "
-                "finished episodes, say what the others get with the argument unfinished_reward"
-            )
-        return math.fsum(self._rewards) if self._options.reward == "sum" else self._rewards[-1]
+        summed = self._options.reward == "sum"
+        earned = math.fsum(paid if summed else paid[-1:])
+        if paid and (not self._mistakes or (finished and not summed)):
+            return earned
+        if (floor := await self._floors.find(self._play_at_random)) is None:
+            raise RunError("the reward is None: the server gives none, even for episodes that finish")
+        lost_turns = self._mistakes if finished else max(self._mistakes, self.max_turns - taken)
+        reward = earned + floor.step * (lost_turns if summed else 1) + (0.0 if finished else floor.ending)
+        return reward if taken or not summed else min(reward, floor.episode)
 
     async def reward_so_far(self) -> float:
-        return math.fsum(self._rewards) if self._options.reward == "sum" else 0.0
+        return math.fsum(reward or 0.0 for reward in self._steps) if self._options.reward == "sum" else 0.0
+
+    async def _play_at_random(self, seed: int) -> Play:
+        """In this episode's place at the server, which may have room for only one."""
+        await run(self._connection.close())
+        other, rng = type(self)(self._address, self._options, self._action, self._floors), Random(seed)
+        try:
+            await other.reset(Task(id="floor", seed=seed))
+            for _ in range(self.max_turns):
+                if not other.done:
+                    chosen = rng.choice(list(other.tools.values()))
+                    with suppress(BadCall, Refusal):
+                        await chosen.run(**random_arguments(chosen, rng))
+        finally:
+            await other.close()
+        return Play(rewards=other._steps, done=other._finished)
 
     async def _act(self, /, **action: Any) -> str:
         return self._reader.tell(await self._step(action)) or "No change."
@@ -121,7 +161,7 @@ class GenericEnv(RemoteEnv):
         seen = await self._step({"type": "call_tool", "tool_name": name, "arguments": arguments})
         error = seen.get("error")
         if not isinstance(error, dict):
-            return tool_text(seen["result"]) if "result" in seen else self._reader.tell(seen)
+            return tool_text(self._reader.visible(seen["result"])) if "result" in seen else self._reader.tell(seen)
         message = " ".join(str(error.get("message")).split())[:300]
         if error.get("error_type") in ("timeout", "transport_error"):
             raise RunError(f"tool {name}: {message}")
@@ -138,14 +178,14 @@ class GenericEnv(RemoteEnv):
             answer = await self._ask(action)
         except Refusal as refusal:
             if complaint := self._complaint(refusal, action):
+                self.done = refusal.code == "SESSION_ERROR"  # The server has hung up.
                 raise BadCall(complaint) from None
             raise
         seen, reward = answer["observation"], answer.get("reward")
-        if reward is not None:
-            if not (isinstance(reward, int | float) and math.isfinite(reward)):
-                raise RunError(f"a step's reward is {reward!r:.60}, not a finite number")
-            self._rewards.append(float(reward))
-        self.done, self._last_step_paid = bool(answer.get("done")), reward is not None
+        if reward is not None and not (isinstance(reward, int | float) and math.isfinite(reward)):
+            raise RunError(f"a step's reward is {reward!r:.60}, not a finite number")
+        self._steps.append(reward)
+        self.done = self._finished = bool(answer.get("done"))
         said = [part["solved"] for part in (seen, seen.get("metadata")) if isinstance(part, dict) and "solved" in part]
         if said or self.solved:
             self.solved = any(solved is True for solved in said)
@@ -153,6 +193,11 @@ class GenericEnv(RemoteEnv):
 
     def _complaint(self, refusal: Refusal, action: Mapping[str, Any]) -> str | None:
         """What was wrong with the action. None if it was not the action: a server also validates its observations."""
+        if refusal.code == "SESSION_ERROR" and "serializ" in str(refusal).lower():
+            return "the action is not valid"  # OpenEnv fails to send the words of an action's own validator.
+        if refusal.code == "EXECUTION_ERROR":
+            echoed = str(refusal).strip("'\"") in map(str, action.values())  # A `KeyError`.
+            return f"the action is not valid: {refusal}"[:300] if echoed or _BLAME.search(str(refusal)) else None
         if refusal.code != "VALIDATION_ERROR":
             return None
         if not refusal.details:
@@ -171,6 +216,7 @@ class GenericDialogue(GenericEnv):
         try:
             return await self._act(**{_text_field(self._action or {}): text})
         except BadCall as error:
+            self.malformed(str(error))
             return f"Error: {error}"
 
 

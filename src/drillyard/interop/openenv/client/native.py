@@ -74,7 +74,8 @@ class NativeEnv(RemoteEnv):
         seen = self._last["observation"]
         if self._last["reward"] is None:
             raise RunError(seen["failure"])
-        self.solved = seen["solved"]
+        if seen.get("solved_reported", True):
+            self.solved = seen["solved"]
         return seen["reward_parts"] or self._last["reward"]
 
     async def reward_so_far(self) -> float:

@@ -1,11 +1,12 @@
 """From another server's observations to the text that the model reads."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 _BOOKKEEPING = {"metadata", "reward", "done", "solved", "episode_id"}
 _TRANSCRIPTS = {"messages", "history", "transcript"}
+_REMARKS = ("error", "message")  # Of the metadata, which is otherwise not for the model.
 # A shorter text is shown whole: "10" after "1" is a new value, not a longer transcript.
 _LONG = 40
 
@@ -13,21 +14,35 @@ _LONG = 40
 class ObservationReader:
     """Tells one episode's observations, leaving out what the model has read already."""
 
-    def __init__(self) -> None:
+    def __init__(self, hidden: Set[str] = frozenset()) -> None:
+        self._hidden = hidden
         self._opening: dict[str, str] | None = None
         self._last: dict[str, str] = {}
 
+    def visible(self, value: Any) -> Any:
+        """Without the hidden fields, at any depth."""
+        if isinstance(value, Mapping):
+            return {name: self.visible(item) for name, item in value.items() if name not in self._hidden}
+        return list(map(self.visible, value)) if isinstance(value, list) else value
+
     def tell(self, observation: Mapping[str, Any]) -> str:
-        fields = _fields(observation)
-        if not fields and isinstance(observation.get("metadata"), dict):
-            fields = _fields(observation["metadata"])
+        fields = _fields(observation := self.visible(observation))
+        if isinstance(observation.get("metadata"), dict):
+            extra = _fields(observation["metadata"])
+            fields = {name: extra[name] for name in _REMARKS if name in extra} | fields if fields else extra
         news = {name: self._new_part(name, text) for name, text in fields.items()}
+        unmoved = fields == self._last and not all(news.values())
+        for name in sorted(news, key=lambda name: len(news[name])):  # A transcript repeats the other fields.
+            holders = (other for other, text in news.items() if other != name and news[name] in text)
+            if any(len(fields[name]) >= _LONG or (other in _TRANSCRIPTS and len(news[name]) > 4) for other in holders):
+                news[name] = ""
         self._last = fields
         if self._opening is None:
             self._opening = fields
         if len(fields) == 1:
             return next(iter(news.values()))
-        return "\n".join(f"{name}: {text}" for name, text in news.items() if text)
+        lines = [f"{name}: {text}" for name, text in news.items() if text]
+        return "\n".join(["Nothing changed: the action had no effect."] * unmoved + lines)
 
     def _new_part(self, name: str, text: str) -> str:
         before = self._last.get(name, "")

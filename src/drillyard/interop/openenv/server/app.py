@@ -4,25 +4,25 @@ import asyncio
 import json
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response, WebSocket
-from starlette.requests import ClientDisconnect
 
 from drillyard.core.errors import InputError
 from drillyard.interop.openenv.server import mcp, sockets
+from drillyard.interop.openenv.server.bodies import Bodies
 from drillyard.interop.openenv.server.guard import Guard
 from drillyard.interop.openenv.server.sessions import SessionPool
-from drillyard.interop.openenv.wire import MAX_MESSAGE_BYTES, Refused, Reset, read_object, read_reset
+from drillyard.interop.openenv.wire import MAX_MESSAGE_BYTES, Refused, Reset, read_reset
 
-_STATUS = {"INVALID_JSON": 400, "TOO_LARGE": 413, "VALIDATION_ERROR": 422, "CAPACITY_REACHED": 503}
+_STATUS = {"INVALID_JSON": 400, "TIMEOUT": 408, "TOO_LARGE": 413, "VALIDATION_ERROR": 422, "CAPACITY_REACHED": 503}
 _STEP = {"properties": {"action": {"type": "object"}, "episode_id": {"type": "string"}}, "required": ["action"]}
 
 
-def create_app(pool: SessionPool, token: str = "") -> FastAPI:
-    catalogue = pool.catalogue
+def create_app(pool: SessionPool, token: str = "", *, loopback: bool = True) -> FastAPI:
+    catalogue, bodies = pool.catalogue, Bodies(pool.capacity)
     metadata, schema = catalogue.metadata(), catalogue.schema()
 
     @asynccontextmanager
@@ -34,11 +34,14 @@ def create_app(pool: SessionPool, token: str = "") -> FastAPI:
 
     # The version is that of OpenEnv's HTTP interface.
     app = FastAPI(title=catalogue.name, version="1.0.0", lifespan=lifespan, redoc_url=None)
-    app.add_middleware(Guard, token=token)
+    app.add_middleware(Guard, token=token, loopback=loopback)
 
     @app.exception_handler(Refused)
     async def refused(_: Request, error: Refused) -> Response:
-        return _json({"detail": str(error), "code": error.code}, _STATUS.get(error.code, 409))
+        response = _json({"detail": str(error), "code": error.code}, _STATUS.get(error.code, 409))
+        if error.code in ("TIMEOUT", "CAPACITY_REACHED"):
+            response.headers["Connection"] = "close"
+        return response
 
     @app.websocket("/ws")
     async def session(websocket: WebSocket) -> None:
@@ -63,7 +66,7 @@ def create_app(pool: SessionPool, token: str = "") -> FastAPI:
 
     @app.post("/reset", openapi_extra=_takes(Reset.model_json_schema()))
     async def reset(request: Request) -> Response:
-        options = read_reset(await _body(request))
+        options = read_reset(await bodies.read(request))
         new = options.episode_id not in pool
         key = await pool.take(options.episode_id)
         try:
@@ -77,12 +80,18 @@ def create_app(pool: SessionPool, token: str = "") -> FastAPI:
 
     @app.post("/step", openapi_extra=_takes(_STEP))
     async def step(request: Request, episode_id: str | None = None) -> Response:
-        body = await _body(request)
+        body = await bodies.read(request)
+        if bare := bool(body) and catalogue.shape.action is not None and not body.keys() & {"action", "type"}:
+            body = {"episode_id": body.pop("episode_id", None), "action": body}
         # The last two are OpenEnv's own, and change nothing here. A misspelled id must not fall to another's episode.
         unknown = body.keys() - {"action", "episode_id", "request_id", "timeout_s"}
         if unknown or not isinstance(body.get("action"), dict):
             raise Refused('A step is {"action": {...}}, with an optional "episode_id".')
-        key = next((named for named in (body.get("episode_id"), episode_id) if named is not None), pool.latest)
+        named = next((key for key in (body.get("episode_id"), episode_id) if key is not None), None)
+        key = pool.latest if named is None else named
+        unattended = named is None and (key not in pool or (bare and pool.find(key).done))
+        if unattended and catalogue.shape.stateless and "type" not in body["action"]:
+            return _json(await pool.score_once(body["action"]))
         return _json(await pool.find(key).step(body["action"]) | {"episode_id": key})
 
     @app.get("/state")
@@ -94,7 +103,7 @@ def create_app(pool: SessionPool, token: str = "") -> FastAPI:
     @app.post("/mcp", openapi_extra=_takes({"type": "object"}))
     async def json_rpc(request: Request) -> Response:
         try:
-            return _json(await mcp.answer(pool, await _body(request), pool.latest))
+            return _json(await mcp.answer(pool, await bodies.read(request), pool.latest))
         except Refused as error:
             return _json(mcp.unreadable(error))
 
@@ -102,7 +111,7 @@ def create_app(pool: SessionPool, token: str = "") -> FastAPI:
     async def tasks(name: str, request: Request) -> Response:
         if name.lower() != catalogue.name.lower():
             return _json({"detail": f"This server's environment is {catalogue.name}."}, 404)
-        split = read_reset(await _body(request)).split
+        split = read_reset(await bodies.read(request)).split
         return _json({"tasks": await catalogue.listing(split), "env_name": catalogue.name})
 
     return app
@@ -132,20 +141,10 @@ def create_server(app: FastAPI) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-async def _body(request: Request) -> dict[str, Any]:
-    body = bytearray()
-    with suppress(ClientDisconnect):
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_MESSAGE_BYTES:
-                raise Refused(f"A message is at most {MAX_MESSAGE_BYTES:,} bytes.", "TOO_LARGE")
-    return read_object(bytes(body)) if body else {}
-
-
 def _json(content: Any, status: int = 200) -> Response:
     return Response(json.dumps(content, default=str), status, media_type="application/json")
 
 
 def _takes(schema: dict[str, Any]) -> dict[str, Any]:
-    """Describes a body at /docs. Bodies are read by `_body`, which limits their size."""
+    """Describes a body at /docs. Bodies are read by `Bodies`, which limits their size."""
     return {"requestBody": {"content": {"application/json": {"schema": schema}}}}

@@ -5,9 +5,10 @@ import inspect
 import json
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_args
 
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError
@@ -34,6 +35,8 @@ class Catalogue:
 
     async def pick(self, options: Reset) -> Task:
         tasks, by_id = await self._split(options.split)
+        if options.question_text is not None:
+            return await self._asking(options)
         if options.task_id is None:
             return secrets.choice(tasks) if options.seed is None else tasks[options.seed % len(tasks)]
         if options.task_id not in by_id:
@@ -69,6 +72,16 @@ class Catalogue:
             "observation": {"type": "object", "properties": {name: {} for name in fields}},
             "state": {"type": "object", "properties": state | {"done": {"type": "boolean"}}},
         }
+
+    async def _asking(self, options: Reset) -> Task:
+        """From either split, unless one is named."""
+        wanted = str(options.question_text).split()
+        for split in [options.split] if "split" in options.model_fields_set else get_args(Split):
+            with suppress(Refused):  # It is empty.
+                for task in (await self._split(split))[0]:
+                    if str(task.data.get("question")).split() == wanted:
+                        return task
+        raise Refused(f"No task has the question {options.question_text!r:.100}.")
 
     async def _split(self, split: Split) -> tuple[Sequence[Task], dict[str, Task]]:
         if split not in self._splits:

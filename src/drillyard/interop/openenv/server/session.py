@@ -8,9 +8,9 @@ from time import monotonic
 from typing import Any
 from uuid import uuid4
 
-from drillyard.core.episode import Reply, ToolCall, text_of
+from drillyard.core.episode import Reply, Task, ToolCall, text_of
 from drillyard.core.errors import describe
-from drillyard.envs.base import Script
+from drillyard.envs.base import Env, Script, defines
 from drillyard.envs.session import Session
 from drillyard.interop.openenv import wire
 from drillyard.interop.openenv.server.catalogue import LONGEST_TIMEOUT, Catalogue
@@ -24,6 +24,7 @@ class ServerSession:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self.episode_id: str | None = None
+        self.task: Task | None = None
         self.done = False
         self._catalogue = catalogue
         self._busy = asyncio.Lock()
@@ -46,7 +47,7 @@ class ServerSession:
     async def reset(self, options: wire.Reset) -> dict[str, Any]:
         async with self._busy:
             self._check_open()
-            task = await self._catalogue.pick(options)
+            task = self.task = await self._catalogue.pick(options)
             await self._stop()
             session = self._session = Session(self._catalogue.make_env, task)
             self.episode_id, self.done = options.episode_id or str(uuid4()), False
@@ -123,10 +124,11 @@ class ServerSession:
         if earned := await session.reward_so_far():
             seen["reward_so_far"] = earned
         if not over:
-            return {"observation": seen, "reward": None, "done": False}
+            return {"observation": seen, "reward": 0.0 if self._steps else None, "done": False}
         try:
             score = await session.score()
             reward, verdict = score.reward, {"solved": score.solved, "reward_parts": score.parts}
+            verdict |= {} if score.judged else {"solved_reported": False}
         except Exception as error:
             log.warning("Task %r has no reward: %r", session.task.id, describe(error))
             reward, verdict = None, {"solved": False, "reward_parts": {}, "failure": describe(error)}
@@ -153,7 +155,7 @@ class ServerSession:
             return None
         rng = Random()
         rng.setstate((rng.VERSION, tuple(action.rng or ()), None))
-        self._script = session.env.random(rng)
+        self._script = (type(session.env) if defines(session.env, "random") else Env).random(session.env, rng)
         return next(self._script, None)
 
     def _check_player(self, action: wire.RandomMove) -> None:

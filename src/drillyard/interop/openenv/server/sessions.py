@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 from uuid import uuid4
 
 from drillyard.interop.openenv.server.catalogue import Catalogue
 from drillyard.interop.openenv.server.session import ServerSession
-from drillyard.interop.openenv.wire import Refused
+from drillyard.interop.openenv.wire import Refused, Reset
 
 # HTTP clients never say goodbye, so on a full server an episode that has been left this long gives way.
 ABANDONED_SECONDS = 60.0
@@ -45,6 +46,20 @@ class SessionPool:
             trouble = "There is no episode" if key is None else f"Episode {key!r:.60} is unknown or has expired"
             raise Refused(f"{trouble}. Send a reset first.", "SESSION_ERROR")
         return self._sessions[key]
+
+    async def score_once(self, action: dict[str, Any]) -> dict[str, Any]:
+        """One action as a whole episode, on the task last reset over HTTP or else on the first."""
+        last = self._sessions[self.latest].task if self.latest in self._sessions else None
+        session = self.find(key := await self.take())
+        try:
+            await session.reset(
+                Reset(split=last.split, task_id=last.id, seed=last.seed, max_turns=1)
+                if last
+                else Reset(seed=0, max_turns=1)
+            )
+            return await session.step(action)
+        finally:
+            await self.release(key)
 
     async def release(self, key: str) -> None:
         hang_up = self.hang_ups.pop(key, None)

@@ -47,10 +47,14 @@ class CodeAction(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """`action` validates into something with `call()`. `fields` get the environment, the opening and the results."""
+    """`action` validates into something with `call()`. `fields` get the environment, the opening and the results.
+
+    Clients of a `stateless` one send an action with no reset.
+    """
 
     action: TypeAdapter[Any] | None = None
     fields: Mapping[str, Callable[[Any, Heard, Heard], Any]] = field(default_factory=dict)
+    stateless: bool = False
 
 
 def _attributes(*names: str) -> dict[str, Callable[[Any, Heard, Heard], Any]]:
@@ -71,5 +75,7 @@ SHAPES = {
         action=TypeAdapter(WordleAction),
         fields={"prompt": lambda env, opening, results: "\n".join(opening), "messages": _transcript},
     ),
-    "code": Shape(action=TypeAdapter(CodeAction), fields=_attributes("buggy_code", "error_log", "test_results")),
+    "code": Shape(
+        action=TypeAdapter(CodeAction), fields=_attributes("buggy_code", "error_log", "test_results"), stateless=True
+    ),
 }

@@ -1,0 +1,79 @@
+"""LoRA adapters: a new one to train, and a saved one to start from."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import HFValidationError
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from drillyard.core.errors import InputError, describe
+from drillyard.engine.model.settings import LoraSettings
+
+_EXPERTS = re.compile(r"\.(experts|router|gate)(\.|$)")
+
+
+def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
+    targets = list(lora.target_modules or ()) or (_decoder_linears(module) if lora.decoder_only else "all-linear")
+    config = LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=targets, task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*fan_in_fan_out.*")  # peft corrects it by itself.
+        warnings.filterwarnings("ignore", message=".*tie_word_embeddings.*")  # `merged` unties them.
+        torch.manual_seed(seed)
+        try:
+            return get_peft_model(module, config)  # It changes `module` in place.
+        except ValueError as error:
+            raise InputError(f"lora.target_modules: {describe(error):.200}") from error
+
+
+def base_of(name: str) -> str | None:
+    """The model that `name` adapts, if it is a PEFT adapter."""
+    folder = Path(name)
+    if folder.is_dir() and ((folder / "config.json").exists() or not (folder / "adapter_config.json").exists()):
+        return None
+    try:
+        return PeftConfig.from_pretrained(name).base_model_name_or_path
+    except (OSError, ValueError, TypeError, HFValidationError):
+        return None
+
+
+def with_saved_adapter(module: Any, name: str) -> Any:
+    return merged(PeftModel.from_pretrained(module, name, torch_device="cpu"))
+
+
+@torch.no_grad()
+def merged(adapter: Any) -> Any:
+    """The model with its adapter added in. Weights that were 4-bit must have been dequantized."""
+    module = adapter.get_base_model()
+    ends = module.get_input_embeddings(), module.get_output_embeddings()
+    if ends[0].weight is ends[1].weight and any(isinstance(layer, LoraLayer) for layer in ends):
+        head = ends[1].get_base_layer() if isinstance(ends[1], LoraLayer) else ends[1]
+        head.weight = nn.Parameter(head.weight.clone())
+        module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
+        module.all_tied_weights_keys = {}
+    for layer in adapter.modules():
+        # peft's own merge would look for the 4-bit weights, and round the sum to 4 bits again.
+        if isinstance(layer, LoraLayer) and "4bit" in type(layer).__name__:
+            layer.get_base_layer().weight += layer.get_delta_weight("default")
+            layer.merged_adapters.append("default")
+    with warnings.catch_warnings(action="ignore"):
+        return adapter.merge_and_unload()
+
+
+def _decoder_linears(module: Any) -> str:
+    """A pattern of their names, or peft's word for all where that is the same."""
+    inside, head = set(module.get_decoder().modules()), module.get_output_embeddings()
+    linear = {name: part for name, part in module.named_modules() if isinstance(part, nn.Linear | Conv1D)}
+    wanted = [
+        name for name, part in linear.items() if part in inside and part is not head and not _EXPERTS.search(name)
+    ]
+    if len(wanted) == len(linear) - 1 and not any(map(_EXPERTS.search, dict(module.named_parameters()))):
+        return "all-linear"
+    return "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in wanted}))

@@ -1,0 +1,158 @@
+"""Conversations as OpenAI, Anthropic, ShareGPT and `datasets` log them, in transformers' form.
+
+A part that is not understood raises `ValueError`: to drop it would teach something else than its author meant.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
+from drillyard.core.episode import Message, ToolSchema
+from drillyard.core.errors import suggest
+from drillyard.core.schema import arguments_of
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response"), "tool"),
+}
+_TEXTS = ("text", "input_text", "output_text")
+_KEYS = {"role", "from", "content", "value", "name", "weight", "tool_calls", "function_call", "tool_call_id"}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_BOOKKEEPING = {"id", "type", "status", "model", "usage", "timestamp", "created_at", "metadata", "annotations"}
+_BOOKKEEPING |= {"stop_reason", "stop_sequence", "finish_reason", "index", "cache_control", "logprobs"}
+
+
+def messages_of(row: Mapping[str, Any]) -> list[Message]:
+    given = row.get("messages") or row.get("conversations") or row.get("conversation")
+    if not given and row.get("prompt") and row.get("completion"):
+        halves = (("user", row["prompt"]), ("assistant", row["completion"]))
+        given = [
+            m for role, half in halves for m in (half if isinstance(half, list) else [{"role": role, "content": half}])
+        ]
+    given = _decoded(given)
+    if not (isinstance(given, list) and all(isinstance(message, dict) for message in given)):
+        raise ValueError("expected `messages`, a list in which each has a role")
+    lead = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+    messages = [message for each in (*lead, *given) for message in _converted(each)]
+    names = {call.get("id"): call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
+    return [{"name": names[m["tool_call_id"]]} | m if m.get("tool_call_id", ...) in names else m for m in messages]
+
+
+def tools_of(value: Any) -> list[ToolSchema]:
+    """Data sets often store the list as a JSON string, and give every tool the keys of all, set to None."""
+    listed = _decoded(value) or []
+    if not (isinstance(listed, list) and all(isinstance(tool, dict) for tool in listed)):
+        raise ValueError("`tools` must be a list of function schemas")
+    functions = [_filled(tool.get("function") or tool) for tool in listed]
+    for function in functions:
+        if not isinstance(function.get("name"), str):
+            raise ValueError("`tools` must be a list of function schemas, each with a name")
+        function.pop("type", None)
+        if schema := function.pop("input_schema", None) or function.get("parameters"):
+            function["parameters"] = _decoded(schema)
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def check_calls(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
+    """Those that will be taught. A null for an argument that takes none is a data set's padding, and is removed."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+    for call in (call["function"] for m in messages if m.get("weight") != 0 for call in m.get("tool_calls", ())):
+        if (name := call["name"]) not in schemas:
+            raise ValueError(f"there is no tool {name!r:.60}. {suggest(name, schemas) if schemas else 'Give `tools`.'}")
+        if not isinstance(arguments := call["arguments"], dict):
+            raise ValueError(f"the arguments of {name} are not a valid JSON object")
+        known = arguments_of(schemas[name])
+        closed = not schemas[name].get("additionalProperties", "properties" not in schemas[name])
+        for key, value in list(arguments.items()):
+            if value is None and (
+                key not in known or _fault(known[key] | {"$defs": schemas[name].get("$defs", {})}, None)
+            ):
+                del arguments[key]
+            elif closed and key not in known:
+                raise ValueError(f"{name} has no argument {key!r:.60}. {suggest(key, known)}")
+        if fault := _fault(schemas[name], arguments):
+            raise ValueError(f"the call of {name} does not fit its schema: {fault:.200}")
+
+
+def _fault(schema: Mapping[str, Any], value: Any) -> str | None:
+    with suppress(Exception):  # Logs hold loose schemas, such as {"type": "str"}, which say nothing of the value.
+        error = best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
+        return error and error.message
+    return None
+
+
+def _converted(given: Mapping[str, Any]) -> Iterator[Message]:
+    given = {key: value for key, value in given.items() if value not in (None, [], "")}
+    speaker, content = str(given.get("role", given.get("from"))).lower(), given.get("content", given.get("value", ""))
+    if speaker not in _ROLES:
+        raise ValueError(f"each message needs a role: system, user, assistant or tool (got {speaker:.40})")
+    if unknown := given.keys() - {*_KEYS, *_REASONING, *_BOOKKEEPING}:
+        raise ValueError(f"a message has {min(unknown)!r:.40}, which is not understood. Remove it")
+    if given.get("weight", 1) not in (0, 1):
+        raise ValueError(f"a message's weight is 0 or 1, not {given['weight']!r:.40}")
+    calls = [*_listed(given.get("tool_calls", [])), *_listed(given.get("function_call", []))]
+    if speaker in ("function_call", "tool_call"):
+        calls, content = _listed(content), ""
+    texts, thoughts, results = [], [str(given[key]) for key in _REASONING if key in given][:1], False
+    if _ROLES[speaker] == "tool" and not (isinstance(content, str) or _is_parts(content)):
+        content = json.dumps(content, ensure_ascii=False)
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case str():
+                texts.append(part)
+            case {"type": kind, "text": str(text)} if kind in _TEXTS:
+                texts.append(text)
+            case {"type": "thinking", "thinking": str(text)}:
+                thoughts.append(text)
+            case {"type": "tool_use"}:
+                calls.append({"id": part.get("id"), "name": part.get("name"), "arguments": part.get("input")})
+            case {"type": "tool_result"}:
+                results = True
+                yield from _converted(
+                    {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+                )
+            case _:
+                raise ValueError(f"a message has the part {part!r:.60}, which is not text, a call or a result")
+    if calls and _ROLES[speaker] != "assistant":
+        raise ValueError(f"a {speaker} message has a tool call")
+    if _ROLES[speaker] == "assistant" and given.get("weight") != 0 and not (calls or any(texts)):
+        raise ValueError("an assistant message has neither text nor a call")
+    if texts or not results:
+        message = {key: given[key] for key in ("name", "tool_call_id", "weight") if key in given}
+        extra = {"reasoning_content": "\n".join(thoughts), "tool_calls": [_call(call) for call in calls]}
+        yield message | {"role": _ROLES[speaker], "content": "".join(texts)} | {k: v for k, v in extra.items() if v}
+
+
+def _call(given: Any) -> dict[str, Any]:
+    function = (given.get("function") or given) if isinstance(given, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(f"a tool call must be valid JSON with a name, not {given!r:.60}")
+    arguments = _decoded(function.get("arguments") or function.get("parameters") or function.get("args") or {})
+    return {"type": "function", "id": given.get("id"), "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _is_parts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value := _decoded(value), list) else [value]
+
+
+def _decoded(value: Any) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _filled(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _filled(item) for key, item in value.items() if item is not None or key in ("default", "const")}

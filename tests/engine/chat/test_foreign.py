@@ -1,0 +1,32 @@
+import pytest
+
+from drillyard.engine.chat.format import ChatFormat
+from tests.engine.chat.kit import TOOLS, call, encode, parse, source, tokenizer_for
+
+WANTED = (call("search", query='a, b: "c")', limit=3),)
+QUERY = '"a, b: \\"c\\")"'
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gemma4", f"<|channel>thought\nfinish()\n<channel|>search(query={QUERY}, limit=3)"),
+        ("gemma4", '<|tool_call>call:search{query:<|"|>a, b: "c")<|"|>,limit:3}<tool_call|>'),
+        ("lfm2", f"<|tool_call_start|>[search(query={QUERY}, limit=3)]<|tool_call_end|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>\nfinish()\n<|end|><|start|>assistant<|channel|>commentary "
+            f'to=functions.search <|constrain|>json<|message|>{{"query": {QUERY}, "limit": 3}}',
+        ),
+    ],
+)
+def test_a_familys_own_calls_are_read_and_those_in_its_reasoning_are_not(name, text):
+    assert parse(name, text).calls == WANTED
+
+
+def test_reasoning_tags_count_only_where_the_template_has_them():
+    text = "[THINK]\nfinish()\n[/THINK]Hello"
+    tokenizer = tokenizer_for(source("smollm2") + "{# [THINK] [/THINK] #}")
+    reply, _ = ChatFormat(tokenizer).dialogue(TOOLS).parse(encode(tokenizer, text))
+    assert (reply.calls, reply.reasoning, reply.text) == ((), "finish()", "Hello")
+    assert parse("smollm2", text).calls == (call("finish"),)
