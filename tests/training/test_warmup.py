@@ -61,7 +61,7 @@ def test_a_file_of_messages_teaches_what_the_same_episode_would(tmp_path):
         ('{"text": "hi"}', "expected `messages`"),
         (json.dumps(CHAT[:1]), "no assistant message"),
         (json.dumps({"messages": CHAT, "tools": 3}), "`tools`"),
-        (json.dumps([CHAT[0], {"role": "assistant", "tool_calls": [3]}]), "cannot be rendered"),
+        (json.dumps([CHAT[0], {"role": "assistant", "tool_calls": [3]}]), "a tool call must be valid JSON"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, complaint):

@@ -63,7 +63,7 @@ class Phase(GrpoSettings):
 
 
 class Recipe(Settings):
-    model: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a model folder.")
+    model: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a model, adapter or run folder.")
     env: Any = Field(
         None, description="A built-in's name, `file.py:Name`, `package.module:Name` or a URL. In Python, also a class."
     )
@@ -81,7 +81,7 @@ class Recipe(Settings):
     tool_format: Literal["auto", "compact"] = Field("auto", description="`compact` forces the short fallback syntax.")
     response_template: bool = Field(True, description="With no grammar, the tokenizer may read a syntax new to us.")
     concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
-    check: bool = Field(True, description="Play a few scripted episodes first, and refuse a broken environment.")
+    check: bool = Field(True, description="Audit the environment first, and refuse a broken one.")
     waive: tuple[Check, ...] = Field((), description="The names of checks that may fail, such as `repeatable`.")
     solved_at: float | None = Field(None, description="An episode counts as solved if its reward is at least this.")
     report_to: str | tuple[str, ...] = Field((), description="Trackers: `trackio`, `tensorboard`, `wandb`.")

@@ -55,7 +55,7 @@ def test_a_family_trains_its_decoders_linear_layers_and_merges(tmp_path, family)
     )
     model = load(folder)
     assert not any(
-        word in name for name in model.trainable() for word in ("vision", "experts", "router", "gate.", "projector")
+        word in name for name in model.trainable() for word in ("vision", "experts", "router", ".gate.", "projector")
     )
     assert torch.allclose(logprobs(model), logprobs(exported(model, tmp_path / "out")), atol=1e-4)
 

@@ -140,7 +140,7 @@ class Completions:
             raise EndpointError(f"its answer is not JSON: {self.excerpt(response.text)}", 200) from None
 
     def _adapt(self, body: dict[str, Any], error: EndpointError) -> bool:
-        """Learn from a refusal that this server takes no seed or temperature, or has another name for the token limit."""
+        """Learn from a refusal that this server takes no seed or temperature, or renames the token limit."""
         if error.status in (400, 422) and not error.context_full:
             for key, name in (("max_tokens", "max_completion_tokens"), ("seed", None)):
                 if key in body and (name or key) in error.body:

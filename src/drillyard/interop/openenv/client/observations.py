@@ -31,7 +31,8 @@ class ObservationReader:
             extra = _fields(observation["metadata"])
             fields = {name: extra[name] for name in _REMARKS if name in extra} | fields if fields else extra
         news = {name: self._new_part(name, text) for name, text in fields.items()}
-        unmoved = fields == self._last and not all(news.values())
+        answered = any(isinstance(value, str) and 0 < len(value) < _LONG for value in observation.values())
+        unmoved = fields == self._last and not answered and any(len(text) >= _LONG for text in fields.values())
         for name in sorted(news, key=lambda name: len(news[name])):  # A transcript repeats the other fields.
             holders = (other for other, text in news.items() if other != name and news[name] in text)
             if any(len(fields[name]) >= _LONG or (other in _TRANSCRIPTS and len(news[name]) > 4) for other in holders):
