@@ -58,7 +58,7 @@ def _row(name: str, field: FieldInfo) -> str:
     shown = not field.is_required() and field.default not in (None, (), {})
     default = f" (`{json.dumps(field.default)}`)" if shown else ""
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+    listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices[1:] else ""
     return f"- `{name}`{default}: {field.description}{listed}"
 
 

@@ -89,15 +89,15 @@ def test_a_changed_file_or_function_makes_another_run(tmp_path):
     rows.write_text('{"prompt": "a"}')
     code.write_text("def f(**_):\n    return [1]\n")
     recipe = load_recipe({"model": "m", "train_dataset": rows, "reward_funcs": f"{code}:f"})
-    stored.write_text(recipe.to_toml())
+    stored.write_text(recipe.with_digests().to_toml())
 
     def changed():
         found = [now.changes_from(load_recipe(stored)) for now in (recipe, load_recipe(stored))]
         assert found[0] == found[1]
-        return [change.partition(":")[0] for change in found[0]]
+        return [change.split()[3] for change in found[0]]
 
     code.write_text("import math\n\ndef f(**_):\n    return [1]\n")
     assert changed() == []
     code.write_text("def f(**_):\n    return [0.5]\n")
     rows.write_text('{"prompt": "b"}')
-    assert changed() == ["digests.train_dataset", "digests.reward_funcs"]
+    assert changed() == ["train_dataset", "reward_funcs", "reward_funcs'"]

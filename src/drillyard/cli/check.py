@@ -2,14 +2,13 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
+from drillyard.cli.findings import conclude
 from drillyard.cli.options import EnvArgs, EnvName, Json, json_output, stdout_to_stderr
 from drillyard.core.errors import InputError, suggest
 from drillyard.report.terminal import Terminal
 
 if TYPE_CHECKING:
     from drillyard.evaluation.audit.findings import Finding
-
-_STYLES = {"pass": "green", "warning": "yellow", "fail": "red", "skipped": "dim"}
 
 
 def command(
@@ -26,46 +25,27 @@ def command(
 ) -> None:
     """Audit an environment before training on it. Exit 1 if a check fails."""
     from drillyard.evaluation.audit.findings import Check
-    from drillyard.runs.files import to_json
 
     if unknown := next((name for name in waive or () if name not in get_args(Check)), None):
         raise InputError(f"No check {unknown!r} can be waived. {suggest(unknown, get_args(Check))}")
     output = json_output() if as_json else None
     with stdout_to_stderr():
         findings = [finding.waived(waive or ()) for finding in _audit(env, env_args or [], policy)]
-    passed = all(finding.status != "fail" for finding in findings)
-    if output:
-        records = [found.record() for found in findings]
-        print(to_json({"env": env, "passed": passed, "findings": records}, indent=2), file=output, flush=True)
-    else:
-        _show(findings)
-    raise typer.Exit(0 if passed else 1)
+    conclude(findings, output, env=env)
 
 
 def _audit(env: str, assignments: list[str], policy: str | None) -> list["Finding"]:
-    from drillyard.core.overrides import env_arguments
     from drillyard.evaluation.audit.policy import GROUPS, policy_findings
     from drillyard.evaluation.audit.suites import audit
-    from drillyard.interop.sources import Source
-    from drillyard.pipeline.policies import check_policy, rollout_for
+    from drillyard.pipeline.policies import check_policy, open_env, rollout_for
     from drillyard.training.settings import GrpoSettings
 
-    source, terminal = Source(env, env_arguments(assignments)), Terminal()
-    recipe = None if policy is None else check_policy(policy, source)
-    findings = list(audit(source))
+    (source, own), terminal = open_env(env, assignments), Terminal()
+    recipe = None if policy is None else check_policy(policy, source) or own
+    findings = [finding.waived(own.waive if own else ()) for finding in audit(source)]
     if policy is None or any(found.check == "starts" and found.status == "fail" for found in findings):
         return findings
     grpo = recipe.grpo if recipe else GrpoSettings()
-    rollout = rollout_for(policy, source, terminal, temperature=grpo.temperature)
+    rollout = rollout_for(policy, source, terminal, like=own, temperature=grpo.temperature)
     with terminal.progress("playing groups", GROUPS * grpo.group_size) as advance:
         return findings + policy_findings(source, rollout, grpo.group_size, advance)
-
-
-def _show(findings: list["Finding"]) -> None:
-    terminal = Terminal(stderr=False)
-    for finding in findings:
-        terminal.note(f"{finding.status:8} {finding.check:12} {finding.message}", style=_STYLES[finding.status])
-        if finding.advice:
-            terminal.note(f"{'':22}{finding.advice}")
-    statuses = [finding.status.value for finding in findings]
-    terminal.note(", ".join(f"{status}: {statuses.count(status)}" for status in _STYLES))

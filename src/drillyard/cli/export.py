@@ -10,6 +10,9 @@ def command(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Whole weights, in place of a PEFT adapter.")] = False,
+    gguf: Annotated[
+        bool, typer.Option("--gguf", help="Also write model.gguf and a Modelfile. Implies --merge.")
+    ] = False,
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None, typer.Option(help="Of merged weights. Default: as trained.")
     ] = None,
@@ -24,7 +27,7 @@ def command(
     folder, terminal = RunFolder(run), Terminal(stderr=False)
     folder.checkpoint(best=best)
     repo = hub.prepare_repo(push) if push is not None else None
-    export_run(folder, out, merge=merge, dtype=dtype, best=best)
+    export_run(folder, out, merge=merge, dtype=dtype, best=best, gguf=gguf)
     terminal.note(f"Exported to {out}")
     if repo:
         hub.push(out, repo)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from drillyard.cli import check, evaluate, export, report, serve, train
+from drillyard.cli import check, compare, doctor, evaluate, export, host, report, serve, train
 from drillyard.cli.play import command as play
 from drillyard.cli.watchdog import watch
 from drillyard.core.errors import InputError, RunError
@@ -20,6 +20,9 @@ app.command("play")(play.command)
 app.command("serve")(serve.command)
 app.command("report")(report.command)
 app.command("export")(export.command)
+app.command("host")(host.command)
+app.command("compare")(compare.command)
+app.command("doctor")(doctor.command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, TextIO
 import typer
 
 EnvName = Annotated[
-    str, typer.Argument(metavar="ENV", help="A built-in's name, file.py:Name, package.module:Name or a URL.")
+    str, typer.Argument(metavar="ENV", help="A built-in's name, file.py:Name, module:Name, a URL, a recipe or a run.")
 ]
 EnvArgs = Annotated[list[str] | None, typer.Option("-e", metavar="KEY=VALUE", help="An argument of the environment.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]

@@ -1,8 +1,9 @@
 """The records that every layer shares."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ class Turn:
     An episode's tokens are each turn's `context_tokens` then `sampled_tokens`, joined. They are only ever appended.
     `raw` is the sampled text before parsing; `cut` says that a token limit ended it. `exact` is the sampler's word that
     it ran the trainer's own model. `allowed` and `grammar` are the sampler's too. `reward` is the part of the
-    episode's reward that the environment granted in this turn.
+    episode's reward that the environment granted in this turn. If its results `restart` the conversation, they are
+    all of the new one, and the next turn's tokens begin a new branch.
     """
 
     reply: Reply
@@ -84,6 +86,7 @@ class Turn:
     reward: float = 0.0
     results: tuple[Message, ...] = ()
     well_formed: bool = True
+    restart: bool = False
 
 
 class Outcome(StrEnum):
@@ -126,6 +129,14 @@ class Episode:
     turns: tuple[Turn, ...] = ()
     score: Score | None = None
     error: str | None = None
+
+    def branches(self) -> list["Episode"]:
+        """An episode for each conversation. Only an agent that rewrites its history has several."""
+        ends = [place for place, turn in enumerate(self.turns[:-1], 1) if turn.restart]
+        return [
+            replace(self, opening=self.turns[start - 1].results if start else self.opening, turns=self.turns[start:end])
+            for start, end in pairwise([0, *ends, len(self.turns)])
+        ]
 
     def messages(self) -> list[Message]:
         return [*self.opening, *(message for turn in self.turns for message in (turn.reply.message(), *turn.results))]

@@ -28,7 +28,8 @@ class Settings(BaseModel):
 def explain(error: ValidationError) -> str:
     """The first problem, as `table.key: what is wrong`."""
     problem = error.errors()[0]
-    where = ".".join(map(str, problem["loc"]))
+    path = problem["loc"]
+    where = ".".join(map(str, path[:2] + path[3:] if path[:1] == ("phases",) else path))  # Less the phase's kind.
     if problem["type"] == "missing":
         return f"{where} is required"
     if problem["type"] == "value_error":

@@ -49,7 +49,7 @@ class Agent:
         repaired = repair_untrained(model, added.keys() & set(episode_tokens(chat.dialogue)), added)
         sampler = _sampler(spec, model)
         agent = cls(spec=spec, model=model, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired)
-        return agent._with_grammars() if spec.wants_grammar else agent
+        return agent.with_grammars() if spec.wants_grammar else agent
 
     def policy(self, decoding: Decoding | None = None) -> ModelPolicy:
         """By default as it plays held-out tasks."""
@@ -69,6 +69,8 @@ class Agent:
             self.model, folder, merge=merge, dtype=dtype, stop_ids=self.chat.stop_ids, embeddings=bool(self.repaired)
         )
         self.tokenizer.chat_template = self.chat.template
+        if template := self.chat.response_template():
+            self.tokenizer.response_template = template
         self.tokenizer.save_pretrained(folder)
 
     def notes(self, *, tools: bool = True) -> list[str]:
@@ -93,7 +95,9 @@ class Agent:
             notes.append(f"Tool calls are held to a grammar, one call a turn.{slower}")
         return [*notes, self.chat.description]
 
-    def _with_grammars(self) -> "Agent":
+    def with_grammars(self) -> "Agent":
+        if self.grammars:
+            return self
         why = "vLLM does not say which tokens its structured output allowed"
         if self.spec.vllm.mode == "off":
             try:

@@ -1,18 +1,19 @@
 """A language model as a player: a chat format on one side, a sampler on the other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
+from typing import Any
 
-from drillyard.core.episode import Message, Outcome, Stop, Turn, text_of
+from drillyard.core.episode import Message, Outcome, Stop, ToolSchema, Turn, text_of
 from drillyard.core.seeds import derive
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.grammar.exploration import Explorer
 from drillyard.engine.grammar.frame import Frame, measure
 from drillyard.engine.grammar.grammars import Grammars
 from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
-from drillyard.envs.base import defines
+from drillyard.envs.base import Conductor, defines
 from drillyard.envs.session import Session
 
 # In characters. A text too long even at this rate is never tokenized, which would take 300 times its size in memory.
@@ -37,20 +38,33 @@ class ModelPolicy:
     final_tools: frozenset[str] = frozenset()
 
     def join(self, session: Session, seed: int) -> "ModelPlayer":
-        return ModelPlayer(self, session, seed)
+        env, kwargs = session.env, session.task.data.get("chat_template_kwargs")
+        required = (lambda: env.required) if isinstance(env, Conductor) else tuple
+        return ModelPlayer(self, session.schemas(), seed, defines(env, "reply"), kwargs, required)
 
 
 class ModelPlayer:
-    """Keeps the episode's tokens. What was sampled is kept as sampled, never decoded and tokenized again."""
+    """Keeps the episode's tokens. What was sampled is kept as sampled, never decoded and tokenized again.
 
-    def __init__(self, policy: ModelPolicy, session: Session, seed: int) -> None:
+    With `replies` a turn may be plain text, unless `required` names tools of which it must call one.
+    """
+
+    def __init__(
+        self,
+        policy: ModelPolicy,
+        tools: Sequence[ToolSchema],
+        seed: int,
+        replies: bool,
+        template_kwargs: Mapping[str, Any] | None = None,
+        required: Callable[[], Sequence[str]] = tuple,
+    ) -> None:
         self._policy = policy
         self._seed = seed
-        self._dialogue = policy.chat.dialogue(session.schemas(), session.task.data.get("chat_template_kwargs"))
+        self._dialogue = policy.chat.dialogue(tools, template_kwargs)
         self._tokens: list[int] = []
         self._last: Turn | None = None
-        self._replies = defines(session.env, "reply")
-        self._calls = policy.grammars.calls(session.schemas()) if policy.grammars else {}
+        self._replies, self._required = replies, required
+        self._calls = policy.grammars.calls(tools) if policy.grammars else {}
         explores = Random(derive(seed, "explores")).random() < policy.exploration
         self._explorer = Explorer(self._calls, policy.final_tools, derive(seed, "explorer")) if explores else None
 
@@ -103,6 +117,9 @@ class ModelPlayer:
             return None
         if self._explorer:
             calls, replies = self._explorer.narrow(self._last.reply if self._last else None, heard, replies=replies)
+        if required := self._required():
+            narrowed = {name: arguments for name, arguments in calls.items() if name in required}
+            calls, replies = narrowed or {name: self._calls[name] for name in required}, False
         return grammars.matcher(self._frame, calls, replies=replies)
 
     @cached_property

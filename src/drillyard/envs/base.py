@@ -1,10 +1,11 @@
 """The class that an environment extends."""
 
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from drillyard.core.episode import Split, Task, Turn
+from drillyard.core.episode import Message, Split, Task, Turn
 from drillyard.core.errors import InputError
 from drillyard.envs.tools import Tool, is_tool, marked_tools
 
@@ -86,6 +87,27 @@ class Adapter(Env):
 
     def review(self, turns: Sequence[Turn]) -> None:
         """Called before `reward`, for an adapter that grades what was written, token for token."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Response:
+    """The environment's answer to one reply. If it `restarts` the conversation, `messages` are all of the new one."""
+
+    messages: tuple[Message, ...]
+    well_formed: bool
+    restarts: bool = False
+
+
+class Conductor(Adapter):
+    """An adapter that runs the tools itself, and so takes each turn whole. One of `required` must be called, if any."""
+
+    required: Sequence[str] = ()
+
+    async def respond(self, turn: Turn) -> Response:
+        raise NotImplementedError
+
+    def reply(self, text: str) -> None:
+        """It takes plain replies, in `respond`."""
 
 
 def check_names(cls: type[Env]) -> None:

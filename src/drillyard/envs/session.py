@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from drillyard.core.episode import Message, Reply, Score, Task, ToolCall, ToolSchema
+from drillyard.core.episode import Message, Reply, Score, Task, ToolCall, ToolSchema, Turn
 from drillyard.core.errors import RunError
-from drillyard.envs.base import Env, defines, tools_of
+from drillyard.envs.base import Conductor, Env, Response, defines, tools_of
 from drillyard.envs.content import as_opening, as_text
 from drillyard.envs.tools import BadCall, Tool, method
 from drillyard.envs.worker import Worker
@@ -31,14 +31,6 @@ class Configured:
 
     def __call__(self) -> Env:
         return self.make()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Response:
-    """The environment's answer to one reply."""
-
-    messages: tuple[Message, ...]
-    well_formed: bool
 
 
 class Session:
@@ -66,6 +58,8 @@ class Session:
 
     async def act(self, reply: Reply) -> Response:
         """Run the reply's calls in order. Calls after the one that ends the episode do not run."""
+        if isinstance(self.env, Conductor):
+            return await self.take(Turn(reply=reply))
         if not reply.calls and not self.env.done:
             return await self._hear(reply.text)
         messages, well_formed = [], True
@@ -80,6 +74,14 @@ class Session:
                 content, well_formed = await self._refuse(str(error)), False
             messages.append({"role": "tool", "name": call.name, "content": content})
         return Response(messages=tuple(messages), well_formed=well_formed)
+
+    async def take(self, turn: Turn) -> Response:
+        """`act`, for an environment that may want the whole turn."""
+        if not isinstance(self.env, Conductor):
+            return await self.act(turn.reply)
+        response = await self.call("the agent", self.env.respond, turn)
+        self.tools = tools_of(self.env)
+        return response
 
     async def score(self) -> Score:
         """A missing or non-finite reward raises: it is never read as zero."""

@@ -22,7 +22,11 @@ _MISSING = ("n/a", "#n/a", "na", "nan", "null")
 
 def load_rows(key: str, source: Any, *, need_prompt: bool) -> list[Row]:
     """The rows of the recipe's `key`. Each has every column, with None where the source left it out."""
-    found = _named_rows(key, source) if isinstance(source, str) else numbered(key, source)
+    found = (
+        named_rows(key, source, "train" if key == "train_dataset" else "test")
+        if isinstance(source, str)
+        else numbered(key, source)
+    )
     if not found:
         raise InputError(f"{key} has no rows." + (f" Check {source}." if isinstance(source, str) else ""))
     columns = dict.fromkeys(column for _, row in found for column in row)
@@ -69,31 +73,32 @@ def _without_address(text: str) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
 
 
-def _named_rows(key: str, name: str) -> list[tuple[str, Row]]:
+def named_rows(key: str, name: str, split: str, *, typed: bool = True) -> list[tuple[str, Row]]:
+    """`split` is the default on the Hub. Unless `typed`, a CSV's cells are all text or messages."""
     path = Path(name)
     suffix = text_suffix(path)
     if suffix in TEXT_FILES or (suffix != ".parquet" and path.is_file()):
         found = read_rows(path)
         if suffix in (".csv", ".tsv"):
-            _type_columns(found)
+            _type_columns(found, numbers=typed)
         return found
-    (rows,) = read_tables(key, name, "train" if key == "train_dataset" else "test").values()
+    (rows,) = read_tables(key, name, split).values()
     return numbered(name, rows)
 
 
-def _type_columns(found: list[tuple[str, Row]]) -> None:
+def _type_columns(found: list[tuple[str, Row]], *, numbers: bool) -> None:
     """An empty cell is None. A column holds numbers or booleans if all its cells are those, and none loses anything."""
     for column in {column for _, row in found for column in row}:
         cells = {text: text.strip().lower() for _, row in found if (text := row.get(column, "")).strip()}
         known = {text: plain for text, plain in cells.items() if plain not in _MISSING}
         uniform = all(map(_is_number, known)) or set(known.values()) <= {"true", "false"}
-        if typed := column != "prompt" and bool(known) and uniform:
+        if typed := numbers and column != "prompt" and bool(known) and uniform:
             cells = known
         for origin, row in found:
             text = row.get(column, "")
             row[column] = None if text not in cells else json.loads(cells[text]) if typed else text
-            if column == "prompt" and _MESSAGES.match(text):
-                row[column] = _messages(origin, text)
+            if column in ("prompt", "chosen", "rejected") and _MESSAGES.match(text):
+                row[column] = _messages(origin, column, text)
 
 
 def _is_number(text: str) -> bool:
@@ -101,7 +106,7 @@ def _is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text.strip())) and str(json.loads(text.strip())) == text.strip()
 
 
-def _messages(origin: str, text: str) -> Any:
+def _messages(origin: str, column: str, text: str) -> Any:
     """From JSON, or from how pandas prints a list or an array. A line break there is always between two items."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
@@ -109,7 +114,7 @@ def _messages(origin: str, text: str) -> Any:
         return ast.literal_eval(re.sub(r"\}\s*\n\s*\{|(?<=')\} \{(?=')", "}, {", text.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(
-            f"{origin}: 'prompt' looks like messages, but cannot be read. Save the rows as JSONL."
+            f"{origin}: {column!r} looks like messages, but cannot be read. Save the rows as JSONL."
         ) from None
 
 

@@ -42,9 +42,14 @@ def _add_file(path: Path, found: dict[object, str]) -> None:
     with suppress(OSError, SyntaxError, ValueError):
         if path not in found:
             tree = ast.parse(path.read_bytes())
-            found[path] = ast.unparse(tree)
+            found[path] = "\n".join(ast.unparse(node) for node in tree.body if not _is_plain_import(node))
             for name in _imports(tree):
                 _add_file(path.with_name(f"{name.rpartition('.')[2]}.py"), found)
+
+
+def _is_plain_import(node: ast.AST) -> bool:
+    """It does nothing until a name of it is used, which shows."""
+    return isinstance(node, ast.Import) and not any(alias.asname for alias in node.names)
 
 
 def _imports(tree: ast.AST) -> Iterator[str]:

@@ -132,8 +132,18 @@ def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], tr
 
         return connect(env, arguments)
     cls = class_of(env)
+    if inspect.isfunction(cls):
+        from drillyard.interop.openai.agent import FunctionAgent  # Its libraries are slow to load.
+
+        try:
+            inspect.signature(cls).bind("task", "base_url", **arguments)
+        except TypeError as error:
+            raise InputError(f"The agent {name} must take (task, base_url), then any env_args: {error}.") from None
+        return partial(FunctionAgent, partial(cls, **arguments), trl.agent_tasks())
     if not (isinstance(cls, type) and callable(getattr(cls, "reset", None))):
-        raise InputError(f"Environment {name} must be a class that extends drillyard.Env, or has a `reset` method.")
+        raise InputError(
+            f"Environment {name} must be a class that extends drillyard.Env or has `reset`, or a function."
+        )
     parameters = inspect.signature(cls).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in arguments:

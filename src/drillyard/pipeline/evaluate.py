@@ -1,16 +1,14 @@
 """`evaluate`: policies on the same tasks, with intervals, and the paired difference of two."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from drillyard.core.episode import Split
 from drillyard.core.errors import InputError
-from drillyard.core.overrides import env_arguments
 from drillyard.evaluation.plays import choose_plays
-from drillyard.interop.sources import Source
-from drillyard.pipeline.policies import check_policy, rollout_for
+from drillyard.pipeline.policies import check_policy, open_env, rollout_for
 from drillyard.report.notebook import Evaluation
 from drillyard.report.terminal import Terminal
 from drillyard.runs.records import episode_metrics, record_of
@@ -18,7 +16,7 @@ from drillyard.runs.results import difference, result
 
 
 def evaluate(
-    env: str | type,
+    env: str | os.PathLike[str] | Callable[..., Any],
     *policies: str | os.PathLike[str],
     env_args: Mapping[str, Any] | None = None,
     episodes: int | Literal["all"] = 48,
@@ -42,10 +40,10 @@ def evaluate(
         raise InputError(f'split must be "train" or "eval" (got {split!r}).')
     if temperature is not None and not temperature >= 0:
         raise InputError(f"temperature must be 0 or more (got {temperature}).")
-    source, terminal = Source(env, env_arguments(env_args), solved_at=solved_at), Terminal()
+    (source, own), terminal = open_env(env, env_args, solved_at), Terminal()
     plays = choose_plays(source.tasks(split), episodes, seed)
     recipes = [check_policy(name, source) for name in names]
-    like = next((recipe for recipe in recipes if recipe), None)
+    like = next((recipe for recipe in recipes if recipe), own)
     results, records = [], []
     for name in names:
         rollout = rollout_for(name, source, terminal, like=like, temperature=temperature)

@@ -8,7 +8,7 @@ from drillyard.core.textfile import read_text
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.spec import AgentSpec, Decoding
 from drillyard.evaluation.settings import EvalSettings
-from drillyard.pipeline.recipe import Phase, Recipe
+from drillyard.pipeline.recipe import DpoPhase, Phase, Recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.training.settings import EXPLORATION, SELF, GrpoSettings, WarmupSettings
 
@@ -25,21 +25,23 @@ class Parts:
     warmup: WarmupSettings
     teaching: Decoding
     teacher_exploration: float
-    phases: Sequence[tuple[Phase, Decoding]]
+    phases: Sequence[tuple[Phase | DpoPhase, Decoding]]
     evaluation: EvalSettings
     seed: int
+    group_size: int
     concurrency: int
     max_turns: int | None
 
 
 def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
     """What `run` has stored of its starting model and its chat template stands in for the recipe's own."""
-    grpo, warmed, phases = recipe.grpo, bool(recipe.warmup.steps), recipe.grpo_phases()
+    grpo, warmed, phases = recipe.grpo, bool(recipe.warmup.steps), recipe.training_phases()
     held_out = _decoding(grpo, auto=not warmed, temperature=recipe.eval.temperature)
-    training = [_decoding(phase, auto=not warmed) for phase in phases]
+    playing = [phase if isinstance(phase, Phase) else grpo for phase in phases]
+    training = [_decoding(settings, auto=not warmed) for settings in playing]
     teaching = _decoding(grpo, auto=True)
     own = [held_out, *training, *([teaching] if warmed and recipe.warmup.teacher == SELF else [])]
-    wants_grammar = any(decoding.grammar for decoding in own)
+    wants_grammar = recipe.plays and any(decoding.grammar for decoding in own)
     template = run.template() if run else None
     if template is None and recipe.chat_template:
         template = read_text(Path(recipe.chat_template))
@@ -55,9 +57,12 @@ def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
         vllm=recipe.vllm,
         chat=chat | {"response_template": recipe.response_template and not wants_grammar},
         wants_grammar=wants_grammar,
-        requires_grammar=any(settings.grammar is True for settings in (grpo, *phases)),
+        requires_grammar=any(settings.grammar is True for settings in (grpo, *playing)),
     )
-    exploring = [phase.model_copy(update={"exploration": _exploration(phase, auto=not warmed)}) for phase in phases]
+    exploring = [
+        p.model_copy(update={"exploration": _exploration(p, auto=not warmed)}) if isinstance(p, Phase) else p
+        for p in phases
+    ]
     return Parts(
         agent=agent,
         warmup=recipe.warmup,
@@ -66,6 +71,7 @@ def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
         phases=list(zip(exploring, training, strict=True)),
         evaluation=recipe.eval,
         seed=recipe.seed,
+        group_size=grpo.group_size,
         concurrency=recipe.concurrency,
         max_turns=grpo.max_turns,
     )

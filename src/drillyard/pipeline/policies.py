@@ -1,22 +1,26 @@
 """From what the user calls a policy to a rollout of it. Only a model loads torch."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drillyard.core.errors import InputError, suggest
+from drillyard.core.overrides import env_arguments, merge
 from drillyard.core.textfile import user_path
 from drillyard.interop.openai import is_endpoint
-from drillyard.interop.sources import Source
+from drillyard.interop.sources import BUILT_IN, Source, is_url
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import Recipe, stored_recipe
+from drillyard.pipeline.recipe import Recipe, built_in_recipes, load_recipe, stored_recipe
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
 from drillyard.runs.folder import RunFolder
 from drillyard.training.settings import GrpoSettings
+
+if TYPE_CHECKING:
+    from drillyard.engine.agent import Agent
 
 
 def check_policy(name: str, source: Source) -> Recipe | None:
@@ -30,7 +34,7 @@ def check_policy(name: str, source: Source) -> Recipe | None:
         if _differs_in_arguments(recipe, source):
             Terminal().note(
                 f"{name} was evaluated with the env_args {recipe.env_args}, and now plays with "
-                f"{dict(source.arguments)}. To play the same tasks, give the run's with -e."
+                f"{dict(source.arguments)}. To play the same tasks, give the run's with -e, or the run as ENV."
             )
         return recipe
     else:
@@ -54,13 +58,22 @@ def rollout_for(
         if temperature is None and like:
             temperature = like.grpo.temperature if like.eval.temperature is None else like.eval.temperature
         return _endpoint_rollout(name, source, like.grpo if like else None, temperature)
+    agent, recipe = agent_for(name, terminal, like)
+    policy = agent.policy()
+    if temperature is not None:
+        policy = replace(policy, sampling=replace(policy.sampling, temperature=temperature))
+    return Rollout(make_env=source.make_env, policy=policy, max_turns=recipe.grpo.max_turns)
+
+
+def agent_for(name: str, terminal: Terminal, like: Recipe | None = None) -> "tuple[Agent, Recipe]":
+    """A run's model or any other, with the recipe that says how it plays."""
     from drillyard.engine.agent import Agent
     from drillyard.pipeline.trained import trained_agent
 
     if (run := _run(name)).exists():
         recipe, agent = stored_recipe(run), trained_agent(run)
     else:
-        recipe = Recipe(model=name, env=source.name, grpo=GrpoSettings(grammar=False))
+        recipe = Recipe(model=name, env="any", grpo=GrpoSettings(grammar=False))
         if like is not None:
             shared = ["warmup", "grpo", "eval", "chat_template_kwargs", "tool_format", "response_template"]
             shared += ["chat_template"] if Path(like.model).resolve() == Path(name).resolve() else []
@@ -68,10 +81,27 @@ def rollout_for(
         agent = Agent.load(replace(resolve(recipe).agent, lora=None))
     for note in agent.notes():
         terminal.note(note)
-    policy = agent.policy()
-    if temperature is not None:
-        policy = replace(policy, sampling=replace(policy.sampling, temperature=temperature))
-    return Rollout(make_env=source.make_env, policy=policy, max_turns=recipe.grpo.max_turns)
+    return agent, recipe
+
+
+def open_env(
+    env: Any, given: Mapping[str, Any] | Sequence[str] | None, solved_at: float | None = None
+) -> tuple[Source, Recipe | None]:
+    """ENV with its arguments. A recipe or a run folder stands for its own environment, and is returned too."""
+    env, arguments = os.fspath(env) if isinstance(env, os.PathLike) else env, env_arguments(given)
+    if not isinstance(env, str) or env in BUILT_IN or is_url(env):
+        return Source(env, arguments, solved_at=solved_at), None
+    if (run := _run(env)).exists():
+        recipe = stored_recipe(run)
+    elif env.lower().endswith(".toml") or env in built_in_recipes():
+        recipe = load_recipe(env)
+    else:
+        return Source(env, arguments, solved_at=solved_at), None
+    if not recipe.plays:
+        raise InputError(f"{env} learns from preference data, and has no environment to play.")
+    changes: dict[str, Any] = {"env_args": merge(recipe.env_args, arguments, arguments=True)}
+    recipe = recipe.model_copy(update=changes | ({} if solved_at is None else {"solved_at": solved_at}))
+    return recipe.source(), recipe
 
 
 def _endpoint_rollout(url: str, source: Source, limits: GrpoSettings | None, temperature: float | None) -> Rollout:

@@ -1,7 +1,7 @@
 """Everything about a recipe that can be checked in a moment, before a model is loaded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from drillyard.core.episode import ToolSchema
@@ -11,11 +11,12 @@ from drillyard.evaluation.audit.suites import first_opening, has_one_task, quick
 from drillyard.evaluation.audit.tasks import splits, starts
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import Source
-from drillyard.pipeline.recipe import Recipe
+from drillyard.pipeline.recipe import DpoPhase, Recipe
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Policy
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
+from drillyard.training.pairs import Pair, read_pairs, split_pairs
 from drillyard.training.settings import SELF
 
 # For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
@@ -26,11 +27,13 @@ _SURVEY_SECONDS = 3.0
 class Inputs:
     """`source` gives the held-out tasks and warm-up's. Warm-up has a `teacher` or `demonstrations`.
 
-    A teacher that is text names a model, which is yet to be loaded.
+    A teacher that is text names a model, which is yet to be loaded. `pairs` are those of each DPO stage with data.
     """
 
-    source: Source
-    phase_sources: Mapping[str, Source]
+    source: Source | None = None
+    phase_sources: Mapping[str, Source] = field(default_factory=dict)
+    pairs: Mapping[str, Sequence[Pair]] = field(default_factory=dict)
+    held_out_pairs: Sequence[Pair] = ()
     has_tools: bool = False
     one_task: bool = False
     teacher: Policy | str | None = None
@@ -39,8 +42,10 @@ class Inputs:
 
 def check_inputs(recipe: Recipe) -> Inputs:
     """Refuse what cannot be trained on. Warnings are printed only once nothing has been refused."""
+    if not recipe.plays:
+        return _preference_inputs(recipe)
     source = recipe.source()
-    phases = {phase.name: recipe.phase_source(phase, source) for phase in recipe.grpo_phases()}
+    phases = {phase.name: recipe.phase_source(phase, source) for phase in recipe.training_phases()}
     sources = list(dict.fromkeys([source, *phases.values()]))
     warnings: dict[str, Finding] = {}
     for trained in sources if recipe.eval.episodes else ():
@@ -65,7 +70,22 @@ def check_inputs(recipe: Recipe) -> Inputs:
         teacher=teacher,
         demonstrations=demonstrations,
         one_task=one_task,
+        pairs=_pairs(recipe, tools[0]),
     )
+
+
+def _pairs(recipe: Recipe, tools: Sequence[ToolSchema]) -> dict[str, list[Pair]]:
+    phases = (phase for phase in recipe.training_phases() if isinstance(phase, DpoPhase) and phase.data is not None)
+    return {phase.name: read_pairs("dpo.data", phase.data, tools) for phase in phases}
+
+
+def _preference_inputs(recipe: Recipe) -> Inputs:
+    pairs, warmup, given = _pairs(recipe, ()), recipe.warmup, getattr(recipe.training_phases()[0], "eval_data", None)
+    held_out = [] if given is None else read_pairs("dpo.eval_data", given, ())
+    for name in pairs if recipe.eval.episodes else ():
+        pairs[name], held_out = split_pairs(pairs[name], held_out, recipe.seed)
+    shown = read_demonstrations(Path(warmup.data), (), "") if warmup.steps and warmup.data else []
+    return Inputs(pairs=pairs, held_out_pairs=held_out, demonstrations=shown)
 
 
 def _try(

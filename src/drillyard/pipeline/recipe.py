@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
+from inspect import isfunction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
@@ -21,13 +22,13 @@ from drillyard.engine.samplers.vllm.settings import VllmSettings
 from drillyard.evaluation.audit.findings import Check
 from drillyard.evaluation.settings import EvalSettings
 from drillyard.interop.sources import BUILT_IN, Source, class_of
-from drillyard.interop.trl.inputs import TrlInputs
+from drillyard.interop.trl.inputs import TrlInputs, rows_digest, stored_name
 from drillyard.interop.trl.rewards import TrainerState
 from drillyard.pipeline.digests import changed, code_digest, text_digest, weights_digest
 from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.checkpoints import CheckpointSettings
 from drillyard.runs.folder import RunFolder
-from drillyard.training.settings import SELF, GrpoSettings, WarmupSettings
+from drillyard.training.settings import SELF, DpoSettings, GrpoSettings, WarmupSettings
 
 # Keys that change how a run is computed or stored, not what it is. A resumed run may change them.
 _FREE_KEYS = (
@@ -46,6 +47,8 @@ _FREE_KEYS = (
     "waive",
 )
 
+_ROWS = ("train_dataset", "data", "eval_data")
+
 # By key, the defaults of runs that were stored before it existed.
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "grpo.grammar": {"grpo.steps": 10, "grpo.grammar": False},
@@ -54,18 +57,31 @@ _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+_NAME = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$", description="Default: `phase-1`, `phase-2`, ...")
+
+
 class Phase(GrpoSettings):
     """A GRPO stage. Keys it leaves out come from `[grpo]`."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$", description="Default: `phase-1`, `phase-2`, ...")
+    name: str = _NAME
+    kind: Literal["grpo"] = Field("grpo", description="With `dpo`, the phase takes the keys of `[dpo]` instead.")
     env_args: dict[str, Any] = Field({}, description="Laid over the recipe's, for this phase's training tasks.")
     train_dataset: Any = Field(None, description="This phase's rows. Any that repeat a held-out row are left out.")
+
+
+class DpoPhase(DpoSettings):
+    """A DPO stage. Keys it leaves out come from `[dpo]`."""
+
+    name: str = _NAME
+    kind: Literal["dpo"] = "dpo"
+    env_args: dict[str, Any] = Field({})
 
 
 class Recipe(Settings):
     model: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a model, adapter or run folder.")
     env: Any = Field(
-        None, description="A built-in's name, `file.py:Name`, `package.module:Name` or a URL. In Python, also a class."
+        None,
+        description="A built-in's name, `file.py:Name`, `module:Name` or a URL. In Python, also the object.",
     )
     seed: int = Field(0, description="Fixes the tasks, the samples and the adapter's first weights.")
     env_args: dict[str, Any] = Field({}, description="Keyword arguments of the environment.")
@@ -90,18 +106,20 @@ class Recipe(Settings):
     vllm: VllmSettings = VllmSettings()
     warmup: WarmupSettings = WarmupSettings()
     grpo: GrpoSettings = GrpoSettings()
-    phases: tuple[Phase, ...] = ()
+    dpo: DpoSettings = DpoSettings()
+    phases: tuple[Annotated[Phase | DpoPhase, Field(discriminator="kind")], ...] = ()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
 
     @model_validator(mode="before")
     @classmethod
     def _inherit(cls, values: Any) -> Any:
-        grpo, phases = values.get("grpo", {}), values.get("phases")
-        if isinstance(grpo, dict) and isinstance(phases, list | tuple) and all(isinstance(p, dict) for p in phases):
+        tables, phases = {kind: values.get(kind, {}) for kind in ("grpo", "dpo")}, values.get("phases")
+        if isinstance(phases, list | tuple) and all(isinstance(p, dict) for p in (*phases, *tables.values())):
             if values.get("train_dataset") is None and phases:
                 values = values | {"train_dataset": phases[0].get("train_dataset")}
-            return values | {"phases": [{"name": f"phase-{n}"} | grpo | p for n, p in enumerate(phases, 1)]}
+            named = [{"name": f"phase-{number}", "kind": "grpo"} | phase for number, phase in enumerate(phases, 1)]
+            return values | {"phases": [tables.get(str(phase["kind"]), {}) | phase for phase in named]}
         return values
 
     @field_validator("reward_funcs", "waive", mode="before")
@@ -111,30 +129,49 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":
-        if not isinstance(self.env, str | type | None):
-            raise ValueError(f"env must be a name or a class (got {self.env!r:.60})")
-        if self.env is None and (self.train_dataset is None or not self.reward_funcs):
-            raise ValueError("env is required, or else both train_dataset and reward_funcs")
+        if not (isinstance(self.env, str | type | None) or isfunction(self.env)):
+            raise ValueError(f"env must be a name or a class, or an agent's function (got {self.env!r:.60})")
+        phases = self.training_phases()
+        offline = phases and all(isinstance(phase, DpoPhase) and phase.data is not None for phase in phases)
+        if self.env is None and (self.train_dataset is None or not self.reward_funcs) and (self.plays or not offline):
+            raise ValueError("env is required, or else both train_dataset and reward_funcs, or dpo.data with dpo.steps")
+        if not self.plays and self.warmup.steps and not self.warmup.data:
+            raise ValueError("with no env, a warm-up needs warmup.data")
         if self.eval_dataset is not None and self.train_dataset is None:
             raise ValueError("eval_dataset needs a train_dataset")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
             raise ValueError(f"reward_weights needs one weight for each of the {len(self.reward_funcs)} reward_funcs")
         names = ["baseline", "warmup", *(phase.name.lower() for phase in self.phases)]
+        names += [phase.name for phase in phases if not any(phase is own for own in self.phases)]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"phases: the name {repeated!r} is taken by another stage")
         return self
 
+    @property
+    def plays(self) -> bool:
+        """Whether there is anything to play. If not, the run learns from preference data alone."""
+        return self.env is not None or self.train_dataset is not None or bool(self.reward_funcs)
+
+    def training_phases(self) -> list[Phase | DpoPhase]:
+        """Those after the warm-up. `[dpo]` comes first, unless it holds the defaults of phases."""
+        dpo = [] if any(phase.kind == "dpo" for phase in self.phases) else [DpoPhase(name="dpo", **dict(self.dpo))]
+        grpo = [Phase(name="grpo", **dict(self.grpo))] if self.plays else []
+        return [phase for phase in (*dpo, *(self.phases or grpo)) if phase.steps]
+
     def grpo_phases(self) -> list[Phase]:
-        phases = self.phases or [Phase(name="grpo", **self.grpo.model_dump())]
-        return [phase for phase in phases if phase.steps]
+        return [phase for phase in self.training_phases() if isinstance(phase, Phase)]
 
     def source(self) -> Source:
         return Source(self.env, self.env_args, self._trl(), self.solved_at)
 
-    def phase_source(self, phase: Phase, evaluated: Source) -> Source:
+    def phase_source(self, phase: Phase | DpoPhase, evaluated: Source) -> Source:
         """`evaluated` is the recipe's own source."""
         trl = self._trl()
-        if phase.train_dataset is not None and phase.train_dataset is not self.train_dataset:
+        if (
+            isinstance(phase, Phase)
+            and phase.train_dataset is not None
+            and phase.train_dataset is not self.train_dataset
+        ):
             held_out = evaluated.tasks("eval") if self.eval.episodes else ()
             trl = replace(trl, train_dataset=phase.train_dataset, evaluated_on=held_out)
         elif not phase.env_args:
@@ -142,9 +179,9 @@ class Recipe(Settings):
         return Source(self.env, merge(self.env_args, phase.env_args, arguments=True), trl, self.solved_at)
 
     def to_toml(self) -> str:
-        values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs", "phases"})
-        phases = [p.model_dump(exclude={"train_dataset"}) | self._rows_of(p).names() for p in self.phases]
-        return tomli_w.dumps(_storable(values | {"phases": phases} | self._trl().names()))
+        values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs", "phases", "dpo"})
+        stages = {"dpo": _with_names(self.dpo), "phases": [_with_names(phase) for phase in self.phases]}
+        return tomli_w.dumps(_storable(values | stages | self._trl().names()))
 
     def with_digests(self) -> "Recipe":
         """Those of the code, data and weights as they are now."""
@@ -155,22 +192,35 @@ class Recipe(Settings):
             "warmup.data": text_digest(self.warmup.data),
             "model": weights_digest(self.model),
         }
-        for number, phase in enumerate(self.phases):
-            found |= {f"phases.{number}.{key}": value for key, value in self._rows_of(phase).digests().items()}
+        for prefix, table in {"dpo": self.dpo, **{f"phases.{n}": p for n, p in enumerate(self.phases)}}.items():
+            found |= {
+                f"{prefix}.{key}": rows_digest(key, rows) for key, rows in table if key in _ROWS and rows is not None
+            }
         if self.env in BUILT_IN:  # Another environment may write to the files that it is given.
             found |= {f"env_args.{key}": text_digest(value) for key, value in self.env_args.items()}
         return self.model_copy(update={"digests": {key: value for key, value in found.items() if value}})
 
-    def changes_from(self, earlier: "Recipe") -> list[str]:
-        """Each difference that would make this another run."""
-        old, new = (dict(_flatten(tomllib.loads(recipe.to_toml()))) for recipe in (earlier, self))
-        keys = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_FREE_KEYS)]
+    def settings(self) -> dict[str, Any]:
+        """By dotted key."""
+        return dict(_flatten(tomllib.loads(self.to_toml())))
+
+    def extends(self, earlier: "Recipe") -> bool:
+        """Whether its stages are `earlier`'s, with more steps in the last or more stages after it."""
+        old, new = ([_with_names(t) for t in (r.warmup, *r.training_phases()) if t.steps] for r in (earlier, self))
+        if not old or len(new) < len(old) or new == old:
+            return False
+        last = new[len(old) - 1]
+        return last["steps"] >= old[-1]["steps"] and [*new[: len(old) - 1], last | {"steps": old[-1]["steps"]}] == old
+
+    def changes_from(self, earlier: "Recipe", *, finished: bool = False) -> list[str]:
+        """Each difference that would make this another run. One that is `finished` may be extended."""
+        old, new, free = earlier.settings(), self.settings(), tuple[str, ...](_FREE_KEYS)
+        if finished and self.extends(earlier):
+            free += ("warmup.steps", "grpo.steps", "dpo.", "phases.")
+        keys = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(free)]
         edited = [key for key in changed(earlier.digests, self.with_digests().digests) if key not in keys]
         settings = [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in keys]
         return settings + [f"the content of {key}{f' ({new[key]})' if key in new else ''} changed" for key in edited]
-
-    def _rows_of(self, phase: Phase) -> TrlInputs:
-        return TrlInputs(train_dataset=phase.train_dataset)
 
     def _trl(self) -> TrlInputs:
         return TrlInputs(
@@ -182,6 +232,10 @@ class Recipe(Settings):
             holds_out=bool(self.eval.episodes),
             state=TrainerState(max_steps=sum(phase.steps for phase in self.grpo_phases())),
         )
+
+
+def _with_names(table: Settings) -> dict[str, Any]:
+    return {key: stored_name(value) if key in _ROWS and value is not None else value for key, value in table}
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -207,6 +261,9 @@ def load_recipe(
         for key in _FORMER_DEFAULTS.keys() - dict(_flatten(_read(str(run.recipe_file)))):
             values = merge(merge({}, _FORMER_DEFAULTS[key]), values)
     values = merge(values, overrides)
+    first = values["phases"][0] if isinstance(values.get("phases"), list) and values["phases"] else None
+    if run and run.exists() and isinstance(first, dict) and any(stage["name"] == "grpo" for stage in run.stages()):
+        values["phases"] = [{"name": "grpo"} | first, *values["phases"][1:]]  # A run of one stage gains phases.
     _anchor_paths(values, Path.cwd())
     try:
         return Recipe.model_validate(values)
@@ -243,8 +300,11 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         file, _, attribute = name.rpartition(":") if isinstance(name, str) else ("", "", "")
         return f"{anchored(file)}:{attribute}" if file.endswith(".py") else name
 
-    paths = [(values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")]
-    paths += [(phase, "train_dataset") for phase in phases] if isinstance(phases := values.get("phases"), list) else []
+    paths: list[tuple[Any, str]] = [
+        (values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")
+    ]
+    phases = values["phases"] if isinstance(values.get("phases"), list) else []
+    paths += [(table, key) for table in (values.get("dpo"), *phases) for key in _ROWS]
     warmup = values.get("warmup")
     if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF):
         paths.append((warmup, "teacher"))

@@ -51,6 +51,9 @@ class RunRecorder:
             for torn in self.folder.rewind_logs(position.logs):
                 self.observer.terminal.warn_once(torn, f"{torn} was cut in mid-line, and that line is dropped.")
             evaluated = any(row["checkpoint"] == position.name for row in self.folder.interim())
+            for ended in stages[len(self._stages) :] if not evaluated else ():  # A finished stage has been extended.
+                if evaluated := bool(ended["reward"]) and ended["checkpoint"] == position.name:
+                    self.folder.log_interim(ended | {"stage": position.stage, "step": position.step})
             resumed = Resumed(
                 finished=len(self._stages), position=position, weights=weights, stage_state=state, evaluated=evaluated
             )

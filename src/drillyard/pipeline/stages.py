@@ -1,9 +1,10 @@
 """The stages of a run, in order, and their evaluation. Each is handed its own settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from random import Random
 from typing import Literal
 
 from drillyard.core.seeds import derive
@@ -11,15 +12,22 @@ from drillyard.engine.agent import Agent
 from drillyard.engine.model.settings import ComputeSettings
 from drillyard.engine.policy import ModelPolicy
 from drillyard.engine.spec import AgentSpec, Decoding
-from drillyard.evaluation.held_out import HeldOut
+from drillyard.evaluation.held_out import Evaluator, HeldOut
 from drillyard.evaluation.plays import choose_plays
+from drillyard.interop.sources import Source
 from drillyard.pipeline.distributed import DistributedRollout
+from drillyard.pipeline.held_out_pairs import HeldOutPairs
 from drillyard.pipeline.parts import Parts
 from drillyard.pipeline.preflight import Inputs
-from drillyard.pipeline.recipe import Phase
+from drillyard.pipeline.recipe import DpoPhase, Phase
 from drillyard.pipeline.trained import trained_agent
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.policy import Policy
 from drillyard.runs.folder import RunFolder
+from drillyard.training.dpo import Dpo
 from drillyard.training.grpo import Grpo
+from drillyard.training.pair_batches import Tokenized, data_batches, episode_batches, tokenize_pair
+from drillyard.training.pairs import Pair
 from drillyard.training.settings import SELF
 from drillyard.training.stage import Stage
 from drillyard.training.warmup import Batches, Warmup, file_batches, teacher_batches
@@ -30,48 +38,69 @@ class Plan:
     """`begin` is called only when the stage's turn comes, so one stage's optimiser is gone before the next has one."""
 
     name: str
-    kind: Literal["baseline", "warmup", "grpo"]
+    kind: Literal["baseline", "warmup", "grpo", "dpo"]
     steps: int = 0
     begin: Callable[[], Stage] | None = None
 
 
-def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan], HeldOut | None]:
-    source, evaluation = inputs.source, parts.evaluation
-    rollout = DistributedRollout(
-        make_env=source.make_env,
-        policy=agent.policy(),
-        max_turns=parts.max_turns,
-        concurrency=parts.concurrency,
-        model=agent.model,
-    )
+def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan], Evaluator | None]:
+    limit = agent.policy().max_episode_tokens
 
-    def batches() -> Batches:
-        limit, seed, teacher = agent.policy().max_episode_tokens, derive(parts.seed, "warmup"), inputs.teacher
-        if teacher is None:
+    def rollout(source: Source, policy: Policy, max_turns: int | None = parts.max_turns) -> Rollout:
+        return DistributedRollout(
+            make_env=source.make_env,
+            policy=policy,
+            max_turns=max_turns,
+            concurrency=parts.concurrency,
+            model=agent.model,
+        )
+
+    def tokenized(pairs: Sequence[Pair]) -> list[Tokenized]:
+        return [tokenize_pair(pair, agent.tokenizer, agent.chat, limit) for pair in pairs]
+
+    def demonstrations() -> Batches:
+        seed, teacher, source = derive(parts.seed, "warmup"), inputs.teacher, inputs.source
+        if teacher is None or source is None:
             return file_batches(inputs.demonstrations, agent.chat, parts.warmup, limit, seed)
         if isinstance(teacher, str):
             teacher = _model_teacher(agent, teacher, parts.teaching, parts.teacher_exploration)
-        taught = replace(rollout, policy=teacher)
-        return teacher_batches(taught, source.tasks("train"), agent.chat, parts.warmup, limit, seed)
+        return teacher_batches(rollout(source, teacher), source.tasks("train"), agent.chat, parts.warmup, limit, seed)
+
+    def preferences(phase: DpoPhase, decoding: Decoding) -> Batches:
+        seed = derive(parts.seed, phase.name)
+        if phase.name in inputs.pairs:
+            return data_batches(tokenized(inputs.pairs[phase.name]), phase, seed)
+        own = inputs.phase_sources[phase.name]
+        return episode_batches(rollout(own, agent.policy(decoding)), own.tasks("train"), parts.group_size, phase, seed)
 
     def grpo(phase: Phase, decoding: Decoding) -> Grpo:
         own, policy = inputs.phase_sources[phase.name], agent.policy(decoding)
         guided = policy.grammars is not None and inputs.has_tools
         credit = ("turn" if guided else "episode") if phase.credit == "auto" else phase.credit
         settings = phase.model_copy(update={"credit": credit, "exploration": phase.exploration if guided else 0.0})
-        playing = replace(rollout, make_env=own.make_env, policy=policy, max_turns=phase.max_turns)
+        playing = rollout(own, policy, phase.max_turns)
         return Grpo(agent.model, playing, own.tasks("train"), settings, derive(parts.seed, phase.name))
 
-    plans, held_out = [], None
-    if evaluation.episodes:
-        plans.append(Plan(name="baseline", kind="baseline"))
-        plays = choose_plays(source.tasks("eval"), evaluation.episodes, parts.seed)
-        held_out = HeldOut(rollout=rollout, plays=plays, every=evaluation.every, has_tools=inputs.has_tools)
+    def evaluator(count: int | Literal["all"]) -> Evaluator:
+        if source := inputs.source:
+            plays, policy = choose_plays(source.tasks("eval"), count, parts.seed), agent.policy()
+            return HeldOut(rollout=rollout(source, policy), policy=policy, plays=plays, has_tools=inputs.has_tools)
+        usable = [item for item in zip(inputs.held_out_pairs, tokenized(inputs.held_out_pairs), strict=True) if item[1]]
+        chosen = Random(derive(parts.seed, "eval")).sample(usable, len(usable))[: None if count == "all" else count]
+        return HeldOutPairs(agent.model, chosen, parts.phases[0][0].beta)
+
+    plans = [Plan(name="baseline", kind="baseline")] if parts.evaluation.episodes else []
     if parts.warmup.steps:
-        begin = partial(Warmup, agent.model, batches(), parts.warmup)
+        begin = partial(Warmup, agent.model, demonstrations(), parts.warmup)
         plans.append(Plan(name="warmup", kind="warmup", steps=parts.warmup.steps, begin=begin))
-    plans += [Plan(name=p.name, kind="grpo", steps=p.steps, begin=partial(grpo, p, d)) for p, d in parts.phases]
-    return plans, held_out
+    for phase, decoding in parts.phases:
+        stage: Callable[[], Stage] = (
+            partial(grpo, phase, decoding)
+            if isinstance(phase, Phase)
+            else partial(Dpo, agent.model, preferences(phase, decoding), phase)
+        )
+        plans.append(Plan(name=phase.name, kind=phase.kind, steps=phase.steps, begin=stage))
+    return plans, evaluator(parts.evaluation.episodes) if parts.evaluation.episodes else None
 
 
 def _model_teacher(student: Agent, name: str, decoding: Decoding, exploration: float) -> ModelPolicy:

@@ -15,7 +15,7 @@ from drillyard.pipeline.preflight import Inputs, check_inputs
 from drillyard.pipeline.recipe import Recipe, load_recipe, stored_recipe
 from drillyard.report.notebook import run_html
 from drillyard.report.observer import Callback, Observer
-from drillyard.runs.files import new_folder
+from drillyard.runs.files import new_folder, replace_file
 from drillyard.runs.folder import RunFolder
 
 
@@ -62,7 +62,7 @@ def run_recipe(
             raise InputError("The model was not loaded from a name or folder, so it has no tokenizer. Save both first.")
         overrides = {**overrides, "model": loaded.config.name_or_path}
     recipe = load_recipe({} if source is None else source, overrides, folder)
-    if not (recipe.warmup.steps or recipe.grpo_phases() or recipe.eval.episodes):
+    if not (recipe.warmup.steps or recipe.training_phases() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
     cluster = join_cluster(recipe.compute.device)
     cluster.on_main(lambda: _check_folders(folder, recipe))
@@ -97,6 +97,8 @@ def _run(
                 observer.terminal.note(note)
             if not created:
                 _create(folder, recipe)
+            elif recipe.extends(stored_recipe(folder)):
+                replace_file(folder.recipe_file, recipe.with_digests().to_toml())
         with observer or nullcontext():
             run.finish()
     finally:
@@ -142,7 +144,9 @@ def _check_folder(folder: RunFolder, recipe: Recipe) -> bool:
         return False
     if not (folder.stages() or folder.checkpoints.all()):
         return False
-    if changes := recipe.changes_from(stored_recipe(folder)):
+    earlier = stored_recipe(folder)
+    planned = bool(earlier.eval.episodes) + bool(earlier.warmup.steps) + len(earlier.training_phases())
+    if changes := recipe.changes_from(earlier, finished=len(folder.stages()) == planned):
         raise InputError(
             f"{folder.path} holds a run of another recipe ({'; '.join(changes[:5])}). "
             "Restore those to resume it, or give another --out."

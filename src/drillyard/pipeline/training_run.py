@@ -26,7 +26,10 @@ class TrainingRun:
     ) -> None:
         self._agent = agent
         self._save_every = save_every
-        self._trainer_states = [source.trainer_state for source in (inputs.source, *inputs.phase_sources.values())]
+        self._trainer_states = [
+            source.trainer_state for source in (inputs.source, *inputs.phase_sources.values()) if source
+        ]
+        self._parts = parts
         self._plans, self._held_out = plan_stages(agent, parts, inputs)
         self._recorder = recorder
         self._interrupts = Interrupts()
@@ -122,7 +125,7 @@ class TrainingRun:
                 self._recorder.save(position, weights, state)
 
     def _evaluate_interim(self, stage: Stage, position: Position) -> None:
-        every, recorder = self._held_out.every if self._held_out else 0, self._recorder
+        every, recorder = self._parts.evaluation.every if self._held_out else 0, self._recorder
         if every and position.step and position.step % every == 0:
             episodes = self._evaluate(position.stage, position.step)[""]
             with self._interrupts.held():
@@ -136,10 +139,10 @@ class TrainingRun:
         if (held_out := self._held_out) is None:
             return {}
         observer, played = self._recorder.observer if self._recorder else None, {}
-        for way, rollout in (held_out.ways(trained=trained) if step is None else {"": held_out.rollout}).items():
+        for way in held_out.ways(trained=trained) if step is None else [""]:
             if observer:
-                own = len(held_out.plays[:: self._agent.model.cluster.size])
-                observer.evaluating(stage, step, own, rollout.concurrency, way)
-            played[way] = rollout.episodes(held_out.plays, observer.played if observer else lambda _: None)
+                own = len(range(0, len(held_out), self._agent.model.cluster.size))
+                observer.evaluating(stage, step, own, self._parts.concurrency, way)
+            played[way] = held_out.play(way, observer.played if observer else lambda _: None)
             self._agent.sampler.release()
         return played

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, zip_longest
 from operator import methodcaller
 from statistics import fmean
 
@@ -97,7 +97,7 @@ def charts(history: History) -> list[Chart]:
     flat = _reads({"flat": "flat_groups", "all solved": "flat_all_solved", "all failed": "flat_all_failed"})
     health = _reads({"well-formed": "well_formed", "out of tokens": "out_of_tokens", "out of turns": "out_of_turns"})
     health["excluded"] = lambda row: row["errors"] / row["episodes"] if row["kind"] == "grpo" else None
-    loss: dict[str, Read] = {"loss": lambda row: row["loss"] if row["kind"] == "warmup" else None}
+    loss: dict[str, Read] = {"loss": lambda row: row["loss"] if row["kind"] != "grpo" else None}
     gap = _reads({"gap": "logprob_gap"})
     found = [
         chart("reward", "Reward", "This, not the loss, shows learning.", _reads({"training": "reward"})),
@@ -112,10 +112,37 @@ def charts(history: History) -> list[Chart]:
             share=True,
         ),
         chart("entropy", "Entropy", "Mean surprise of a sampled token, in nats.", _reads({"entropy": "entropy"})),
-        chart("loss", "Warm-up loss", "Nats for each token of the demonstrations.", loss),
+        chart("loss", "Loss", "Of warm-up, in nats for each token, and of DPO.", loss),
+        chart("accuracy", "Preference accuracy", "On training pairs.", _reads({"pairs": "accuracy"}), share=True),
         chart("gap", "Sampler against trainer", "Log-prob gap. Up to 0.03 is rounding.", gap, top=0.04),
     ]
     return [each for each in found if each]
+
+
+def overlaid(runs: Mapping[str, History]) -> list[Chart]:
+    """The training curves of up to eight runs, with each one's steps counted through its stages."""
+    steps = {name: list(chain.from_iterable(run.steps.values())) for name, run in runs.items()}
+    rows = [
+        {"kind": "grpo", "step": n, "of": dict(zip(steps, at, strict=True))}
+        for n, at in enumerate(zip_longest(*steps.values(), fillvalue={}), 1)
+    ]
+    history = History(steps={"all stages": rows} if rows else {})
+    found = [
+        _chart(
+            history,
+            key,
+            key.capitalize(),
+            "In training.",
+            {name: partial(_of, name, key) for name in runs},
+            key == "solved",
+        )
+        for key in ("reward", "solved", "loss")
+    ]
+    return [chart for chart in found if chart]
+
+
+def _of(run: str, key: str, row: Row) -> float | None:
+    return row["of"][run].get(key)
 
 
 def _chart(

@@ -67,7 +67,7 @@ def _trends(steps: Sequence[Row], bars: str) -> list[tuple[str, str, str]]:
     """(name, latest value, the whole stage as a row of bars) for each figure that the stage has."""
     if not steps:
         return []
-    first = "loss" if steps[-1]["kind"] == "warmup" else "reward"
+    first = "loss" if steps[-1]["kind"] != "grpo" else "reward"
     rows = []
     for key, name in ({first: first} | _SHARES).items():
         if values := [row[key] for row in steps if row.get(key) is not None]:

@@ -92,6 +92,9 @@ def verdict(stage: Mapping[str, Any]) -> str:
 def step_line(metrics: Mapping[str, Any]) -> str:
     if metrics["kind"] == "warmup":
         return f"loss {metrics['loss']:.3f}"
+    if metrics["kind"] == "dpo":
+        accuracy = f"  accuracy {metrics['accuracy']:.0%}" if metrics["pairs"] else ""
+        return f"loss {metrics['loss']:.3f}{accuracy}  skipped pairs {metrics['skipped_pairs']}"
     if metrics["reward"] is None:
         return "every episode failed"
     shares = {"solved": "solved", "flat groups": "flat_groups", "well-formed": "well_formed"}
@@ -104,7 +107,7 @@ def ending(record: Mapping[str, Any]) -> str:
     """One of `ENDINGS`."""
     if record["reward"] is None:
         return "excluded"
-    if record["solved"]:
+    if (record["solved"] or 0) > 0.5:
         return "solved"
     failed = record["outcome"] == "finished" and record["solved"] is not None
     return "not solved" if failed else record["outcome"].replace("_", " ")

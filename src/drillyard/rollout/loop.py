@@ -71,10 +71,14 @@ class Rollout:
                     return stop.outcome
                 raise
             turns.append(turn)  # Kept even if the environment now fails, to show what caused it.
-            response = await _env(session.act(turn.reply))
+            response = await _env(session.take(turn))
             heard = response.messages
             reward = await _env(session.reward_so_far()) - sum(earlier.reward for earlier in turns)
-            turns[-1] = replace(turn, results=heard, well_formed=response.well_formed, reward=reward)
+            turns[-1] = replace(
+                turn, results=heard, well_formed=response.well_formed, reward=reward, restart=response.restarts
+            )
+            if response.restarts:
+                player = self.policy.join(session, derive(seed, "branch", len(turns)))
             if turn.cut:
                 return Outcome.OUT_OF_TOKENS
             if session.env.done:

@@ -29,7 +29,8 @@ _BOOKKEEPING = {"id", "type", "status", "model", "usage", "timestamp", "created_
 _BOOKKEEPING |= {"stop_reason", "stop_sequence", "finish_reason", "index", "cache_control", "logprobs"}
 
 
-def messages_of(row: Mapping[str, Any]) -> list[Message]:
+def messages_of(row: Mapping[str, Any], *, may_be_empty: bool = False) -> list[Message]:
+    """`may_be_empty` lets an assistant's turn have neither text nor a call."""
     given = row.get("messages") or row.get("conversations") or row.get("conversation")
     if not given and row.get("prompt") and row.get("completion"):
         halves = (("user", row["prompt"]), ("assistant", row["completion"]))
@@ -41,6 +42,9 @@ def messages_of(row: Mapping[str, Any]) -> list[Message]:
         raise ValueError("expected `messages`, a list in which each has a role")
     lead = [{"role": "system", "content": row["system"]}] if row.get("system") else []
     messages = [message for each in (*lead, *given) for message in _converted(each)]
+    taught = (m for m in messages if m["role"] == "assistant" and m.get("weight") != 0)
+    if not (may_be_empty or all(message["content"] or "tool_calls" in message for message in taught)):
+        raise ValueError("an assistant message has neither text nor a call")
     names = {call.get("id"): call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
     return [{"name": names[m["tool_call_id"]]} | m if m.get("tool_call_id", ...) in names else m for m in messages]
 
@@ -122,8 +126,6 @@ def _converted(given: Mapping[str, Any]) -> Iterator[Message]:
                 raise ValueError(f"a message has the part {part!r:.60}, which is not text, a call or a result")
     if calls and _ROLES[speaker] != "assistant":
         raise ValueError(f"a {speaker} message has a tool call")
-    if _ROLES[speaker] == "assistant" and given.get("weight") != 0 and not (calls or any(texts)):
-        raise ValueError("an assistant message has neither text nor a call")
     if texts or not results:
         message = {key: given[key] for key in ("name", "tool_call_id", "weight") if key in given}
         extra = {"reasoning_content": "\n".join(thoughts), "tool_calls": [_call(call) for call in calls]}

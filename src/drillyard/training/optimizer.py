@@ -45,13 +45,16 @@ class Optimizer:
         return self._peak_rate * self._schedule(step)
 
     def update(
-        self, step: int, samples: Sequence[Sample], loss: SampleLoss, temperature: float = 1.0
+        self, step: int, samples: Sequence[Sample], loss: SampleLoss, temperature: float = 1.0, *, together: int = 1
     ) -> dict[str, Any]:
-        """Descend the sum of the losses of every process's samples. A gradient that is not finite changes nothing."""
+        """Descend the sum of the losses of every process's samples. A gradient that is not finite changes nothing.
+
+        Each run of `together` samples is in one pass, and reaches `loss` in order.
+        """
         self._adamw.param_groups[0]["lr"] = rate = self.learning_rate(step)
         if not self._model.cluster.anyone(bool(samples)):
             return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": rate, "skipped_update": False}
-        total, norm = self._finite_gradient(lambda: self._accumulate(samples, loss, temperature))
+        total, norm = self._finite_gradient(lambda: self._accumulate(samples, loss, temperature, together))
         if math.isfinite(norm):
             self._adamw.step()
             self._model.version += 1
@@ -90,11 +93,11 @@ class Optimizer:
                 gradient *= self._settings.max_grad_norm / norm
         return norm
 
-    def _accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float) -> float:
+    def _accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float, together: int) -> float:
         self._adamw.zero_grad()
         self._scaler.scale(torch.zeros((), device=self._model.device))  # Starts it, in a process with no samples too.
         total = 0.0
-        for logprobs in passes(self._model, samples, temperature):
+        for logprobs in passes(self._model, samples, temperature, together):
             share = torch.stack([loss(index, values) for index, values in logprobs.items()]).sum()
             self._scaler.scale(share).backward()
             total += share.item()

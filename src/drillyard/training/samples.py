@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from drillyard.core.episode import Episode, Group, Outcome
 from drillyard.engine.model.sample import Sample
@@ -37,7 +38,7 @@ def samples_by_group(groups: Sequence[Group], settings: GrpoSettings) -> list[li
         useful = [item for item in trained if any(item[1]) or settings.beta]
         if not useful:  # A flat group still shows the syntax, and one episode of it is enough for that.
             useful = [(e, turns, weight * len(trained)) for e, turns, weight in trained if _calls_by_grammar(e)][:1]
-        result.append([_episode_sample(*item) for item in useful])
+        result.append([sample for item in useful for sample in _branch_samples(*item)])
     return [items for items in result if items]
 
 
@@ -51,6 +52,11 @@ def sample_of(episode: Episode) -> Sample:
         tokens += turn.sampled_tokens
     allowed = tuple(among for turn in episode.turns for among in turn.allowed)
     return Sample(tokens=tuple(tokens), targets=tuple(targets), allowed=allowed)
+
+
+def _branch_samples(episode: Episode, by_turn: Sequence[float], weight: float) -> list[EpisodeSample]:
+    left = iter(by_turn)
+    return [_episode_sample(branch, list(islice(left, len(branch.turns))), weight) for branch in episode.branches()]
 
 
 def _episode_sample(episode: Episode, by_turn: Sequence[float], weight: float) -> EpisodeSample:

@@ -1,8 +1,8 @@
 """The recipe's `[warmup]` and `[grpo]` tables. A key that means the same as one of TRL's has its name."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from drillyard.core.settings import Settings
 
@@ -16,7 +16,7 @@ class OptimizerSettings(Settings):
     learning_rate: float | None = Field(
         None,
         gt=0,
-        description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO, and more where a small model explores. "
+        description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO and DPO, and more where a small model explores. "
         "With all weights: 2e-5 and 2e-6.",
     )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = Field(
@@ -89,3 +89,21 @@ class GrpoSettings(OptimizerSettings):
         if size < 2:
             raise ValueError(f"the minimum is 2, because episodes are compared within their group (got {size})")
         return size
+
+
+class DpoSettings(OptimizerSettings):
+    data: Any = Field(
+        None, description="Pairs, as `train_dataset` takes rows, or a run folder. Default: pairs from new episodes."
+    )
+    eval_data: Any = Field(None, description="With no `env`, the held-out pairs. Default: a tenth of `data`'s prompts.")
+    pairs_per_step: int = Field(8, ge=1, description="Pairs in one step. New episodes play a group for each.")
+    beta: float = Field(0.1, gt=0, description="How closely the model keeps to what it was as the stage began.")
+    loss_type: Literal["sigmoid", "ipo", "hinge", "robust"] = Field("sigmoid", description="The loss.")
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="For `robust`: the share of pairs that are flipped.")
+    sft_weight: float = Field(0.0, ge=0, description="Weight of a supervised loss on the chosen replies.")
+
+    @model_validator(mode="after")
+    def _smoothing_counts(self) -> "DpoSettings":
+        if self.label_smoothing and self.loss_type != "robust":
+            raise ValueError('label_smoothing has an effect only with loss_type = "robust", as in TRL')
+        return self

@@ -60,7 +60,7 @@ def teacher_batches(
         watch.see(played.episodes)
         scored = [episode for episode in played.episodes if episode.score and episode.turns]
         kept = scored if isinstance(teacher.policy, ScriptedPolicy) else _successes(scored)
-        shown = [Demonstration.of(part) for episode in kept if (part := _sound_part(episode)).turns]
+        shown = [Demonstration.of(part) for episode in kept for part in _sound_parts(episode)]
         if step == 1 and scored and not any(_sound_part(episode).turns for episode in scored):
             raise InputError(
                 "warmup.teacher began every episode with a turn that was malformed or cut off. "
@@ -101,6 +101,12 @@ def _successes(episodes: Sequence[Episode]) -> list[Episode]:
 def _sound_part(episode: Episode) -> Episode:
     """Up to the first turn that was malformed or cut off, which a model must not learn to write."""
     return replace(episode, turns=tuple(takewhile(lambda turn: turn.well_formed and not turn.cut, episode.turns)))
+
+
+def _sound_parts(episode: Episode) -> list[Episode]:
+    """A branch ends before the messages that restart the conversation."""
+    branches = (branch for branch in _sound_part(episode).branches() if branch.turns)
+    return [replace(b, turns=(*b.turns[:-1], replace(b.turns[-1], results=()))) for b in branches]
 
 
 def _tokenize(item: Demonstration, chat: ChatFormat, limit: int) -> Sample | None:

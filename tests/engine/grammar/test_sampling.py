@@ -88,7 +88,7 @@ def test_vllm_says_at_the_start_that_it_has_no_grammar(folder):
 
     def with_vllm(grammar):
         values = {"model": folder, "env": "-", "vllm.mode": "colocate", "grpo.grammar": grammar}
-        return replace(agent, spec=resolve(load_recipe(values)).agent)._with_grammars()
+        return replace(agent, spec=resolve(load_recipe(values)).agent).with_grammars()
 
     assert any("not held to a grammar: vLLM" in note for note in with_vllm("auto").notes())
     with pytest.raises(InputError, match=r"grpo\.grammar cannot be true: vLLM"):

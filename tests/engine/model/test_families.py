@@ -76,6 +76,7 @@ def test_an_episodes_logprobs_do_not_depend_on_a_longer_neighbour(tmp_path):
     model = load_model(folder, lora=None, compute=ComputeSettings(device="cpu"), longest=32)
     together = {index: values for part in passes(model, SAMPLES) for index, values in part.items()}
     assert torch.allclose(together[0], plain_logprobs(model, SAMPLES[:1], 1.0))
+    model.alone = False
     assert not torch.allclose(together[0], logprobs(model)[:4], atol=1e-3)
     assert load_model(folder, lora=None, compute=ComputeSettings(device="cpu"), longest=16).plain_reason is None
 

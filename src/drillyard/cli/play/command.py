@@ -32,13 +32,11 @@ def command(
     """Play one episode yourself, or watch a policy play it."""
     from drillyard.cli.play.human import HumanPolicy, read_line
     from drillyard.cli.play.transcript import Transcript
-    from drillyard.core.overrides import env_arguments
-    from drillyard.interop.sources import Source
-    from drillyard.pipeline.policies import check_policy, rollout_for
+    from drillyard.pipeline.policies import check_policy, open_env, rollout_for
     from drillyard.rollout.loop import Rollout
 
     screen, notes = Terminal(stderr=False), Terminal()
-    source = Source(env, env_arguments(env_args))
+    source, own = open_env(env, env_args)
     seed = Random().randrange(1_000_000) if seed is None else seed
     task = _choose_task(source, seed)
     typing = policy is None and os.isatty(_STDIN)
@@ -56,7 +54,7 @@ def command(
         rollout = Rollout(make_env=source.make_env, policy=person)
     else:
         check_policy(policy, source)
-        rollout = rollout_for(policy, source, notes)
+        rollout = rollout_for(policy, source, notes, like=own)
     # What is typed is on the screen already.
     transcript = Transcript(rollout.policy, screen, echo=not (typing and os.isatty(1)), instruct=policy is None)
     screen.note(f"Task {task.id} (--seed {seed})", style="dim")

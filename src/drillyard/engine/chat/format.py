@@ -15,7 +15,7 @@ from drillyard.engine.chat.dialogue import Dialogue
 from drillyard.engine.chat.native import NATIVE
 from drillyard.engine.chat.probe import works
 from drillyard.engine.chat.renderer import Renderer, Vocabulary
-from drillyard.engine.chat.response import response_syntax
+from drillyard.engine.chat.response import compact_template, response_syntax
 from drillyard.engine.chat.syntax import Syntax
 
 if TYPE_CHECKING:
@@ -62,7 +62,10 @@ class ChatFormat:
         whose = "the model's own chat template" if template is None else "the given chat template"
         sources = _own_templates(tokenizer) if template is None else [template]
         native = list(NATIVE) if tool_format == "auto" else []
-        if native and response_template and getattr(tokenizer, "response_template", None):
+        ours = any(
+            templates.is_compact(source) for source in sources
+        )  # An export: its response template is for others.
+        if native and response_template and getattr(tokenizer, "response_template", None) and not ours:
             native.append(response_syntax(tokenizer))
         try:
             self.template, self._syntax, boundaries = self._choose(sources, native)
@@ -80,6 +83,14 @@ class ChatFormat:
         arguments = {} if template_kwargs is None else template_kwargs
         self._vocabulary.check_arguments(arguments)
         return Dialogue(self._cached_boundaries(json.dumps(dict(arguments), default=str)), self._syntax, tools)
+
+    def response_template(self) -> dict[str, Any] | None:
+        """With which transformers reads our calls, unless the syntax is the one that the tokenizer came with."""
+        if self._syntax is not COMPACT:
+            return None
+        boundaries = self._cached_boundaries("{}")
+        anchor = boundaries.prompt.rpartition("?")[2].partition(self._vocabulary.added[self.end_id])
+        return compact_template((anchor[2] or anchor[0]).lstrip(), self._vocabulary.added[self.end_id])
 
     def _boundaries(self, arguments: str) -> TurnBoundaries:
         try:

@@ -1,11 +1,12 @@
-"""Any other call syntax, read by the response template that a tokenizer ships with."""
+"""Response templates: a tokenizer's own reads any other call syntax, and ours ships with an export."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from drillyard.core.episode import Reply, ToolCall, ToolSchema
-from drillyard.engine.chat.syntax import Syntax
+from drillyard.engine.chat.syntax import END_THINK, THINK, Syntax
 from drillyard.engine.chat.values import from_json
 
 
@@ -23,3 +24,25 @@ def response_syntax(tokenizer: Any) -> Syntax:
         return Reply(text=(message.get("content") or "").strip(), calls=calls, reasoning=reasoning.strip())
 
     return Syntax(name="response template's", start="(?!)", read=lambda start, _: (None, start.end()), parse=parse)
+
+
+def compact_template(anchor: str, end: str) -> dict[str, Any]:
+    """The response template of compact calls. `anchor` opens the model's turn, and `end` closes it."""
+    value = r"""(?:"(?:[^"\\]|\\.)*"|[^"])+?(?=, [\w.-]+=|$)"""
+    calls = {
+        "open_pattern": r"(?:\n|(?<![^\n>]))(?P<name>[\w.-]+)\((?=\)|[\w.-]+=)",
+        "close_pattern": rf"\)(?=\n|{re.escape(end)}|$)",
+        "repeats": True,
+        "content": "xml-inline",
+        "content_args": {
+            "tag_pattern": rf"(?P<key>[\w.-]+)=(?P<value>{value})",
+            "value_parser": {"name": "json", "args": {"allow_non_json": True}},
+        },
+        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    fields = {
+        "reasoning_content": {"open": THINK, "close": END_THINK, "content": "text"},
+        "tool_calls": calls,
+        "content": {"close": end, "content": "text"},
+    }
+    return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields}

@@ -37,12 +37,16 @@ def _default(name: str) -> str:
     return f"{{%- set {name} = {name} if {name} is defined else"
 
 
+def is_compact(template: str) -> bool:
+    return _COMPACT in template
+
+
 def with_compact_tools(template: str, *, system_role: str = "system", parts: bool = False) -> str:
     """`template` made to show tools, calls and results as ordinary text.
 
     `system_role` is the role that carries the system prompt. `parts` suits templates that take only lists as content.
     """
-    if _COMPACT in template:
+    if is_compact(template):
         return template
     return f"{{%- set compact_system_role, compact_parts = {system_role!r}, {parts} %}}\n{_COMPACT}{template}"
 

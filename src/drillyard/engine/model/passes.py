@@ -22,14 +22,19 @@ from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.tree import Span, TokenTree, shared_length
 
 
-def passes(model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0) -> Iterator[dict[int, Tensor]]:
+def passes(
+    model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0, together: int = 1
+) -> Iterator[dict[int, Tensor]]:
     """Yield, a pass at a time, {index of a sample: log-probs of its queries}. Run `backward` before taking the next.
 
-    A sample is never divided, so any loss that sums over samples has the same gradient however the passes fall. That
-    gradient is whole only once the iterator is used up.
+    A run of `together` samples is never divided, so any loss that sums over those has the same gradient however the
+    passes fall. That gradient is whole only once the iterator is used up.
     """
     on_tree = model.plain_reason is None
-    groups, prefix, pool = split(samples, 1 if model.alone else model.budget.tokens, shared=on_tree), None, BufferPool()
+    longest = [max(samples[i : i + together], key=lambda s: s.targets[-1]) for i in range(0, len(samples), together)]
+    runs = split(longest, 1 if model.alone else model.budget.tokens // together, shared=on_tree)
+    groups = [[run * together + place for run in group for place in range(together)] for group in runs]
+    prefix, pool = None, BufferPool()
     # Checkpointing would write the prefix twice, FlexAttention takes only whole trees, and FSDP counts passes.
     if on_tree and len(groups) > 1 and not (model.budget.checkpointing or model.flex or model.sharded):
         prefix = _shared_prefix(model, samples, pool)
@@ -157,6 +162,8 @@ def _hidden(
 
 def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:
     """The same from the model's own attention, with a padded row for each sample."""
+    if model.alone and len(samples) > 1:
+        return torch.cat([plain_logprobs(model, [sample], temperature) for sample in samples])
     length = max(len(sample.inputs) for sample in samples)
     tokens = torch.tensor([s.inputs + (0,) * (length - len(s.inputs)) for s in samples], device=model.device)
     real = torch.arange(length) < torch.tensor([[len(sample.inputs)] for sample in samples])

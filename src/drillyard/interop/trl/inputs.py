@@ -61,21 +61,22 @@ class TrlInputs:
             return partial(TrlEnv, None, self._tasks(rows, has_class=False), rewards)
         return partial(env_class(cls), partial(cls, **arguments), self._tasks(rows, has_class=True), rewards)
 
+    def agent_tasks(self) -> Tasks:
+        """For a function agent, which gives its own reward."""
+        if self.reward_funcs:
+            raise InputError("A function agent returns its own reward. Remove reward_funcs.")
+        rows = {key: load_rows(key, source, need_prompt=False) for key, source in self._data_sets().items()}
+        return self._tasks(rows, has_class=True)
+
     def names(self) -> dict[str, Any]:
         """The keys that may hold Python objects, as TOML can store them."""
-        names: dict[str, Any] = {k: v if isinstance(v, str) else _OBJECT for k, v in self._data_sets().items()}
+        names: dict[str, Any] = {k: stored_name(v) for k, v in self._data_sets().items()}
         functions = [f if isinstance(f, str) else f"{_OBJECT} {function_name(f)}" for f in self.reward_funcs]
         return names | ({"reward_funcs": functions} if functions else {})
 
     def digests(self) -> dict[str, str]:
         """Short hashes of the rows and of the functions' own source. A data set on the Hub has none."""
-        digests = {}
-        for key, source in self._data_sets().items():
-            if not isinstance(source, str):
-                digests[key] = digest(canonical([row for _, row in numbered(key, source)]).encode())
-            else:
-                with suppress(OSError, ValueError):  # Not a file; if it should be, loading it says so.
-                    digests[key] = digest(Path(source).read_bytes())
+        digests = {key: found for key, source in self._data_sets().items() if (found := rows_digest(key, source))}
         if self.reward_funcs and not any(map(_is_placeholder, self.reward_funcs)):
             digests["reward_funcs"] = digest(canonical([_code(_function(f)) for f in self.reward_funcs]).encode())
         return digests
@@ -97,6 +98,18 @@ class TrlInputs:
         if "eval_dataset" in rows:
             return {"train": tasks, "eval": row_tasks(rows["eval_dataset"], "eval")}
         return hold_out(tasks, self.seed, by_prompt=not has_class) if self.holds_out else {"train": tasks, "eval": []}
+
+
+def stored_name(rows: Any) -> str:
+    return rows if isinstance(rows, str) else _OBJECT
+
+
+def rows_digest(key: str, source: Any) -> str | None:
+    if not isinstance(source, str):
+        return digest(canonical([row for _, row in numbered(key, source)]).encode())
+    with suppress(OSError, ValueError):  # Not a file; if it should be, loading it says so.
+        return digest(Path(source).read_bytes())
+    return None
 
 
 def _is_placeholder(value: Any) -> bool:

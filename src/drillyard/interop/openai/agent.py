@@ -1,0 +1,158 @@
+"""A user's own agent loop as an environment: `function(task, base_url)` calls a model there, and returns the reward.
+
+Each of its requests is a turn of the episode. So it plays with any policy, and through the one episode loop.
+"""
+
+import asyncio
+import inspect
+import json
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from drillyard.core.background import event_loop
+from drillyard.core.episode import Message, Split, Task, Turn, text_of
+from drillyard.core.errors import RunError
+from drillyard.envs.base import Conductor, Response
+from drillyard.envs.tools import Tool
+from drillyard.interop.openai.server import create_app
+from drillyard.interop.openai.wire import ApiError, ChatRequest, assistant_message, completion
+from drillyard.interop.openenv.server.app import create_server, listen
+from drillyard.interop.trl.calls import SECONDS
+from drillyard.interop.trl.splits import Tasks
+
+# Once an episode is out of turns or tokens, this many requests get an empty answer, so that the agent can end.
+_EMPTY_ANSWERS = 25
+
+_Call = tuple[ChatRequest, asyncio.Future[dict[str, Any]]]
+
+_playing: dict[str, "FunctionAgent"] = {}
+
+
+class FunctionAgent(Conductor):
+    timeout = SECONDS
+
+    def __init__(self, function: Callable[..., Any], tasks: Tasks) -> None:
+        self.tools = {}
+        self._function, self._tasks = function, tasks
+        self._place = secrets.token_urlsafe(16)
+        self._calls: asyncio.Queue[_Call | None] = asyncio.Queue()
+        self._call: _Call | None = None
+        self._returned: Future[Any] = Future()
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        return self._tasks[split]
+
+    async def reset(self, task: Task) -> list[Message]:
+        self._loop = asyncio.get_running_loop()
+        _playing[self._place] = self
+        url = f"http://127.0.0.1:{_port()}/{self._place}/v1"
+        threading.Thread(target=self._run, args=(task, url), name="drillyard-agent", daemon=True).start()
+        if (request := await self._next()) is None:
+            raise RunError(f"the agent returned {self._returned.result()!r:.40} without calling the model at base_url")
+        return [{"content": ""} | message for message in request.messages]
+
+    async def respond(self, turn: Turn) -> Response:
+        assert self._call is not None
+        request, said = self._call[0], assistant_message(turn, self._call[0])
+        self._answer(completion(said, request, cut=turn.cut))
+        sound = bool(turn.reply.calls) == ("tool_calls" in said) and (bool(turn.reply.calls) or not request.required())
+        if (following := await self._next()) is None:
+            return Response(messages=(), well_formed=sound)
+        known = [*request.messages, said]
+        if following.offered() == request.offered() and _gist(following.messages[: len(known)]) == _gist(known):
+            names = {call["id"]: call["function"]["name"] for call in said.get("tool_calls", ())}
+            new = following.messages[len(known) :]
+            named = (m | {"name": names[m["tool_call_id"]]} if m.get("tool_call_id") in names else m for m in new)
+            return Response(messages=tuple(named), well_formed=sound)
+        return Response(messages=tuple(following.messages), well_formed=sound, restarts=True)
+
+    async def reward(self) -> Any:
+        for _ in range(_EMPTY_ANSWERS):
+            if self._call is not None:
+                self._answer(completion({"role": "assistant", "content": ""}, self._call[0], cut=True))
+                await self._next()
+        if not self.done:
+            raise RunError(f"the agent went on calling the model {_EMPTY_ANSWERS} times after the episode's limit")
+        value = self._returned.result()
+        if isinstance(value, Mapping) and "solved" in value:
+            self.solved = bool(value["solved"])
+            return {name: part for name, part in value.items() if name != "solved"} or float(self.solved)
+        return value
+
+    async def close(self) -> None:
+        _playing.pop(self._place, None)
+        for call in filter(None, [self._call, *(self._calls.get_nowait() for _ in range(self._calls.qsize()))]):
+            if not call[1].done():
+                call[1].set_exception(ApiError("The episode is over.", 404))
+
+    async def ask(self, request: ChatRequest) -> dict[str, Any]:
+        """On the episode's loop. Requests made at once take turns."""
+        request.required()
+        self._calls.put_nowait((request, answer := self._loop.create_future()))
+        return await answer
+
+    def _run(self, task: Task, url: str) -> None:
+        try:
+            value = self._function(task, url)
+            self._returned.set_result(asyncio.run(value) if inspect.iscoroutine(value) else value)
+        except BaseException as error:
+            self._returned.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._calls.put_nowait, None)
+
+    async def _next(self) -> ChatRequest | None:
+        """None once the function has returned."""
+        self._call = await self._calls.get()
+        if self._call is None:
+            self.done = True
+            return None
+        request = self._call[0]
+        self.required = request.required()
+        functions = (tool["function"] for tool in request.offered())
+        self.tools = {
+            f["name"]: Tool(
+                name=f["name"],
+                description=f.get("description") or "",
+                parameters=f.get("parameters") or {"type": "object"},
+                run=dict,
+            )
+            for f in functions
+        }
+        return request
+
+    def _answer(self, answer: dict[str, Any]) -> None:
+        if self._call and not self._call[1].done():
+            self._call[1].set_result(answer)
+
+
+def _gist(messages: Sequence[Message]) -> list[object]:
+    """What stays the same when a client stores a message in its own types and sends it back."""
+
+    def call(function: Mapping[str, Any]) -> object:
+        with suppress(TypeError, ValueError):
+            return function.get("name"), json.loads(function.get("arguments", ""))
+        return function.get("name"), function.get("arguments")
+
+    return [
+        (m["role"], text_of(m).strip(), [call(c.get("function", c)) for c in m.get("tool_calls") or ()])
+        for m in messages
+    ]
+
+
+async def _route(place: str, request: ChatRequest) -> dict[str, Any]:
+    if (agent := _playing.get(place)) is None:
+        raise ApiError("The episode is over.", 404)
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(agent.ask(request), agent._loop))
+
+
+@cache
+def _port() -> int:
+    """One loopback server for all episodes, each under a path that cannot be guessed."""
+    listener, server = listen("127.0.0.1", 0), create_server(create_app("drillyard", _route, prefix="/{place}"))
+    asyncio.run_coroutine_threadsafe(server.serve([listener]), event_loop("agents"))
+    return listener.getsockname()[1]

@@ -1,0 +1,156 @@
+"""A trained run put to work: hosted, exported for stock servers, compared, and named in place of its environment."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+import drillyard
+from drillyard.core.episode import Reply
+from drillyard.core.errors import RunError
+from drillyard.engine.model.passes import plain_logprobs
+from drillyard.interop.openai.server import create_app
+from drillyard.interop.openenv.server.app import create_server
+from drillyard.pipeline import doctor, host
+from drillyard.pipeline.export.folder import export_run
+from drillyard.pipeline.trained import trained_agent
+from drillyard.runs.folder import RunFolder
+from tests.cli.kit import drillyard as run_command
+from tests.engine.chat.kit import TOOLS, call, user, written
+from tests.interop.openenv.kit import Host
+from tests.toys import Guess
+
+
+class Finish(Guess):
+    def oracle(self):
+        yield "answer", {"digit": 7}
+
+
+@pytest.fixture(scope="module")
+def run(tiny, tmp_path_factory):
+    warmup = {"steps": 40, "learning_rate": 0.02, "episodes_per_step": 2}
+    settings = {
+        "lora": {"rank": 0},
+        "grpo": {"steps": 0, "max_turn_tokens": 24},
+        "eval": {"episodes": 16, "temperature": 0},
+    }
+    out = tmp_path_factory.mktemp("run")
+    return RunFolder(drillyard.train(model=tiny(), env=Finish, warmup=warmup, check=False, out=out, **settings).folder)
+
+
+@pytest.fixture(scope="module")
+def url(run):
+    with Host(create_server(create_app("mine", host.Hosted(trained_agent(run)).answer))) as server:
+        yield f"{server.url}/v1"
+
+
+@pytest.fixture
+def ask(url):
+    client = openai.OpenAI(base_url=url, api_key="-", max_retries=0)
+    return lambda **options: client.chat.completions.create(**{"model": "mine", "messages": [user("Hi")]} | options)
+
+
+def test_evaluating_through_the_host_gives_the_runs_own_figure(run, url):
+    (result,) = drillyard.evaluate(run.path, url, episodes=16)["results"]
+    assert result["reward"] == run.stages()[-1]["reward"] and result["well_formed"] == 1
+
+
+def test_tool_choice_is_obeyed_and_a_stream_says_the_same(ask):
+    options = {
+        "tools": TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "search"}},
+        "seed": 1,
+        "max_tokens": 60,
+    }
+    (made,) = ask(**options).choices[0].message.tool_calls
+    first, last = ask(**options, stream=True)
+    assert made.function.name == "search" and "query" in json.loads(made.function.arguments)
+    assert first.choices[0].delta.tool_calls[0].function.arguments == made.function.arguments
+    assert (
+        last.choices[0].finish_reason == "tool_calls"
+        and not ask(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls
+    )
+
+
+def test_requests_at_once_get_the_answers_that_they_would_alone(ask):
+    def text(seed):
+        return ask(seed=seed, temperature=3, max_tokens=6).choices[0].message.content
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(text, range(6))) == (alone := list(map(text, range(6)))) and len(set(alone)) > 1
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "said"),
+    [
+        ({"messages": [user("x" * 300_000)]}, 400, "context length"),
+        ({"messages": [user("x" * 5_000_000)]}, 413, "at most"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, 400, "only text"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "fly"}}}, 400, "one of the tools"),
+        ({"n": 2}, 400, "n: "),
+    ],
+)
+def test_a_bad_request_is_refused(ask, options, status, said):
+    with pytest.raises(openai.APIStatusError, match=said) as caught:
+        ask(**options)
+    assert caught.value.status_code == status
+
+
+def test_too_many_requests_and_an_open_address_with_no_key_are_refused(ask, monkeypatch):
+    monkeypatch.setattr(host, "MOST_REQUESTS", 0)
+    with pytest.raises(openai.RateLimitError):
+        ask()
+    refused = run_command("host", "any", "--host", "0.0.0.0", DRILLYARD_TOKEN="")
+    assert refused.returncode == 2 and "DRILLYARD_TOKEN" in refused.stderr
+
+
+def test_stock_transformers_reads_an_exports_calls_and_gguf_has_its_weights(run, tmp_path):
+    from gguf import GGUFReader
+
+    export_run(run, tmp_path, merge=False, dtype=None, best=False, gguf=True)
+    tokenizer, agent = AutoTokenizer.from_pretrained(tmp_path), trained_agent(run)
+    calls = (
+        call("search", query='a), b="c"\n', limit=3),
+        call("finish"),
+        call("search", query="x", more=[1, {"a": None}]),
+    )
+    dialogue = agent.chat.dialogue(TOOLS)
+    read = tokenizer.parse_response(
+        written(dialogue, Reply(calls=calls)), prefix=dialogue.open([user("?")]), tools=TOOLS
+    )
+    assert [c["function"] for c in read["tool_calls"]] == [{"name": c.name, "arguments": c.arguments} for c in calls]
+    tensors = {tensor.name: tensor.data for tensor in GGUFReader(tmp_path / "model.gguf").tensors}
+    assert (tensors["blk.1.ffn_up.weight"] == agent.model.snapshot()["model.layers.1.mlp.up_proj.weight"].numpy()).all()
+    assert 'PARAMETER stop "<|im_end|>"' in (tmp_path / "Modelfile").read_text()
+
+
+def test_an_export_that_is_not_the_trained_model_is_not_kept(run, tiny, tmp_path, monkeypatch):
+    untrained = trained_agent(run).model.module.from_pretrained(tiny())
+    monkeypatch.setattr("drillyard.engine.agent.save_model", lambda _, folder, **__: untrained.save_pretrained(folder))
+    with pytest.raises(RunError, match="log-probs differ"):
+        export_run(run, tmp_path / "out", merge=True, dtype=None, best=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_compare_gives_the_settings_that_differ_and_paired_gains(run, tiny, tmp_path):
+    settings = {"grpo": {"steps": 1, "max_turn_tokens": 2, "grammar": False}, "eval": {"episodes": 8}, "check": False}
+    drillyard.train(model=tiny(), env=Finish, out=tmp_path, **settings)
+    found = json.loads(run_command("compare", tmp_path, run.path, "--json").stdout)
+    (gain,) = found["differences"]
+    assert found["settings"]["lora.rank"] == [16, 0] and "model" not in found["settings"]
+    assert gain["tasks"] == 8 and gain["reward"]["mean"] >= 0.1
+    assert len(re.findall("<polyline stroke", (run.path / "compare.html").read_text())) >= 3
+
+
+def test_the_doctor_passes_here_and_notices_a_wrong_gradient(monkeypatch):
+    found = {finding.check: finding.status for finding in doctor.examine()}
+    assert {"device", "sampling", "update", "memory", "sandbox"} <= found.keys() and "fail" not in found.values()
+    monkeypatch.setattr(
+        "drillyard.engine.model.passes.tree_logprobs",
+        lambda model, samples, *_: 2 * plain_logprobs(model, samples, 1.0),
+    )
+    monkeypatch.setattr("drillyard.engine.model.passes._shared_prefix", lambda *_: None)
+    assert {finding.check: finding.status for finding in doctor._model()}["update"] == "fail"
