@@ -62,6 +62,7 @@ def test_a_run_that_cannot_go_on_exits_1_with_the_cause():
     assert done.returncode == 1 and "the grader is down" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_train_prints_its_verdict_and_report_rewrites_the_page(tiny, tmp_path):
     settings = [f"model={tiny()}", "warmup.steps=1", "grpo.steps=1", "grpo.max_turn_tokens=4", "eval.episodes=3"]
     done = drillyard("train", "ops", "--out", tmp_path, *(part for setting in settings for part in ("--set", setting)))

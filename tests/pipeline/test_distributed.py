@@ -18,6 +18,8 @@ from drillyard.training.checkpoint import read_weights
 from tests.cli.kit import ROOT, environment, free_port
 from tests.toys import Letters
 
+pytestmark = pytest.mark.slow
+
 # At the default epsilon, AdamW turns the rounding in a gradient near 1e-8 into a step of up to the learning rate.
 ADAMW = {"learning_rate": 1e-3, "adam_epsilon": 1e-5}
 RECIPE = {

@@ -145,6 +145,7 @@ def test_compare_gives_the_settings_that_differ_and_paired_gains(run, tiny, tmp_
     assert len(re.findall("<polyline stroke", (run.path / "compare.html").read_text())) >= 3
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_here_and_notices_a_wrong_gradient(monkeypatch):
     found = {finding.check: finding.status for finding in doctor.examine()}
     assert {"device", "sampling", "update", "memory", "sandbox"} <= found.keys() and "fail" not in found.values()

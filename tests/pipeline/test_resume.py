@@ -94,6 +94,7 @@ def signalled(*arguments):
         ("RunFolder.write_stages", 4),  # All but the report.
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_tasks_rewards_and_weights(recipe, straight, tmp_path, function, count):
     assert signalled(recipe, tmp_path, signal.SIGKILL, function, count) == -signal.SIGKILL
     drillyard.train(recipe, out=tmp_path)
@@ -103,6 +104,7 @@ def test_a_killed_run_resumes_to_the_same_tasks_rewards_and_weights(recipe, stra
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(("function", "count"), [("Optimizer.update", 4), ("Grpo.gather", 2)])
+@pytest.mark.slow
 def test_ctrl_c_and_sigterm_save_first(recipe, straight, tmp_path, number, function, count):
     assert signalled(recipe, tmp_path, number, function, count) == 99
     assert RunFolder(tmp_path).checkpoint().name == "02-grpo-000001"
@@ -181,6 +183,7 @@ def test_a_new_run_starts_from_an_earlier_ones_model_and_outlives_it(recipe, str
 
 
 @pytest.mark.parametrize("variables", [{"PYTHONIOENCODING": "cp1252"}, {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0"}])
+@pytest.mark.slow
 def test_any_text_works_in_any_locale(tiny, tmp_path, variables):
     text = "café 日本 🟩"
     (tmp_path / "game.py").write_text(

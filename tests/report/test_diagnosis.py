@@ -78,6 +78,7 @@ DRILLED = {"lora": {"rank": 0}, "warmup": {"steps": 30, "episodes_per_step": 2, 
         ("excluded", "keep being excluded", {"env": Flaky}),
     ],
 )
+@pytest.mark.slow
 def test_a_run_built_to_have_a_fault_is_told_so_live_and_in_the_report(train, capsys, topic, words, recipe):
     run = train(**{"grpo.steps": 6} | recipe)
     assert topic in History.read(run).faults("grpo")

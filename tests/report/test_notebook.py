@@ -10,6 +10,7 @@ from tests.cli.kit import ROOT, environment
 from tests.report.kit import HOSTILE, learned_run
 
 
+@pytest.mark.slow
 def test_the_example_runs_in_a_real_kernel_with_one_view_that_updates_in_place(tiny, tmp_path):
     nbclient, nbformat, _ = map(pytest.importorskip, ("nbclient", "nbformat", "ipykernel"))
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)

@@ -94,7 +94,9 @@ class Recipe(Settings):
     digests: dict[str, str] = Field({}, description="Written by a run, to notice changed code, data or weights.")
     chat_template: str | None = Field(None, description="A Jinja file that replaces the model's chat template.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template arguments, such as `enable_thinking`.")
-    tool_format: Literal["auto", "compact"] = Field("auto", description="`compact` forces the short fallback syntax.")
+    tool_format: Literal["auto", "compact", "hermes"] = Field(
+        "auto", description="`auto` prefers the model's own syntax."
+    )
     response_template: bool = Field(True, description="With no grammar, the tokenizer may read a syntax new to us.")
     concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
     check: bool = Field(True, description="Audit the environment first, and refuse a broken one.")

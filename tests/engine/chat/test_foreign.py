@@ -1,7 +1,8 @@
 import pytest
 
+from drillyard.core.episode import Reply
 from drillyard.engine.chat.format import ChatFormat
-from tests.engine.chat.kit import TOOLS, call, encode, parse, source, tokenizer_for
+from tests.engine.chat.kit import TOOLS, call, encode, parse, source, tokenizer_for, user, written
 
 WANTED = (call("search", query='a, b: "c")', limit=3),)
 QUERY = '"a, b: \\"c\\")"'
@@ -30,3 +31,12 @@ def test_reasoning_tags_count_only_where_the_template_has_them():
     reply, _ = ChatFormat(tokenizer).dialogue(TOOLS).parse(encode(tokenizer, text))
     assert (reply.calls, reply.reasoning, reply.text) == ((), "finish()", "Hello")
     assert parse("smollm2", text).calls == (call("finish"),)
+
+
+def test_hermes_calls_can_be_laid_over_any_template_and_stock_transformers_reads_them():
+    tokenizer = tokenizer_for(source("smollm2"))
+    chat = ChatFormat(tokenizer, tool_format="hermes")
+    tokens, prompt = written(dialogue := chat.dialogue(TOOLS), Reply(calls=WANTED)), dialogue.open([user("?")])
+    (read,) = tokenizer.parse_response(tokens, chat.response_template(), prefix=prompt)["tool_calls"]
+    assert tokenizer.decode(tokens).startswith("<tool_call>") and dialogue.parse(tokens)[0].calls == WANTED
+    assert read["function"] == {"name": "search", "arguments": WANTED[0].arguments}

@@ -28,6 +28,7 @@ NAMES += ["qwen3_training", "llama3_1_training", "smollm2_training"]
 
 
 @pytest.mark.parametrize("name", [*NAMES, None])
+@pytest.mark.slow
 def test_every_template_gives_a_working_dialogue(name):
     chat, tokenizer = load(name)
     dialogue = chat.dialogue(TOOLS)

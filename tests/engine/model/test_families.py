@@ -12,6 +12,7 @@ from drillyard.engine.model.passes import passes, plain_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.save import save_model
 from drillyard.engine.model.settings import ComputeSettings
+from scripts import try_families
 from tests.tiny import FAMILIES, load, save_tiny
 
 SHAPE = FAMILIES["llama"] | {"head_dim": 8}
@@ -110,4 +111,18 @@ def test_a_run_starts_from_an_adapter_folder_or_a_loaded_model(tiny, tmp_path):
 def test_a_model_that_cannot_write_text_is_said_to_be_one(tmp_path):
     AutoConfig.for_model("t5").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="a t5 model is not a causal language model"):
+        load(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "path"), [("phimoe", "token tree"), ("diffllama", "plain path"), ("mamba", "plain path")]
+)
+def test_sampler_and_trainer_agree_on_unusual_layers(tmp_path, family, path):
+    try_families.save_tiny(family, tmp_path)
+    assert try_families.outcome(str(tmp_path)) == path
+
+
+def test_an_encoder_is_refused(tmp_path):
+    try_families.save_tiny("roberta", tmp_path)
+    with pytest.raises(InputError, match="reads later tokens"):
         load(str(tmp_path))

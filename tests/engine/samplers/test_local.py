@@ -145,6 +145,7 @@ def test_the_checkpoints_generation_settings_are_ignored(tmp_path, path):
     assert gap(model, played) < 1e-4
 
 
+@pytest.mark.slow
 def test_sampler_and_trainer_agree_on_the_real_model():
     from huggingface_hub import model_info, try_to_load_from_cache
 

@@ -36,6 +36,7 @@ def data(tmp_path_factory):
     return write(tmp_path_factory.mktemp("code"), DOUBLE)
 
 
+@pytest.mark.slow
 def test_every_built_in_function_gives_all_its_tasks():
     """Starting a function's last variant builds the others too."""
     last = (f"-{VARIANTS - 1}", "-slow")
@@ -219,6 +220,7 @@ def test_efficiency_is_paid_only_for_correct_code_that_grows_like_the_solution()
     assert earned("hard-unique-0", QUADRATIC) == pytest.approx(0.8)
 
 
+@pytest.mark.slow
 def test_the_reward_is_the_same_20_times_while_another_core_is_busy():
     spin = "import time\nend = time.monotonic() + 600\nwhile time.monotonic() < end: sorted(range(200_000), key=str)"
     with subprocess.Popen([sys.executable, "-c", spin]) as busy:

@@ -56,6 +56,7 @@ def export(run, out, merge=False, dtype=None):
     return out
 
 
+@pytest.mark.slow
 def test_exports_give_the_trained_models_prompts_and_log_probs_without_drillyard(run, tiny, tmp_path):
     qwen = save_tiny(tmp_path / "qwen", "qwen3", template="qwen3")
     native = trained(qwen, tmp_path / "native", chat_template_kwargs={"enable_thinking": False})

@@ -60,6 +60,7 @@ def push(tiny, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_refused_push_keeps_the_export_and_transient_errors_are_retried(push, tmp_path):
     done, server = push("good", [400, 400])
     assert (done.returncode, server.failures) == (1, [400]) and "Traceback" not in done.stderr

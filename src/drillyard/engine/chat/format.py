@@ -12,10 +12,10 @@ from drillyard.engine.chat import templates
 from drillyard.engine.chat.boundaries import TurnBoundaries, UnusableTemplate
 from drillyard.engine.chat.compact import COMPACT
 from drillyard.engine.chat.dialogue import Dialogue
-from drillyard.engine.chat.native import NATIVE
+from drillyard.engine.chat.native import HERMES, NATIVE
 from drillyard.engine.chat.probe import works
 from drillyard.engine.chat.renderer import Renderer, Vocabulary
-from drillyard.engine.chat.response import compact_template, response_syntax
+from drillyard.engine.chat.response import response_syntax, response_template_for
 from drillyard.engine.chat.syntax import Syntax
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ChatFormat", "Dialogue"]
 
-_TOOL_FORMATS = ("auto", "compact")
+_TOOL_FORMATS = ("auto", "compact", "hermes")
 
 
 class ChatFormat:
@@ -46,7 +46,7 @@ class ChatFormat:
         *,
         stop_ids: Iterable[int] = (),
         template: str | None = None,
-        tool_format: Literal["auto", "compact"] = "auto",
+        tool_format: Literal["auto", "compact", "hermes"] = "auto",
         template_kwargs: Mapping[str, Any] = MappingProxyType({}),
         response_template: bool = False,
     ) -> None:
@@ -56,6 +56,7 @@ class ChatFormat:
             raise InputError(f"chat_template must be Jinja text that renders `messages`, not {template!r:.60}")
         self._vocabulary = Vocabulary(tokenizer)
         self._vocabulary.check_arguments(template_kwargs)
+        self._fallback = HERMES if tool_format == "hermes" else COMPACT
         self._defaults = dict(template_kwargs)
         self.stop_ids = frozenset(index for index in (*stop_ids, tokenizer.eos_token_id) if index is not None)
 
@@ -74,7 +75,9 @@ class ChatFormat:
         except UnusableTemplate as flaw:
             why = f"{whose} {flaw}" if sources else "the model has no chat template"
             self.template, self._syntax, boundaries = self._choose([self._plain_template(why)], [])
-            self.description = f"Using a plain User/Assistant template with compact tool calls, because {why}."
+            self.description = (
+                f"Using a plain User/Assistant template with {self._fallback.name} tool calls, because {why}."
+            )
         self.stop_ids, self.end_id = boundaries.stop_ids, boundaries.end_id
         self._cached_boundaries = lru_cache(maxsize=16)(self._boundaries)
 
@@ -86,11 +89,13 @@ class ChatFormat:
 
     def response_template(self) -> dict[str, Any] | None:
         """With which transformers reads our calls, unless the syntax is the one that the tokenizer came with."""
-        if self._syntax is not COMPACT:
+        if not templates.is_compact(self.template):
             return None
         boundaries = self._cached_boundaries("{}")
         anchor = boundaries.prompt.rpartition("?")[2].partition(self._vocabulary.added[self.end_id])
-        return compact_template((anchor[2] or anchor[0]).lstrip(), self._vocabulary.added[self.end_id])
+        return response_template_for(
+            self._syntax, (anchor[2] or anchor[0]).lstrip(), self._vocabulary.added[self.end_id]
+        )
 
     def _boundaries(self, arguments: str) -> TurnBoundaries:
         try:
@@ -101,7 +106,7 @@ class ChatFormat:
     def _choose(self, sources: Sequence[str], native: Sequence[Syntax]) -> tuple[str, Syntax, TurnBoundaries]:
         """The first candidate that works. If every one raises, the template is broken and no fallback hides that."""
         failures: list[InputError] = []
-        for source, syntaxes in _candidates(sources, native):
+        for source, syntaxes in _candidates(sources, native, self._fallback):
             template = templates.with_defaults(source, self._defaults)
             try:
                 boundaries = TurnBoundaries(Renderer(self._vocabulary, template, {}), self.stop_ids)
@@ -130,11 +135,18 @@ def _own_templates(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     return [stored] if stored else []
 
 
-def _candidates(sources: Sequence[str], native: Sequence[Syntax]) -> Iterator[tuple[str, Sequence[Syntax]]]:
+def _candidates(
+    sources: Sequence[str], native: Sequence[Syntax], fallback: Syntax
+) -> Iterator[tuple[str, Sequence[Syntax]]]:
     """Templates and the syntaxes to try on each, the closest to what the model was trained on first."""
     if native:
         yield from ((source, native) for source in sources)
     for source in reversed(sources):
         for parts in (False, True):
             for system_role in ("system", "user"):
-                yield templates.with_compact_tools(source, system_role=system_role, parts=parts), (COMPACT,)
+                yield (
+                    templates.with_compact_tools(
+                        source, system_role=system_role, parts=parts, tagged=fallback is HERMES
+                    ),
+                    (fallback,),
+                )

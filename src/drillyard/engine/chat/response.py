@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from drillyard.core.episode import Reply, ToolCall, ToolSchema
+from drillyard.engine.chat.compact import COMPACT
 from drillyard.engine.chat.syntax import END_THINK, THINK, Syntax
 from drillyard.engine.chat.values import from_json
 
@@ -26,10 +27,10 @@ def response_syntax(tokenizer: Any) -> Syntax:
     return Syntax(name="response template's", start="(?!)", read=lambda start, _: (None, start.end()), parse=parse)
 
 
-def compact_template(anchor: str, end: str) -> dict[str, Any]:
-    """The response template of compact calls. `anchor` opens the model's turn, and `end` closes it."""
+def response_template_for(syntax: Syntax, anchor: str, end: str) -> dict[str, Any]:
+    """For compact or Hermes calls. `anchor` opens the model's turn, and `end` closes it."""
     value = r"""(?:"(?:[^"\\]|\\.)*"|[^"])+?(?=, [\w.-]+=|$)"""
-    calls = {
+    calls: dict[str, Any] = {
         "open_pattern": r"(?:\n|(?<![^\n>]))(?P<name>[\w.-]+)\((?=\)|[\w.-]+=)",
         "close_pattern": rf"\)(?=\n|{re.escape(end)}|$)",
         "repeats": True,
@@ -40,6 +41,9 @@ def compact_template(anchor: str, end: str) -> dict[str, Any]:
         },
         "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
     }
+    if syntax is not COMPACT:
+        calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
+        calls["transform"] = {"type": "function", "function": "{content}"}
     fields = {
         "reasoning_content": {"open": THINK, "close": END_THINK, "content": "text"},
         "tool_calls": calls,

@@ -4,11 +4,22 @@ Each piece put before a template ends with a block tag and one newline, which Ji
 """
 
 import json
+import re
 from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
 _COMPACT = files("drillyard.engine.chat").joinpath("compact.jinja").read_text(encoding="utf-8")
+# The same, with calls as JSON in tags, which llama.cpp's server and vLLM can find.
+_TAGGED = re.sub(
+    r"\{\{ function\['name'\] \}\}\(\n.*?\n        \)\n",
+    """<tool_call>{{ '\\\\n' }}{"name": "{{ function['name'] }}", "arguments": """
+    """{{ function['arguments'] | tojson }}}{{ '\\\\n' }}</tool_call>\n""",
+    _COMPACT,
+    flags=re.DOTALL,
+).replace(
+    'on its own line: name(arg="value")', 'as <tool_call>{"name": "name", "arguments": {"arg": "value"} }</tool_call>'
+)
 
 # The day that Llama's templates fall back on. With a real clock, the same task would be a new prompt each day.
 _DATE = "26 Jul 2024"
@@ -38,17 +49,18 @@ def _default(name: str) -> str:
 
 
 def is_compact(template: str) -> bool:
-    return _COMPACT in template
+    return _COMPACT in template or _TAGGED in template
 
 
-def with_compact_tools(template: str, *, system_role: str = "system", parts: bool = False) -> str:
+def with_compact_tools(template: str, *, system_role: str = "system", parts: bool = False, tagged: bool = False) -> str:
     """`template` made to show tools, calls and results as ordinary text.
 
     `system_role` is the role that carries the system prompt. `parts` suits templates that take only lists as content.
     """
     if is_compact(template):
         return template
-    return f"{{%- set compact_system_role, compact_parts = {system_role!r}, {parts} %}}\n{_COMPACT}{template}"
+    options = f"{{%- set compact_system_role, compact_parts = {system_role!r}, {parts} %}}\n"
+    return options + (_TAGGED if tagged else _COMPACT) + template
 
 
 def plain(*, bos: str, eos: str) -> str:

@@ -74,6 +74,9 @@ def _decoder_linears(module: Any) -> str:
     wanted = [
         name for name, part in linear.items() if part in inside and part is not head and not _EXPERTS.search(name)
     ]
-    if len(wanted) == len(linear) - 1 and not any(map(_EXPERTS.search, dict(module.named_parameters()))):
+    # Mamba's kernels read this layer's weight directly, and would pass an adapter by.
+    wanted = [name for name in wanted if not name.endswith(("mixer.out_proj", "mamba.out_proj"))]
+    whole = len(wanted) == len(linear) - 1 and not any(map(_EXPERTS.search, dict(module.named_parameters())))
+    if whole or not wanted:
         return "all-linear"
     return "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in wanted}))

@@ -90,6 +90,7 @@ class LanguageModel:
         if attention != self._attention:
             self.module.set_attn_implementation(attention)
             self._attention = attention
+        training &= self.budget.checkpointing  # Only that needs the mode, in which some routers add noise.
         if self.module.training != training:
             self.module.train(training)
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drillyard.core.errors import describe
+from drillyard.core.errors import InputError, describe
+from drillyard.engine.model.attention import Layer
 from drillyard.engine.model.fused.decoder import is_llama_like
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
@@ -31,6 +32,7 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
         else:
             model.plain_reason = 'compute.path is "plain"' if plain else _why_not_tree(model)
         if model.plain_reason:
+            _check_causal(model)
             _try_chunked_head(model)
         elif _may_fuse(model):
             _try_fused(model)
@@ -66,7 +68,30 @@ def _why_not_tree(model: LanguageModel) -> str | None:
     for padded, nodes in zip(own, ours, strict=False) if model.dtype != torch.float32 and not fault else ():
         joined = torch.cat([padded[0], *padded[1:, 5:]]).float()
         fault = fault or _fault(partial(torch.div, nodes[0], size := joined.abs().mean()), joined / size, 0.05)
-    return fault and f"the tree pass {fault}"
+    return f"the tree pass {fault}" if fault else _attends_twice(model)
+
+
+def _attends_twice(model: LanguageModel) -> str | None:
+    """The KV cache has one entry for each layer."""
+    layers: list[int] = []
+
+    class Counting:
+        def attend(self, layer: Layer, query: Tensor, kv: Tensor) -> Tensor:
+            layers.append(layer.index)
+            return query
+
+    with model.autocast():
+        model.own_decoder(*torch.zeros((2, 1), dtype=torch.long, device=model.device), Counting())
+    return "a layer attends more than once" if len(set(layers)) < len(layers) else None
+
+
+def _check_causal(model: LanguageModel) -> None:
+    """An encoder such as BERT loads as a causal model too, and would read the token that it predicts."""
+    first, second, _ = plain_logprobs(model, _small_tree(model, 5), 1.0).unflatten(0, (3, -1))[:, :4]
+    if not torch.allclose(first, second, atol=2e-4 if model.dtype == torch.float32 else 0.5, equal_nan=True):
+        raise InputError(
+            f"This {model.config.model_type} model reads later tokens, so it is not a causal language model."
+        )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from drillyard.core.seeds import derive
 from drillyard.pipeline.export.card import model_card
 from drillyard.pipeline.export.gguf import check_installed, check_model, write_gguf
 from drillyard.pipeline.recipe import stored_recipe
+from drillyard.report.terminal import Terminal
 from drillyard.runs.files import new_folder, to_json
 from drillyard.runs.folder import RunFolder
 
@@ -37,6 +38,11 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
     agent = trained_agent(run, checkpoint)
     if gguf:
         check_model(agent.model.module.config, agent.tokenizer)
+        if "compact" in agent.chat.description:
+            warning = (
+                'llama-server cannot parse compact tool calls. To call tools there, train with tool_format = "hermes".'
+            )
+            Terminal().warn_once("compact", warning)
     wanted = probe(agent)
     try:
         with new_folder(out) as folder:
