@@ -11,7 +11,6 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-from PIL import Image
 from pydantic import BaseModel, Field
 
 import drillyard
@@ -116,9 +115,9 @@ def test_objects_are_shown_as_json(value, meant):
 @pytest.mark.parametrize(
     ("members", "said"),
     [
-        ({"reset": lambda *_: [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]}, "reads only text"),
+        ({"reset": lambda *_: [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]}, "cannot be read"),
         ({"reset": lambda *_: [{"role": "user", "content": b"Go"}]}, "text content"),
-        ({"pick": lambda self, version: Image.new("L", (1, 1))}, "reads only text"),
+        ({"pick": lambda self, version: {"type": "audio", "audio": b"a"}}, "reads only text and images"),
         ({"reward": lambda _: {"a": 1e308, "b": 1e308}}, "within 1e+15"),
     ],
 )

@@ -88,7 +88,7 @@ def test_requests_at_once_get_the_answers_that_they_would_alone(ask):
     [
         ({"messages": [user("x" * 300_000)]}, 400, "context length"),
         ({"messages": [user("x" * 5_000_000)]}, 413, "at most"),
-        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, 400, "only text"),
+        ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, 400, "give its data"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "fly"}}}, 400, "one of the tools"),
         ({"n": 2}, 400, "n: "),
     ],

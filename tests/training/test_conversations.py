@@ -66,7 +66,7 @@ def test_a_turn_of_no_weight_is_only_context(tmp_path):
         (calling("search", '{"query": '), "not a valid JSON object"),
         (calling("search", '{"query": "a", "limit": "many"}'), "not of type 'integer'"),
         (calling("search", "{}"), "required"),
-        (said("assistant", [{"type": "image", "source": {}}]), "not text, a call or a result"),
+        (said("assistant", [{"type": "document"}]), "not text, an image, a call or a result"),
         (said("assistant", "Hm", audio={"id": "a"}), "'audio', which is not understood"),
         (said("assistant"), "neither text nor a call"),
     ],

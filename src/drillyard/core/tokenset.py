@@ -9,6 +9,9 @@ import numpy as np
 # Up to this many, a set is stored as its ids, and the head computes only their rows.
 FEW = 128
 
+# Ids from here on stand for the positions of images. They are read, and never written.
+FIRST_IMAGE_TOKEN = 1 << 32
+
 
 @dataclass(frozen=True)
 class TokenSet:

@@ -13,6 +13,7 @@ from drillyard.engine.model.embeddings import repair_untrained
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.load import load_model, load_tokenizer, stop_ids
 from drillyard.engine.model.save import save_model
+from drillyard.engine.model.vision import Vision
 from drillyard.engine.policy import ModelPolicy
 from drillyard.engine.samplers.base import Sampler
 from drillyard.engine.samplers.local import LocalSampler
@@ -29,6 +30,7 @@ class Agent:
 
     spec: AgentSpec
     model: LanguageModel
+    vision: Vision
     tokenizer: Any
     chat: ChatFormat
     sampler: Sampler
@@ -44,11 +46,15 @@ class Agent:
         model = load_model(
             name, lora=spec.lora, compute=spec.compute, seed=spec.seed, cluster=cluster, longest=spec.longest
         )
-        chat = ChatFormat(tokenizer, stop_ids=stop_ids(model), **spec.chat)
+        vision = Vision(model, name)
+        images = vision.tokens if cluster.size == 1 and spec.vllm.mode == "off" else None
+        chat = ChatFormat(tokenizer, stop_ids=stop_ids(model), images=images, **spec.chat)
         added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         repaired = repair_untrained(model, added.keys() & set(episode_tokens(chat.dialogue)), added)
         sampler = _sampler(spec, model)
-        agent = cls(spec=spec, model=model, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired)
+        agent = cls(
+            spec=spec, model=model, vision=vision, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired
+        )
         return agent.with_grammars() if spec.wants_grammar else agent
 
     def policy(self, decoding: Decoding | None = None) -> ModelPolicy:
@@ -68,6 +74,7 @@ class Agent:
         save_model(
             self.model, folder, merge=merge, dtype=dtype, stop_ids=self.chat.stop_ids, embeddings=bool(self.repaired)
         )
+        self.vision.save(folder)
         self.tokenizer.chat_template = self.chat.template
         if template := self.chat.response_template():
             self.tokenizer.response_template = template

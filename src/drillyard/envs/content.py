@@ -1,22 +1,25 @@
 """What an environment returns, as the text that a model reads."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from drillyard.core.episode import Message
 from drillyard.core.errors import RunError
+from drillyard.core.images import MOST_IN_A_MESSAGE, is_image, mark
 
 MAX_RESULT_CHARACTERS = 1_000_000
 
-_MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video")
+_OTHER_MEDIA = ("audio", "input_audio", "video")
 
 
 def as_text(result: Any) -> str:
-    """Text as it is, and anything else as JSON."""
-    if not isinstance(result, str):
-        refuse_media(result)
+    """Text as it is, images as their marks, and anything else as JSON."""
+    if has_media(result):
+        result = joined(result, files=True)
+    elif not isinstance(result, str):
         try:
             result = json.dumps(result, ensure_ascii=False, default=_plain)
         except TypeError:  # Keys that are neither text nor numbers.
@@ -28,22 +31,37 @@ def as_text(result: Any) -> str:
 
 def as_opening(opening: Any) -> tuple[Message, ...]:
     """What `reset` returned."""
-    refuse_media(opening)
-    if isinstance(opening, str):
-        return ({"role": "user", "content": opening},)
-    if not (opening and isinstance(opening, list | tuple) and all(map(_is_message, opening))):
+    if isinstance(opening, str) or has_media(opening):
+        return ({"role": "user", "content": joined(opening, files=True)},)
+    messages = [with_marks(item, files=True) for item in opening] if isinstance(opening, list | tuple) else []
+    if not (messages and all(map(_is_message, messages))):
         raise RunError(f"reset must return text or a list of messages with role and text content, not {opening!r:.60}")
-    return tuple(opening)
+    return tuple(messages)
 
 
-def refuse_media(value: Any) -> None:
-    """For an image, a content part, a message, or a list of those."""
-    for item in value if isinstance(value, list | tuple) else [value]:
-        part = isinstance(item, dict) and item.get("type") in _MEDIA and item.keys() & {*_MEDIA, "source", "data"}
-        if part or type(item).__module__.startswith("PIL."):
-            raise RunError(f"the environment returned {item['type'] if part else 'an image'}: a model reads only text")
-        if isinstance(item, dict) and "role" in item:
-            refuse_media(item.get("content"))
+def has_media(content: Any) -> bool:
+    """Whether it is an image or another part that is not text, or a list with one."""
+
+    def other(item: Any) -> bool:
+        return isinstance(item, Mapping) and item.get("type") in _OTHER_MEDIA and item.get(item["type"]) is not None
+
+    return any(is_image(item) or other(item) for item in (content if isinstance(content, list | tuple) else [content]))
+
+
+def joined(content: Any, *, files: bool) -> str:
+    """Text, images and content parts, in order."""
+    items = content if isinstance(content, list | tuple) else [content]
+    if sum(map(is_image, items)) > MOST_IN_A_MESSAGE:
+        raise RunError(f"a message has more than {MOST_IN_A_MESSAGE} images, which is the limit")
+    texts = [mark(i, files=files) if is_image(i) else i.get("text") if isinstance(i, Mapping) else i for i in items]
+    if not all(isinstance(text, str) for text in texts):
+        raise RunError(f"a model reads only text and images, not {content!r:.60}")
+    return "".join(map(str, texts))
+
+
+def with_marks(message: Any, *, files: bool) -> Any:
+    media = isinstance(message, dict) and has_media(message.get("content"))
+    return message | {"content": joined(message["content"], files=files)} if media else message
 
 
 def _is_message(item: Any) -> bool:
@@ -56,8 +74,6 @@ def _is_message(item: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     def unknown(item: Any) -> Any:
-        refuse_media(item)
-        return item.tolist() if hasattr(item, "tolist") else str(item)
+        return mark(item) if is_image(item) else item.tolist() if hasattr(item, "tolist") else str(item)
 
-    refuse_media(value)
     return str(value) if isinstance(value, bytes) else to_jsonable_python(value, fallback=unknown)

@@ -8,8 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from drillyard.core.errors import InputError, suggest
+from drillyard.core.episode import text_of
+from drillyard.core.errors import InputError, RunError, suggest
+from drillyard.core.images import MOST_IN_A_MESSAGE, mark
 from drillyard.core.textfile import text_suffix
+from drillyard.envs.content import with_marks
 from drillyard.envs.rows import TEXT_FILES, read_rows
 from drillyard.envs.tables import read_tables
 
@@ -35,11 +38,50 @@ def load_rows(key: str, source: Any, *, need_prompt: bool) -> list[Row]:
         hint = suggest("prompt", columns) if not misspelled else f"Did you mean {misspelled!r}?"
         raise InputError(f"{found[0][0]}: {key} has no column 'prompt'. {hint} Rename the one that holds the prompts.")
     for origin, row in found:
-        if row.get("image") or row.get("images"):
-            raise InputError(f"{origin}: images are not supported. Drop the column to train on the text alone.")
+        place_images(origin, row, source)
         if need_prompt or row.get("prompt") is not None:
             _check_prompt(origin, row.get("prompt"), may_be_empty=not need_prompt)
     return [columns | row for _, row in found]
+
+
+def place_images(origin: str, row: Row, source: Any, column: str = "prompt") -> None:
+    """Put those of the `image` or `images` column in the prompt: at its empty image parts, or else before its text.
+
+    A file's name counts from the data's own folder.
+    """
+    folder = Path(source).parent if isinstance(source, str) else Path()
+
+    def kept(image: Any) -> str:
+        return mark(
+            folder / image if isinstance(image, str) and (folder / image[:255]).is_file() else image, files=True
+        )
+
+    def filled(part: Any) -> Any:
+        empty = (
+            isinstance(part, dict)
+            and part.get("type") == "image"
+            and not any(v for k, v in part.items() if k != "type")
+        )
+        return {"type": "text", "text": left.pop(0)} if empty and left else part
+
+    try:
+        key = "images" if row.get("images") else "image"
+        given = [] if row.get(key) is None else row[key] if isinstance(row[key], list) else [row[key]]
+        if len(given) > MOST_IN_A_MESSAGE:
+            raise RunError(f"it has {len(given)} images, and the limit is {MOST_IN_A_MESSAGE}")
+        if left := [kept(image) for image in given if image != ""]:
+            row[key] = list(left) if key == "images" else left[0]
+        if isinstance(prompt := row.get(column), list) and all(isinstance(message, dict) for message in prompt):
+            parted = (
+                m | {"content": list(map(filled, c))} if isinstance(c := m.get("content"), list) else m for m in prompt
+            )
+            row[column] = prompt = [with_marks(message, files=True) for message in parted]
+            if left and (asked := next((n for n, m in enumerate(prompt) if m.get("role") == "user"), None)) is not None:
+                prompt[asked] = prompt[asked] | {"content": "".join(left) + text_of(prompt[asked])}
+        elif left and isinstance(prompt, str | None):
+            row[column] = "".join(left) + (prompt or "")
+    except RunError as error:
+        raise InputError(f"{origin}: {error}.") from None
 
 
 def numbered(key: str, rows: Any) -> list[tuple[str, Row]]:

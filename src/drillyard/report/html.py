@@ -49,7 +49,7 @@ def write_report(folder: RunFolder, *, plots: bool = True) -> None:
         task_count=len({head["task"] for found in heads.values() for head in found.values()}),
         recipe=read_text(folder.recipe_file),
         # With no "<" in it, nothing in the data can end its element.
-        data=Markup(to_json(selection.data()).replace("<", "\\u003c")),
+        data=Markup(to_json(selection.data(folder.images)).replace("<", "\\u003c")),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )

@@ -1,12 +1,17 @@
 """The episodes that go into the page: a bounded sample, in which rare endings are sure to be found."""
 
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from PIL import Image
+
+from drillyard.core.images import MARK
 from drillyard.core.seeds import derive
 from drillyard.report.history import bins
 from drillyard.report.terminal import printable
@@ -18,6 +23,7 @@ MOST_READ_TASKS = 200  # Of those, with an episode from each stage.
 MOST_OF_AN_ENDING = 40  # Training episodes, for each stage.
 HELD_OUT_CHARACTERS, TRAINING_CHARACTERS = 4_000_000, 2_000_000
 MESSAGE_CHARACTERS, MOST_MESSAGES = 3000, 80
+MOST_IMAGES, _IMAGE_SIDE = 300, 320
 _LABEL_CHARACTERS = 160
 
 Heads = Mapping[int, Record]  # By their place in the file.
@@ -32,9 +38,17 @@ class Selection:
         self._sets: list[dict[str, Any]] = []
         self._tasks: list[dict[str, Any]] = []
 
-    def data(self) -> dict[str, Any]:
-        """What the page's script reads."""
-        return {"endings": ENDINGS, "texts": list(self._texts), "sets": self._sets, "tasks": self._tasks}
+    def data(self, images: Path) -> dict[str, Any]:
+        """What the page's script reads. `images` is the run's folder of them."""
+        files = (images / f"{digest}.png" for digest in dict.fromkeys(MARK.findall("".join(self._texts))))
+        shown = {file.stem: _thumbnail(file) for file in islice(filter(Path.exists, files), MOST_IMAGES)}
+        return {
+            "endings": ENDINGS,
+            "texts": list(self._texts),
+            "sets": self._sets,
+            "tasks": self._tasks,
+            "images": shown,
+        }
 
     def add_held_out(self, files: Mapping[str, Path], heads: Mapping[str, Heads]) -> None:
         """The same tasks from every stage, so that any two can be set side by side."""
@@ -100,6 +114,13 @@ class Selection:
             self._texts[text] = len(self._texts)
             self._size += len(text)
         return self._texts[text]
+
+
+def _thumbnail(file: Path) -> str:
+    with Image.open(file) as image:
+        image.thumbnail((_IMAGE_SIDE, _IMAGE_SIDE))
+        image.save(small := BytesIO(), "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{b64encode(small.getvalue()).decode()}"
 
 
 def _means(heads: Sequence[Record]) -> list[float] | None:

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from drillyard.core.errors import InputError
+from drillyard.core.images import digests_in, file_of
 from drillyard.core.textfile import read_text
 from drillyard.runs.checkpoints import Checkpoints
 from drillyard.runs.files import new_file, new_folder, replace_file, sync, to_json, to_jsonl
@@ -29,6 +30,7 @@ class RunFolder:
         self.recipe_file = path / "recipe.toml"
         self.report_file = path / "report.html"
         self.start = path / "start"
+        self.images = path / "images"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._summary_file = path / "summary.json"
         self._metrics_file = path / "metrics.jsonl"
@@ -129,7 +131,7 @@ class RunFolder:
                     shutil.copy2(path, partial)
 
         files = [self.path / "versions.json", self.recipe_file, self._template_file, self.report_file, *self._logs()]
-        for path in (*files, *self.path.glob("episodes/*.eval.jsonl")):
+        for path in (*files, *self.path.glob("episodes/*.eval.jsonl"), *self.images.glob("*.png")):
             copy_file(path)
         for path in (self.start, *self.checkpoints.all()):
             if path.exists() and not (target := other.path / path.relative_to(self.path)).exists():
@@ -145,14 +147,14 @@ class RunFolder:
         return list(_read(self._interim_file))
 
     def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Record]) -> None:
-        _append(self.episodes_file(metrics["stage"], "train"), episodes)
+        _append(self.episodes_file(metrics["stage"], "train"), map(self._keeping_images, episodes))
         _append(self._metrics_file, [metrics])
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(_read(self._metrics_file))
 
     def write_evaluation(self, stage: str, episodes: Iterable[Record], split: str = "eval") -> None:
-        replace_file(self.episodes_file(stage, split), to_jsonl(episodes))
+        replace_file(self.episodes_file(stage, split), to_jsonl(map(self._keeping_images, episodes)))
 
     def episodes(self, stage: str, split: str) -> Iterator[Record]:
         return _read(self.episodes_file(stage, split))
@@ -174,6 +176,17 @@ class RunFolder:
                 os.truncate(path, whole)
                 torn.append(path)
         return torn
+
+    def _keeping_images(self, record: Record) -> Record:
+        heard = [
+            *(message["content"] for message in record["opening"]),
+            *(r for t in record["turns"] for r in t["results"]),
+        ]
+        for source in map(file_of, digests_in("".join(heard))):
+            if not (self.images / source.name).exists():
+                with new_file(self.images / source.name) as partial:
+                    shutil.copyfile(source, partial)
+        return record
 
     def _best(self) -> str | None:
         held = {path.name for path in self.checkpoints.all()}

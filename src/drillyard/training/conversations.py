@@ -13,7 +13,8 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from drillyard.core.episode import Message, ToolSchema
-from drillyard.core.errors import suggest
+from drillyard.core.errors import RunError, suggest
+from drillyard.core.images import is_image, mark
 from drillyard.core.schema import arguments_of
 
 _ROLES = {
@@ -122,8 +123,15 @@ def _converted(given: Mapping[str, Any]) -> Iterator[Message]:
                 yield from _converted(
                     {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
                 )
+            case _ if is_image(part):
+                try:
+                    texts.append(mark(part, files=True))
+                except RunError as error:
+                    raise ValueError(str(error)) from None
             case _:
-                raise ValueError(f"a message has the part {part!r:.60}, which is not text, a call or a result")
+                raise ValueError(
+                    f"a message has the part {part!r:.60}, which is not text, an image, a call or a result"
+                )
     if calls and _ROLES[speaker] != "assistant":
         raise ValueError(f"a {speaker} message has a tool call")
     if texts or not results:

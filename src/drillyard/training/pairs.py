@@ -10,8 +10,9 @@ from typing import Any
 
 from drillyard.core.episode import Message, Reply, ToolCall, ToolSchema
 from drillyard.core.errors import InputError, suggest
+from drillyard.core.images import digests_in, mark
 from drillyard.core.seeds import derive
-from drillyard.interop.datasets import canonical, named_rows, numbered
+from drillyard.interop.datasets import canonical, named_rows, numbered, place_images
 from drillyard.interop.trl.splits import HELD_OUT_SHARE, MOST_HELD_OUT
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
@@ -37,7 +38,7 @@ def read_pairs(key: str, source: Any, tools: Sequence[ToolSchema]) -> list[Pair]
     else:
         split = "test" if key.endswith("eval_data") else "train"
         rows = named_rows(key, source, split, typed=False) if isinstance(source, str) else numbered(key, source)
-        pairs = [_pair(origin, row, tools) for origin, row in rows]
+        pairs = [_pair(origin, row, source, tools) for origin, row in rows]
     if not pairs:
         raise InputError(f"{key} has no pairs. A run has one for each training group whose rewards differ.")
     return pairs
@@ -55,14 +56,19 @@ def split_pairs(pairs: Sequence[Pair], held_out: Sequence[Pair], seed: int) -> t
     return train, list(held_out)
 
 
-def _pair(origin: str, row: Mapping[str, Any], tools: Sequence[ToolSchema]) -> Pair:
+def _pair(origin: str, row: dict[str, Any], source: Any, tools: Sequence[ToolSchema]) -> Pair:
     for column in ("chosen", "rejected"):
         if column not in row:
             raise InputError(f"{origin}: there is no column {column!r}. {suggest(column, row)}")
-    if row.get("image") or row.get("images"):
-        raise InputError(f"{origin}: images are not supported. Drop the column to train on the text alone.")
+    if row.get("prompt"):
+        place_images(origin, row, source)
+    else:
+        sides = {column: dict(row) for column in ("chosen", "rejected")}
+        for column, side in sides.items():
+            place_images(origin, side, source, column)
+            row[column] = side[column]
     prompt, chosen, rejected = (row.get(column) or "" for column in ("prompt", "chosen", "rejected"))
-    if all(isinstance(part, str) for part in (prompt, chosen, rejected)):
+    if all(isinstance(part, str) for part in (prompt, chosen, rejected)) and not digests_in(prompt + chosen):
         if not prompt:
             prompt = chosen[: _shared(chosen, rejected)].removesuffix(" ")
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
@@ -93,6 +99,8 @@ def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _stored_pairs(run: RunFolder, tools: Sequence[ToolSchema]) -> Iterator[Pair]:
+    for file in run.images.glob("*.png"):
+        mark(file, files=True)
     for stage in dict.fromkeys(row["stage"] for row in run.metrics()):
         groups = defaultdict(list)
         for record in run.episodes(stage, "train"):

@@ -109,7 +109,7 @@ def test_one_prompt_is_split_by_seed_for_a_class_and_cannot_be_split_alone():
         ([{"prompt": "a"}, {"prompt": " "}], "row 2: 'prompt' must be text"),
         ([{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "text content"),
         ([{"prompt": [{"role": "assistant", "content": "So"}]}], "ends with an assistant"),
-        ([{"prompt": "a", "image": "cat.png"}], "images are not supported"),
+        ([{"prompt": "a", "image": "cat.png"}], "row 1: an image cannot be read"),
         (["a"], "row 1: a row must be a dict"),
         ({"train": [{"prompt": "a"}]}, "one split"),
         (iter([{"prompt": "a"}]), "not streamed"),

@@ -14,7 +14,7 @@ from drillyard.engine.chat.compact import COMPACT
 from drillyard.engine.chat.dialogue import Dialogue
 from drillyard.engine.chat.native import HERMES, NATIVE
 from drillyard.engine.chat.probe import works
-from drillyard.engine.chat.renderer import Renderer, Vocabulary
+from drillyard.engine.chat.renderer import ImageTokens, Renderer, Vocabulary
 from drillyard.engine.chat.response import response_syntax, response_template_for
 from drillyard.engine.chat.syntax import Syntax
 
@@ -49,12 +49,13 @@ class ChatFormat:
         tool_format: Literal["auto", "compact", "hermes"] = "auto",
         template_kwargs: Mapping[str, Any] = MappingProxyType({}),
         response_template: bool = False,
+        images: ImageTokens | None = None,
     ) -> None:
         if tool_format not in _TOOL_FORMATS:
             raise InputError(f"There is no tool_format {tool_format!r}. {suggest(str(tool_format), _TOOL_FORMATS)}")
         if template is not None and "messages" not in template:
             raise InputError(f"chat_template must be Jinja text that renders `messages`, not {template!r:.60}")
-        self._vocabulary = Vocabulary(tokenizer)
+        self._vocabulary = Vocabulary(tokenizer, images)
         self._vocabulary.check_arguments(template_kwargs)
         self._fallback = HERMES if tool_format == "hermes" else COMPACT
         self._defaults = dict(template_kwargs)

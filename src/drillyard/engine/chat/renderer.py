@@ -4,22 +4,26 @@ import contextlib
 import inspect
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from drillyard.core.episode import Message, ToolSchema
 from drillyard.core.errors import InputError, describe
+from drillyard.core.images import digests_in, pieces
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+ImageTokens = Callable[[Path], Sequence[int]]
 
 
 class Vocabulary:
     """A tokenizer, with what is slow to ask of it worked out once."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", images: ImageTokens | None = None) -> None:
+        self.tokenizer, self._images = tokenizer, images
         added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self.added: dict[int, str] = {index: token.content for index, token in added.items()}
         self.special: frozenset[str] = frozenset(token.content for token in added.values() if token.special)
@@ -27,6 +31,11 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def encode_with_images(self, text: str) -> list[int]:
+        if self._images is None:
+            raise InputError("There is an image, and images need Drillyard's own sampler, in one process.")
+        return [token for p in pieces(text) for token in (self.encode(p) if isinstance(p, str) else self._images(p))]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -62,6 +71,9 @@ class Renderer:
 
     def _prompt(self, chat: str) -> tuple[int, ...]:
         chat = chat.encode(errors="replace").decode()  # A lone surrogate would stop the tokenizer.
+        if digests_in(chat):
+            text = self._apply_to(break_tokens(chat, self._control), tokenize=False)
+            return tuple(self.vocabulary.encode_with_images(text))
         if self._control.search(chat):
             # Older versions of transformers would hand the option to the template, which ignores it.
             if "sanitize_control_tokens" in self.vocabulary.options:

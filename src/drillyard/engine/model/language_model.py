@@ -52,7 +52,8 @@ class LanguageModel:
         self._idle = False
         if self.sharded:
             module.get_decoder().register_forward_pre_hook(self._call_others, prepend=True)
-        self._own_attention = self._attention = module.config._attn_implementation
+        self._own_attention = self._attention = self.config._attn_implementation
+        self._sees = "text_config" in module.config.sub_configs  # Then the other parts keep their own attention.
         self.set_budget(budget)
 
     def set_budget(self, budget: Budget) -> None:
@@ -88,7 +89,7 @@ class LanguageModel:
         """Set the attention for the passes that follow. It must hold through their backward pass too."""
         attention = TREE_ATTENTION if tree else self._own_attention
         if attention != self._attention:
-            self.module.set_attn_implementation(attention)
+            self.module.set_attn_implementation({"text_config": attention} if self._sees else attention)
             self._attention = attention
         training &= self.budget.checkpointing  # Only that needs the mode, in which some routers add noise.
         if self.module.training != training:

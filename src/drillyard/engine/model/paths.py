@@ -80,8 +80,9 @@ def _attends_twice(model: LanguageModel) -> str | None:
             layers.append(layer.index)
             return query
 
+    zero = torch.zeros(1, dtype=torch.long, device=model.device)
     with model.autocast():
-        model.own_decoder(*torch.zeros((2, 1), dtype=torch.long, device=model.device), Counting())
+        model.own_decoder(zero, zero, Counting())
     return "a layer attends more than once" if len(set(layers)) < len(layers) else None
 
 

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
+
 _ORDERS = (16, 8, 4, 2, 1)
 _MOST_CONTEXTS = 1 << 19
 _LONGEST_DRAFT = 24
@@ -34,7 +36,8 @@ class Drafter:
         if len(self._sequels) > _MOST_CONTEXTS:
             self._sequels.clear()
         for position in range(start, len(tokens)):
-            token = tokens[position]
+            if (token := tokens[position]) >= FIRST_IMAGE_TOKEN:
+                continue
             for context in _contexts(tokens[max(position - _ORDERS[0], 0) : position]):
                 leader, lead, varied = self._sequels.get(context, (token, 0, False))
                 if leader == token:

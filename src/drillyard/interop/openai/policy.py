@@ -2,11 +2,13 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from drillyard.core.episode import Message, Outcome, Reply, Stop, ToolCall, Turn, text_of
+from drillyard.core.images import data_url, pieces
 from drillyard.core.seeds import derive
 from drillyard.envs.session import Session
 from drillyard.interop.openai.client import Completions, EndpointError
@@ -44,7 +46,7 @@ class EndpointPlayer:
             self._remember(message)
         policy = self._policy
         request = {
-            "messages": self._history,
+            "messages": list(_with_images(self._history)),
             "tools": self._tools or None,
             "temperature": policy.temperature,
             "max_tokens": policy.max_turn_tokens,
@@ -101,6 +103,25 @@ class EndpointPlayer:
         read = _call(call["function"], cut=False)
         function = {"name": read.name, "arguments": json.dumps(_object(read.arguments) or {}, ensure_ascii=False)}
         return call | {"id": given, "type": "function", "function": function}
+
+
+def _with_images(history: Sequence[Message]) -> Iterator[Message]:
+    """A tool's message can hold only text, so its images follow the turn's results as the user's."""
+    waiting: list[Message] = []
+    for message, following in pairwise([*history, {"role": ""}]):
+        parts = [
+            {"type": "text", "text": piece}
+            if isinstance(piece, str)
+            else {"type": "image_url", "image_url": {"url": data_url(piece)}}
+            for piece in pieces(text_of(message))
+        ]
+        images = [part for part in parts if "image_url" in part and message["role"] != "assistant"]
+        if message["role"] == "tool":
+            waiting += images
+        yield message | {"content": parts} if images and message["role"] != "tool" else message
+        if waiting and following["role"] != "tool":
+            yield {"role": "user", "content": waiting}
+            waiting = []
 
 
 def _call(function: dict[str, Any], cut: bool) -> ToolCall:

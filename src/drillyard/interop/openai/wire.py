@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from drillyard.core.episode import Message, ToolSchema, Turn
 from drillyard.core.errors import RunError
-from drillyard.envs.content import refuse_media
+from drillyard.envs.content import with_marks
 
 
 class ApiError(Exception):
@@ -43,9 +43,9 @@ class ChatRequest(BaseModel):
     @classmethod
     def _readable(cls, messages: list[Message]) -> list[Message]:
         try:
-            refuse_media(messages)
-        except RunError:
-            raise ValueError("only text is supported") from None
+            messages = [with_marks(message, files=False) for message in messages]
+        except RunError as error:
+            raise ValueError(str(error)) from None
         for message in messages:
             parts = content if isinstance(content := message.get("content") or "", list) else [{"text": content}]
             texts = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts)

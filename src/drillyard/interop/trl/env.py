@@ -10,7 +10,7 @@ from typing import Any
 from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, RunError
 from drillyard.envs.base import Adapter, Env
-from drillyard.envs.content import as_text, refuse_media
+from drillyard.envs.content import as_text, has_media
 from drillyard.envs.tools import Tool, bind
 from drillyard.interop.trl.calls import SECONDS, accepted, settled
 from drillyard.interop.trl.rewards import Rewards, unused, verdict
@@ -151,8 +151,7 @@ def _extended(prompt: Any, observation: Any) -> Any:
     """The prompt with what `reset` returned at the end of its last message."""
     if observation is None:
         return prompt
-    refuse_media(observation)
-    if not (isinstance(observation, str) or _is_text_parts(observation)):
+    if not (isinstance(observation, str) or has_media(observation) or _is_text_parts(observation)):
         raise RunError(f"reset must return text or None, not {observation!r:.60}")
     if isinstance(prompt, str):
         return prompt + _shown(observation)
@@ -169,10 +168,11 @@ def _is_text_parts(value: Any) -> bool:
 
 def _shown(result: Any) -> str:
     """Python's own values as TRL shows them, and objects as JSON."""
-    refuse_media(result)
     if _is_text_parts(result):
         return text_of({"content": result})
-    return as_text(result) if is_dataclass(result) or hasattr(result, "model_dump") else str(result)
+    return (
+        as_text(result) if has_media(result) or is_dataclass(result) or hasattr(result, "model_dump") else str(result)
+    )
 
 
 def _completion_ids(turns: Sequence[Turn]) -> list[int]:

@@ -71,7 +71,9 @@ function table(place, headings, rows, note, start = 0) {
 
 function transcript(set, episode) {
   const message = ([speaker, number]) => {
-    const text = make("pre", {}, data.texts[number]);
+    const picture = (piece) => data.images[piece.match(/^<image:([0-9a-f]{20})>$/)?.[1]];
+    const pieces = data.texts[number].split(/(<image:[0-9a-f]{20}>)/);
+    const text = make("pre", {}, ...pieces.map((p) => (picture(p) ? make("img", { src: picture(p), alt: p }) : p)));
     const attributes = { class: "message", "data-speaker": speaker };
     if (speaker === "system") return make("details", attributes, make("summary", { class: "folded" }, speaker), text);
     return make("div", attributes, make("span", {}, speaker), text);

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from drillyard.core.episode import Message, Split, Task
 from drillyard.core.errors import InputError, RunError
+from drillyard.core.images import mark
 from drillyard.envs.base import Script
 from drillyard.envs.session import EnvFactory
 from drillyard.envs.tools import BadCall
@@ -43,6 +44,12 @@ def _patience(timeout: float) -> float:
     return 3 * timeout + 60
 
 
+def _keeping_images(seen: dict[str, Any]) -> dict[str, Any]:
+    for url in seen.get("images", {}).values():
+        mark(url)
+    return seen
+
+
 class NativeEnv(RemoteEnv):
     def __init__(self, address: Address, facts: Mapping[str, Any], tasks: Callable[[Split], Sequence[Task]]) -> None:
         super().__init__(address, _patience(facts["timeout"]))
@@ -57,7 +64,7 @@ class NativeEnv(RemoteEnv):
     async def reset(self, task: Task) -> list[Message]:
         # Turns are counted here, since one turn may be many steps and a recipe may change the limit.
         self._last = await self._begin({"split": task.split, "task_id": task.id, "seed": task.seed, "max_turns": 0})
-        seen = self._last["observation"]
+        seen = _keeping_images(self._last["observation"])
         self.system, self.max_turns, self.done = "", seen["max_turns"], self._last["done"]
         self._connection.seconds = _patience(seen["timeout"])
         await self._list_tools(self._call)
@@ -101,7 +108,7 @@ class NativeEnv(RemoteEnv):
     async def _step(self, action: dict[str, Any]) -> dict[str, Any]:
         self._last = await self._ask(action)
         self.done = self._last["done"]
-        return self._last["observation"]
+        return _keeping_images(self._last["observation"])
 
 
 class NativeDialogue(NativeEnv):

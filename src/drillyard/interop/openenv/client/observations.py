@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Set
 from typing import Any
 
+from drillyard.core.images import is_encoded, is_image, mark
+
 _BOOKKEEPING = {"metadata", "reward", "done", "solved", "episode_id"}
 _TRANSCRIPTS = {"messages", "history", "transcript"}
 _REMARKS = ("error", "message")  # Of the metadata, which is otherwise not for the model.
@@ -20,7 +22,9 @@ class ObservationReader:
         self._last: dict[str, str] = {}
 
     def visible(self, value: Any) -> Any:
-        """Without the hidden fields, at any depth."""
+        """Without the hidden fields, at any depth, and with images as their marks."""
+        if is_image(value) or is_encoded(value):
+            return mark(value)
         if isinstance(value, Mapping):
             return {name: self.visible(item) for name, item in value.items() if name not in self._hidden}
         return list(map(self.visible, value)) if isinstance(value, list) else value
@@ -58,7 +62,8 @@ class ObservationReader:
 def tool_text(result: Any) -> str:
     """An MCP tool's result: its text blocks, or else its data."""
     if isinstance(result, dict) and isinstance(result.get("content"), list):
-        blocks = [block["text"] for block in result["content"] if isinstance(block, dict) and "text" in block]
+        found = (block.get("text") if isinstance(block, dict) else block for block in result["content"])
+        blocks = [text for text in found if isinstance(text, str)]
         result = "\n".join(blocks) if blocks else result.get("data")
     return "" if result is None else _text(result)
 

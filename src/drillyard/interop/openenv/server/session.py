@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from drillyard.core.episode import Reply, Task, ToolCall, text_of
 from drillyard.core.errors import describe
+from drillyard.core.images import data_url, digests_in, file_of
 from drillyard.envs.base import Env, Script, defines
 from drillyard.envs.session import Session
 from drillyard.interop.openenv import wire
@@ -121,6 +122,8 @@ class ServerSession:
     async def _observe(self, session: Session, seen: dict[str, Any], over: bool) -> dict[str, Any]:
         for name, read in self._catalogue.shape.fields.items():
             seen[name] = read(session.env, self._opening, self._results)
+        if shown := digests_in("".join(self._opening) if "opening" in seen else str(seen["result"])):
+            seen["images"] = {digest: data_url(file_of(digest)) for digest in shown}
         if earned := await session.reward_so_far():
             seen["reward_so_far"] = earned
         if not over:

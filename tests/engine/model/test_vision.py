@@ -1,0 +1,132 @@
+"""Images on the token tree, against each family's own forward pass, and from an environment to the report."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import drillyard
+from drillyard.core.errors import InputError
+from drillyard.core.images import digests_in, file_of, mark
+from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
+from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.model.vision import Vision
+from drillyard.interop.datasets import load_rows
+from drillyard.interop.openai.policy import _with_images
+from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
+from drillyard.pipeline.export.folder import export_run
+from drillyard.runs.folder import RunFolder
+from tests.cli.kit import ROOT
+from tests.engine.chat.kit import source, tokenizer_for
+from tests.interop.openenv.kit import calling, play, serve
+from tests.tiny import FAMILIES, load, relative, take_gradient
+
+SHAPES = f"{ROOT}/examples/shapes.py:Shapes"
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOWER |= {"image_size": 32, "patch_size": 8, "initializer_range": 0.3}
+RED, BLUE = (Image.new("RGB", (20, 20), colour) for colour in ("red", "blue"))
+GRPO = {"steps": 2, "tasks_per_step": 2, "group_size": 4, "max_turn_tokens": 30}
+
+
+def saved(folder, family="idefics3"):
+    tokenizer = tokenizer_for(source("smollm2"))
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    if family == "llava":
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+        options = {"patch_size": 8, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+        processor = transformers.LlavaProcessor(images, tokenizer, **options)
+    else:
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4)
+    text = FAMILIES["llama"] | {"vocab_size": len(tokenizer), "model_type": "llama"}
+    ids = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>"), "pad_token_id": 0}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=TOWER, **ids)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llava"])
+def test_the_tree_gives_the_models_own_logprobs_and_gradients_and_sees_each_image_once(tmp_path, family):
+    model, digests = load(saved(tmp_path, family)), digests_in(mark(RED) + mark(BLUE) + mark(BLUE.resize((50, 40))))
+    vision, seen, look = Vision(model, str(tmp_path)), [], model.module.get_image_features
+    rows = [(1, 2, *vision.tokens(file_of(digest)), 3, 4, 5) for digest in digests]
+    samples = [Sample(tokens=row, targets=(len(row) - 2, len(row) - 1)) for row in rows]
+    own = []
+    for row, digest in zip(rows, digests, strict=True):
+        ids = torch.tensor([[model.module.config.image_token_id if t >= FIRST_IMAGE_TOKEN else t for t in row]])
+        pixels = {key: value for key, value in vision.inputs(digest).items() if "pixel" in key}
+        own.append(model.module(input_ids=ids, **pixels).logits[0, -3:-1].log_softmax(-1)[[0, 1], [4, 5]])
+    (own := torch.cat(own)).sum().backward()
+    wanted = take_gradient(model)
+    model.module.get_image_features = lambda **pixels: seen.append(1) or look(**pixels)
+    for way in (tree_logprobs, plain_logprobs):
+        (found := way(model, samples, 1.0)).sum().backward()
+        assert torch.allclose(found, own, atol=1e-4) and relative(take_gradient(model), wanted) < 1e-3
+    assert model.trains_fused() and len(seen) == 3 and not torch.allclose(own[:2], own[2:4], atol=1e-4)
+    stray = replace(samples[0], tokens=(model.module.config.image_token_id, *rows[0][1:]))
+    assert tree_logprobs(model, [stray], 1.0).isfinite().all()
+
+
+def test_a_run_trains_on_images_keeps_each_once_and_exports_a_model_that_sees(tmp_path):
+    settings = {
+        "model": saved(tmp_path / "model"),
+        "env": SHAPES,
+        "grpo": GRPO,
+        "eval": {"episodes": 2},
+        "check": False,
+    }
+    run = RunFolder(drillyard.train(out=tmp_path / "run", **settings).folder)
+    assert all(row["logprob_gap"] < 1e-4 and row["errors"] == 0 for row in run.metrics())
+    assert len(list(run.images.iterdir())) == 6 == run.report_file.read_text().count("data:image/jpeg")
+    export_run(run, tmp_path / "out", merge=True, dtype=None, best=False)
+    assert drillyard.evaluate(SHAPES, tmp_path / "out", episodes=1)["results"][0]["errors"] == 0
+
+
+def test_a_model_that_reads_only_text_stops_before_training(tiny, tmp_path):
+    with pytest.raises(InputError, match="reads only text"):
+        drillyard.train(model=tiny(), env=SHAPES, grpo=GRPO, check=False, out=tmp_path)
+    assert not RunFolder(tmp_path).metrics()
+
+
+def test_images_cross_our_server_and_come_from_others():
+    with serve(SHAPES) as host:
+        assert (
+            play(host.url, calling("put", colour="red"))[0].opening
+            == play(SHAPES, calling("put", colour="red"))[0].opening
+        )
+        (url,) = host.http.post("/reset", json={"seed": 5}).json()["observation"]["images"].values()
+    assert mark(url) in play(SHAPES, calling("put", colour="red"))[0].opening[0]["content"]
+    reader = ObservationReader()
+    block = {"type": "image", "mimeType": "image/png", "data": url.partition(",")[2]}
+    assert reader.tell({"screen": block["data"]}) == tool_text(reader.visible({"content": [block]})) == mark(url)
+
+
+def test_an_endpoint_gets_image_parts():
+    sent = list(_with_images([{"role": "user", "content": f"{mark(RED)}Hi"}, {"role": "tool", "content": mark(BLUE)}]))
+    assert [message["role"] for message in sent] == ["user", "tool", "user"]
+    assert [mark(message["content"][0]) for message in sent[::2]] == [mark(RED), mark(BLUE)]
+
+
+def test_a_data_sets_images_join_the_prompt_and_a_broken_one_names_its_row(tmp_path):
+    RED.save(tmp_path / "red.png")
+    (tmp_path / "torn.png").write_bytes((tmp_path / "red.png").read_bytes()[:50])
+    parts = [{"type": "text", "text": "Is"}, {"type": "image"}]
+    rows = [
+        {"prompt": "Is", "image": "red.png"},
+        {"prompt": [{"role": "user", "content": parts}], "images": ["red.png"]},
+    ]
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    first, second = load_rows("train_dataset", str(file), need_prompt=True)
+    assert first["prompt"] == f"{mark(RED)}Is" and second["prompt"][0]["content"][1]["text"] == mark(RED)
+    file.write_text(file.read_text().replace('["red', '["torn'))
+    with pytest.raises(InputError, match="line 2: an image cannot be read"):
+        load_rows("train_dataset", str(file), need_prompt=True)
+    with pytest.raises(InputError, match="the limit is 16,777,216"):
+        load_rows("train_dataset", [{"prompt": "a", "image": Image.new("1", (5000, 5000))}], need_prompt=True)
