@@ -22,8 +22,8 @@ from drillyard.engine.model.passes import passes
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.envs.ops.env import Ops
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 

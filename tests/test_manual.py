@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 
 from drillyard.cli.main import app
 from drillyard.core.overrides import parse_assignments
-from drillyard.pipeline.recipe import load_recipe
+from drillyard.pipeline.load import load_recipe
 from tests.cli.kit import ROOT, command, environment, free_port
 from tests.tiny import save_tiny
 

@@ -8,9 +8,9 @@ from drillyard.engine.agent import Agent
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.tree import TokenTree
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import check_inputs
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.pipeline.stages import plan_stages
 from drillyard.runs.records import episode_metrics
 from drillyard.training.advantages import is_flat

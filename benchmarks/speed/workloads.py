@@ -12,7 +12,7 @@ from typing import Any
 import drillyard
 from drillyard.core.episode import Task
 from drillyard.envs.ops.env import Ops
-from drillyard.pipeline.recipe import load_recipe
+from drillyard.pipeline.load import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 

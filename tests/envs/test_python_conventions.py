@@ -106,6 +106,7 @@ def test_a_tool_named_as_a_required_member_is_refused():
         (Box(shelves=[Shelf("tea")]), {"shelves": [{"item": "tea"}]}),
         ({"n": np.int64(3), "grid": np.eye(2), "ok": np.True_}, {"n": 3, "grid": [[1, 0], [0, 1]], "ok": True}),
         (np.int64(3), 3),
+        ([{"type": "image", "path": "logo.png"}], [{"type": "image", "path": "logo.png"}]),
     ],
 )
 def test_objects_are_shown_as_json(value, meant):
@@ -117,7 +118,7 @@ def test_objects_are_shown_as_json(value, meant):
     [
         ({"reset": lambda *_: [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]}, "cannot be read"),
         ({"reset": lambda *_: [{"role": "user", "content": b"Go"}]}, "text content"),
-        ({"pick": lambda self, version: {"type": "audio", "audio": b"a"}}, "reads only text and images"),
+        ({"reset": lambda *_: [{"type": "audio", "audio": b"a"}]}, "reads only text and images"),
         ({"reward": lambda _: {"a": 1e308, "b": 1e308}}, "within 1e+15"),
     ],
 )

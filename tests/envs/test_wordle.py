@@ -14,8 +14,8 @@ from drillyard.envs.wordle.env import REFUSAL, Wordle
 from drillyard.envs.wordle.rules import candidates, feedback, fits
 from drillyard.envs.wordle.words import BUILT_IN_LENGTHS
 from drillyard.interop.sources import leaked_task
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 

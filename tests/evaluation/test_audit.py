@@ -8,8 +8,8 @@ from drillyard.core.errors import InputError
 from drillyard.evaluation.audit.policy import policy_findings
 from drillyard.evaluation.audit.suites import audit, quick_audit
 from drillyard.interop.sources import Source
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from tests.cli.kit import drillyard
@@ -41,6 +41,10 @@ def test_a_sound_environment_passes_every_check(env):
     assert not having(findings(env), "fail", "warning", "skipped")
 
 
+def test_noise_in_the_reward_alone_is_a_warning_with_its_size():
+    assert "standard deviation" in having(findings(broken.NoisyReward), "warning")["repeatable"]
+
+
 def test_with_no_oracle_and_no_luck_the_comparisons_are_skipped():
     found = findings(broken.NoOracle)
     assert set(having(found, "skipped")) == {"oracle", "quit", "repeat", "junk"}
@@ -54,7 +58,6 @@ def test_with_no_oracle_and_no_luck_the_comparisons_are_skipped():
         (broken.HiddenDraw, "repeatable", "the result of turn 1"),
         (broken.HiddenDrawNoOracle, "repeatable", "the result of turn"),
         (broken.DrawOnlyInReward, "repeatable", "the reward was 0.9, then 0"),
-        (broken.NoisyReward, "repeatable", "the reward was"),
         (broken.SeedsTheGlobalGenerator, "repeatable", "share state"),
         (broken.SharedSecret, "repeatable", "share state"),
         (broken.SharedLog, "repeatable", "customer"),
@@ -124,7 +127,7 @@ def test_a_prompt_in_both_data_sets_is_a_leak_whatever_the_other_columns_hold():
 
 def test_a_slow_environment_is_cut_short_and_not_blamed_for_it():
     _, found = quick_audit(Source(broken.Slow, {}), seconds=0.05)
-    assert {finding.status for finding in found} == {"pass", "skipped"} and broken.Slow.calls == 2
+    assert {finding.status for finding in found} == {"pass", "skipped", "warning"} and broken.Slow.calls == 2
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def rows(tmp_path, name, text):
         ("a.csv", f'prompt\n"{str(MESSAGES).replace(chr(34), chr(34) * 2)}"', [[MESSAGES]]),
         ("a.csv", f'prompt\n"{str(MESSAGES).replace(chr(34), chr(34) * 2)}"'.replace("}, {", "}\n {"), [[MESSAGES]]),
         pytest.param("a.csv", f'prompt,a\n"{"x" * 140_000}",1', [["x" * 140_000, 1]], id="long"),
+        ("a.csv", ",prompt\n0,x\n1,y\n2,z", [["x"], ["y"], ["z"]]),
         ("a.jsonl.gz", '{"prompt": "x"}', [["x"]]),
         ("a.tsv", 'prompt\ta\n5" pipe\t1\n"two\nlines"\t2', [['5" pipe', 1], ["two\nlines", 2]]),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 import drillyard
 from drillyard.core.errors import InputError, RunError
-from drillyard.pipeline.recipe import load_recipe, stored_recipe
+from drillyard.pipeline.load import load_recipe, stored_recipe
 from drillyard.report.html import write_report
 from drillyard.runs import files
 from drillyard.runs.folder import RunFolder

@@ -9,7 +9,7 @@ import tomli_w
 
 import drillyard
 from drillyard import Env, tool
-from drillyard.pipeline.recipe import stored_recipe
+from drillyard.pipeline.load import stored_recipe
 from drillyard.report.wording import verdicts
 from drillyard.runs.folder import RunFolder
 from tests.pipeline.test_resume import outcome

@@ -2,7 +2,7 @@ import pytest
 
 from drillyard.core.errors import InputError
 from drillyard.core.overrides import parse_assignments
-from drillyard.pipeline.recipe import built_in_recipes, load_recipe
+from drillyard.pipeline.load import built_in_recipes, load_recipe
 
 BASE = {"model": "m", "env": "ops"}
 

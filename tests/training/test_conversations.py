@@ -43,6 +43,8 @@ LOGS = {
     "anthropic": {"system": "Be brief.", "messages": [ASK, said("assistant", [USE]), said("user", [RESULT]), DONE]},
     "sharegpt": {"conversations": [{"from": who, "value": text} for who, text in (*SHARED, ("gpt", "There."))]},
     "padded": [*CLEAN[:2], calling("search", {"query": "tea", "limit": None, "other": None}), *CLEAN[3:]],
+    "tagged": [*CLEAN[:2], said("assistant", f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"), *CLEAN[3:]],
+    "completion": {"system_prompt": "Be brief.", "messages": CLEAN[1:-1], "completion": "There."},
     "array": [{"messages": CLEAN}],
 }
 

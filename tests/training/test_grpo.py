@@ -10,8 +10,8 @@ from drillyard import Task
 from drillyard.core.episode import Episode, Group, Outcome, Reply, Score, Turn
 from drillyard.engine.agent import Agent
 from drillyard.engine.model.passes import plain_logprobs
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.runs.records import episode_metrics
 from drillyard.training import advantages

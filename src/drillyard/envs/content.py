@@ -17,7 +17,7 @@ _OTHER_MEDIA = ("audio", "input_audio", "video")
 
 def as_text(result: Any) -> str:
     """Text as it is, images as their marks, and anything else as JSON."""
-    if has_media(result):
+    if is_content(result):
         result = joined(result, files=True)
     elif not isinstance(result, str):
         try:
@@ -62,6 +62,14 @@ def joined(content: Any, *, files: bool) -> str:
 def with_marks(message: Any, *, files: bool) -> Any:
     media = isinstance(message, dict) and has_media(message.get("content"))
     return message | {"content": joined(message["content"], files=files)} if media else message
+
+
+def is_content(result: Any) -> bool:
+    """Whether a result is images and text, and not data that only speaks of an image, such as a list of files."""
+    items = result if isinstance(result, list | tuple) else [result]
+    held = [is_image(i) and not (isinstance(i, Mapping) and i.keys() & {"path", "url"}) for i in items]
+    texts = [isinstance(i, str) or (isinstance(i, Mapping) and "text" in i) for i in items]
+    return any(held) and all(map(max, held, texts))
 
 
 def _is_message(item: Any) -> bool:

@@ -89,7 +89,8 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
     else:
         delimiter = _delimiter(path, text)
     records = list(_records(path, text, delimiter))
-    titles = [sum(not _blank(cell) for cell in cells) < 2 for _, cells in records]
+    # Under a blank first name, pandas writes its index.
+    titles = [sum(not _blank(cell) for cell in cells) < 2 and cells != ["", cells[-1]] for _, cells in records]
     start = titles.index(False) if titles.count(False) >= max(2, len(titles) / 3) else 0
     if not records:
         return
@@ -123,7 +124,7 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[
             if cells and _FENCE.fullmatch(cells[0].strip()) and all(map(_blank, cells[1:])):
                 raise InputError(f"{path}, line {line}: this is a Markdown fence. Keep only the rows inside it.")
             spanned = [row.count("\t") + 1 for row in lines[line - 1 : reader.line_num] if row.strip()]
-            if delimiter == "\t" and spanned[1:] and len(set(spanned)) == 1 and spanned[0] >= max(2, len(cells)):
+            if delimiter == "\t" and spanned[1:] and min(spanned[0], spanned[-1]) >= max(2, len(cells)):
                 raise InputError(
                     f"{path}, line {line}: a double quote here joins the rows up to line {reader.line_num} into one. "
                     "Quote the whole cell, and double the quotes inside it."

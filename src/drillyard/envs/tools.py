@@ -154,7 +154,7 @@ def _unbound(cls: type, name: str) -> Tool:
 def _docstring(function: Any) -> str:
     """The parser takes the indent off all but the first line, which would undo a section that opens the text."""
     text = inspect.getdoc(function) or ""
-    if re.match(r"\w+:\n\S", text):
+    if re.match(r"(Args|Arguments|Parameters|Params):\n\S", text):
         text = re.sub(r"\n(?![A-Z]\w+:\n)", "\n    ", text)
     return f"\n{text}"
 

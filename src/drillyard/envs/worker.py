@@ -46,7 +46,7 @@ class Worker:
 
         def set_clock(running: bool) -> None:
             with suppress(RuntimeError):  # The call is over.
-                limit.reschedule(loop.time() + seconds if running else None)
+                limit.reschedule(loop.time() + seconds if running and seconds is not None else None)
 
         def job() -> Any:
             _current.set_clock = lambda running: loop.call_soon_threadsafe(set_clock, running)

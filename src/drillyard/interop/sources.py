@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -46,7 +47,7 @@ class Source:
         self.make_env: EnvFactory = Configured(
             make=make,
             main_thread=getattr(cls, "main_thread", None) is True or needs_main_thread(cls, *trl.functions()),
-            knows_solved=self.built_in or "self.solved" in code_of(cls, whole_files=False),
+            knows_solved=self.built_in or bool(re.search(r"self\.solved\b", code_of(cls))),
             solved_at=solved_at,
         )
         self.probe: Env = self._guarded("could not be built", self.make_env)

@@ -5,7 +5,7 @@ from typing import Any
 
 from drillyard.core.errors import InputError
 from drillyard.core.statistics import Interval
-from drillyard.pipeline.recipe import stored_recipe
+from drillyard.pipeline.load import stored_recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
 from drillyard.runs.results import difference

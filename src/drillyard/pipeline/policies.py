@@ -11,8 +11,9 @@ from drillyard.core.overrides import env_arguments, merge
 from drillyard.core.textfile import user_path
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import BUILT_IN, Source, is_url
+from drillyard.pipeline.load import built_in_recipes, load_recipe, stored_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import Recipe, built_in_recipes, load_recipe, stored_recipe
+from drillyard.pipeline.recipe import Recipe
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy

@@ -1,22 +1,17 @@
-"""A recipe: TOML, with overrides, to typed settings and back."""
+"""A recipe as typed settings, and what makes two recipes the same run."""
 
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from importlib.resources import files
 from inspect import isfunction
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from drillyard.core.errors import InputError, suggest
 from drillyard.core.overrides import merge
-from drillyard.core.settings import Settings, explain
-from drillyard.core.textfile import read_text, user_path
+from drillyard.core.settings import Settings
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.samplers.vllm.settings import VllmSettings
 from drillyard.evaluation.audit.findings import Check
@@ -25,10 +20,8 @@ from drillyard.interop.sources import BUILT_IN, Source, class_of
 from drillyard.interop.trl.inputs import TrlInputs, rows_digest, stored_name
 from drillyard.interop.trl.rewards import TrainerState
 from drillyard.pipeline.digests import changed, code_digest, text_digest, weights_digest
-from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.checkpoints import CheckpointSettings
-from drillyard.runs.folder import RunFolder
-from drillyard.training.settings import SELF, DpoSettings, GrpoSettings, WarmupSettings
+from drillyard.training.settings import DpoSettings, GrpoSettings, WarmupSettings
 
 # Keys that change how a run is computed or stored, not what it is. A resumed run may change them.
 _FREE_KEYS = (
@@ -47,15 +40,7 @@ _FREE_KEYS = (
     "waive",
 )
 
-_ROWS = ("train_dataset", "data", "eval_data")
-
-# By key, the defaults of runs that were stored before it existed.
-_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "grpo.grammar": {"grpo.steps": 10, "grpo.grammar": False},
-    "response_template": {"response_template": False},
-    "lora.decoder_only": {"lora.decoder_only": False},
-}
-
+ROW_KEYS = ("train_dataset", "data", "eval_data")
 
 _NAME = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$", description="Default: `phase-1`, `phase-2`, ...")
 
@@ -190,13 +175,13 @@ class Recipe(Settings):
         trl = self._trl()
         found = trl.digests() | {
             "env": code_digest(class_of(self.env)),
-            "reward_funcs' files": code_digest(*trl.functions()),
+            "reward_funcs' helpers": code_digest(*trl.functions()),
             "warmup.data": text_digest(self.warmup.data),
             "model": weights_digest(self.model),
         }
         for prefix, table in {"dpo": self.dpo, **{f"phases.{n}": p for n, p in enumerate(self.phases)}}.items():
             found |= {
-                f"{prefix}.{key}": rows_digest(key, rows) for key, rows in table if key in _ROWS and rows is not None
+                f"{prefix}.{key}": rows_digest(key, rows) for key, rows in table if key in ROW_KEYS and rows is not None
             }
         if self.env in BUILT_IN:  # Another environment may write to the files that it is given.
             found |= {f"env_args.{key}": text_digest(value) for key, value in self.env_args.items()}
@@ -204,7 +189,7 @@ class Recipe(Settings):
 
     def settings(self) -> dict[str, Any]:
         """By dotted key."""
-        return dict(_flatten(tomllib.loads(self.to_toml())))
+        return dict(flatten(tomllib.loads(self.to_toml())))
 
     def extends(self, earlier: "Recipe") -> bool:
         """Whether its stages are `earlier`'s, with more steps in the last or more stages after it."""
@@ -237,83 +222,7 @@ class Recipe(Settings):
 
 
 def _with_names(table: Settings) -> dict[str, Any]:
-    return {key: stored_name(value) if key in _ROWS and value is not None else value for key, value in table}
-
-
-def built_in_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in Path(str(files("drillyard.pipeline") / "recipes")).glob("*.toml")}
-
-
-def stored_recipe(run: RunFolder, overrides: Mapping[str, Any] = {}) -> Recipe:
-    return load_recipe(run.recipe_file, overrides, run)
-
-
-def load_recipe(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] = {}, run: RunFolder | None = None
-) -> Recipe:
-    """`source` is a built-in's name, a TOML file or its content. An override's key may be dotted, `grpo.steps`.
-
-    Keys that neither gives have the defaults with which `run` began.
-    """
-    if isinstance(source, Mapping):
-        values, label = merge({}, source), "Recipe"
-    else:
-        values, label = _read(os.fspath(source)), f"Recipe {os.fspath(source)}"
-    if run and run.exists():
-        for key in _FORMER_DEFAULTS.keys() - dict(_flatten(_read(str(run.recipe_file)))):
-            values = merge(merge({}, _FORMER_DEFAULTS[key]), values)
-    values = merge(values, overrides)
-    first = values["phases"][0] if isinstance(values.get("phases"), list) and values["phases"] else None
-    if run and run.exists() and isinstance(first, dict) and any(stage["name"] == "grpo" for stage in run.stages()):
-        values["phases"] = [{"name": "grpo"} | first, *values["phases"][1:]]  # A run of one stage gains phases.
-    _anchor_paths(values, Path.cwd())
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"{label}: {explain(error)}") from None
-
-
-def _read(name: str) -> dict[str, Any]:
-    known = built_in_recipes()
-    path = known.get(name) or user_path(name)
-    if not path.is_file():
-        raise InputError(f"No recipe {name!r}: it is neither a file nor a built-in. {suggest(name, known)}")
-    try:
-        values = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        deep = isinstance(error, RecursionError)
-        raise InputError(f"Recipe {name} is not valid TOML: {'it is nested too deeply' if deep else error}") from None
-    _anchor_paths(values, path.parent)
-    return values
-
-
-def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
-    """Make absolute the paths that exist under `folder`, so that the stored recipe works from anywhere."""
-
-    def anchored(name: Any) -> Any:
-        with suppress(TypeError, ValueError, OSError):  # Not a path at all, which validation will say.
-            if name and (path := folder / user_path(name)).exists():
-                return str(path.resolve())
-        return name
-
-    def anchored_code(name: Any) -> Any:
-        if isinstance(name, list | tuple):
-            return [anchored_code(item) for item in name]
-        file, _, attribute = name.rpartition(":") if isinstance(name, str) else ("", "", "")
-        return f"{anchored(file)}:{attribute}" if file.endswith(".py") else name
-
-    paths: list[tuple[Any, str]] = [
-        (values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")
-    ]
-    phases = values["phases"] if isinstance(values.get("phases"), list) else []
-    paths += [(table, key) for table in (values.get("dpo"), *phases) for key in _ROWS]
-    warmup = values.get("warmup")
-    if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF):
-        paths.append((warmup, "teacher"))
-    for table, key in (*paths, (warmup, "data")):
-        if isinstance(table, dict) and key in table:
-            table[key] = anchored(table[key])
-    values.update({key: anchored_code(values[key]) for key in ("env", "reward_funcs") if key in values})
+    return {key: stored_name(value) if key in ROW_KEYS and value is not None else value for key, value in table}
 
 
 def _storable(value: Any) -> Any:
@@ -328,9 +237,9 @@ def _storable(value: Any) -> Any:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flatten(item, f"{prefix}{key}.")
+            yield from flatten(item, f"{prefix}{key}.")
     else:
         yield prefix.removesuffix("."), value

@@ -10,9 +10,10 @@ from typing import Any
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.textfile import read_text, user_path
 from drillyard.engine.cluster import Cluster, join_cluster
+from drillyard.pipeline.load import load_recipe, stored_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import Inputs, check_inputs
-from drillyard.pipeline.recipe import Recipe, load_recipe, stored_recipe
+from drillyard.pipeline.recipe import Recipe
 from drillyard.report.notebook import run_html
 from drillyard.report.observer import Callback, Observer
 from drillyard.runs.files import new_folder, replace_file

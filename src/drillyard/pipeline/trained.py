@@ -5,8 +5,8 @@ from pathlib import Path
 from drillyard.core.errors import InputError
 from drillyard.engine.agent import Agent
 from drillyard.pipeline.digests import weights_digest
+from drillyard.pipeline.load import stored_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import stored_recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.training.checkpoint import read_weights
 

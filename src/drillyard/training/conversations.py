@@ -4,6 +4,7 @@ A part that is not understood raises `ValueError`: to drop it would teach someth
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -23,26 +24,29 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response"), "tool"),
 }
+_TAGGED = re.compile(r"<tool_call>\s*(\{.*?)</tool_call>", re.DOTALL)
 _TEXTS = ("text", "input_text", "output_text")
 _KEYS = {"role", "from", "content", "value", "name", "weight", "tool_calls", "function_call", "tool_call_id"}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _BOOKKEEPING = {"id", "type", "status", "model", "usage", "timestamp", "created_at", "metadata", "annotations"}
-_BOOKKEEPING |= {"stop_reason", "stop_sequence", "finish_reason", "index", "cache_control", "logprobs"}
+_BOOKKEEPING |= {"stop_reason", "stop_sequence", "finish_reason", "index", "cache_control", "logprobs", "prefix"}
 
 
 def messages_of(row: Mapping[str, Any], *, may_be_empty: bool = False) -> list[Message]:
     """`may_be_empty` lets an assistant's turn have neither text nor a call."""
     given = row.get("messages") or row.get("conversations") or row.get("conversation")
-    if not given and row.get("prompt") and row.get("completion"):
-        halves = (("user", row["prompt"]), ("assistant", row["completion"]))
-        given = [
-            m for role, half in halves for m in (half if isinstance(half, list) else [{"role": role, "content": half}])
-        ]
+    if not given and row.get("prompt"):
+        given = _turns("user", row["prompt"])
     given = _decoded(given)
     if not (isinstance(given, list) and all(isinstance(message, dict) for message in given)):
         raise ValueError("expected `messages`, a list in which each has a role")
-    lead = [{"role": "system", "content": row["system"]}] if row.get("system") else []
-    messages = [message for each in (*lead, *given) for message in _converted(each)]
+    system, answer = row.get("system") or row.get("system_prompt"), row.get("completion") or row.get("response")
+    messages = [message for each in given for message in _converted(each)]
+    lead = (
+        [{"role": "system", "content": system}] if system and not any(m["role"] == "system" for m in messages) else []
+    )
+    tail = _turns("assistant", answer) if answer and messages and messages[-1]["role"] != "assistant" else []
+    messages = [message for each in (*lead, *given, *tail) for message in _converted(each)]
     taught = (m for m in messages if m["role"] == "assistant" and m.get("weight") != 0)
     if not (may_be_empty or all(message["content"] or "tool_calls" in message for message in taught)):
         raise ValueError("an assistant message has neither text nor a call")
@@ -132,6 +136,8 @@ def _converted(given: Mapping[str, Any]) -> Iterator[Message]:
                 raise ValueError(
                     f"a message has the part {part!r:.60}, which is not text, an image, a call or a result"
                 )
+    if _ROLES[speaker] == "assistant" and "<tool_call>" in (text := "".join(texts)):
+        calls, texts = [*calls, *map(_decoded, _TAGGED.findall(text))], [_TAGGED.sub("", text).strip()]
     if calls and _ROLES[speaker] != "assistant":
         raise ValueError(f"a {speaker} message has a tool call")
     if texts or not results:
@@ -144,8 +150,13 @@ def _call(given: Any) -> dict[str, Any]:
     function = (given.get("function") or given) if isinstance(given, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError(f"a tool call must be valid JSON with a name, not {given!r:.60}")
-    arguments = _decoded(function.get("arguments") or function.get("parameters") or function.get("args") or {})
+    arguments = _decoded(next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {}))
     return {"type": "function", "id": given.get("id"), "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _turns(role: str, content: Any) -> list[Any]:
+    whole = isinstance(content, list) and all(isinstance(message, dict) for message in content)
+    return content if whole else [{"role": role, "content": content}]
 
 
 def _is_parts(value: Any) -> bool:

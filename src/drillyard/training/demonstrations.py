@@ -41,7 +41,7 @@ def read_demonstrations(path: Path, tools: Sequence[ToolSchema], system: str) ->
     for line, row in rows:
         origin, fields = f"{path}, line {line}", row if isinstance(row, dict) else {"messages": row}
         try:
-            messages, own = messages_of(fields), fields.get("tools", fields.get("functions"))
+            messages, own = messages_of(fields), fields.get("functions") or fields.get("tools")
             offered = tools if own is None else tools_of(own)
             check_calls(messages, offered)
         except (ValueError, RecursionError) as error:

@@ -12,8 +12,8 @@ from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.envs.base import Adapter
 from drillyard.envs.tools import marked_tools
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.training.samples import sample_of
 from tests.engine.model.test_passes import loss_and_gradient

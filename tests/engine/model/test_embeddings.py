@@ -4,8 +4,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drillyard.core.errors import InputError
 from drillyard.engine.agent import Agent
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import load_recipe
 from tests.tiny import save_tiny
 
 

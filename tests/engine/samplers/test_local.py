@@ -14,8 +14,8 @@ from drillyard.engine.model.sample import Sample
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.envs.ops.env import Ops
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.training.samples import sample_of
 from tests.tiny import FAMILIES, load, save_tiny

@@ -25,8 +25,8 @@ from drillyard.engine.agent import Agent
 from drillyard.engine.model.passes import plain_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.samplers.base import Request, Sampling
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import load_recipe
 from drillyard.runs.folder import RunFolder
 from tests.engine.samplers.vllm_standin import standing_in
 from tests.tiny import save_tiny

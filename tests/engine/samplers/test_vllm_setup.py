@@ -17,8 +17,8 @@ from drillyard.core.errors import InputError, RunError
 from drillyard.engine.agent import Agent
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.vllm import server, weights
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.recipe import load_recipe
 from tests.engine.samplers.vllm_standin import standing_in
 from tests.tiny import load
 

@@ -6,8 +6,8 @@ import pytest
 from drillyard.core.errors import InputError
 from drillyard.envs.sql import catalog, vetting
 from drillyard.envs.sql.env import Sql
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
-from drillyard.pipeline.recipe import load_recipe
 from tests.cli.kit import drillyard
 from tests.envs.sql.kit import PETS, asking, make_database, play, write_questions
 

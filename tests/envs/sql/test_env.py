@@ -9,8 +9,8 @@ from drillyard.envs.sql.database import Database
 from drillyard.envs.sql.env import DIFFICULTIES, Sql
 from drillyard.envs.sql.generated import generated_questions
 from drillyard.envs.sql.hardness import analyse
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
-from drillyard.pipeline.recipe import load_recipe
 from tests.cli.kit import drillyard
 from tests.envs.sql.kit import asking, episodes, play, solved
 

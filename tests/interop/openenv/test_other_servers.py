@@ -48,6 +48,8 @@ class Maze(Plain):
     def step(self, action):
         if action.action > 7:
             raise ValueError(f"{action.action} is not a valid Action")
+        if action.action < 0:
+            raise OSError("Invalid API key")
         self.place += 1
         return Place(place=self.place, reward=-0.5, execution_time=time.time() if self.timed else None)
 
@@ -73,7 +75,11 @@ def walk(action):
 def test_a_failure_to_act_is_scored_no_better_than_the_worst_play(maze, moves):
     source = Source(maze, {"max_turns": 3})
     (worst,), (failed,) = play(source, *[walk(1)] * 3), play(source, *moves)
-    assert failed.score.reward == worst.score.reward == -1.5 and not failed.turns[-1].well_formed
+    assert (failed.score.reward, worst.score.reward) == (-2.5, -1.5) and not failed.turns[-1].well_formed
+
+
+def test_the_servers_own_failure_is_not_the_models_mistake(maze):
+    assert "Invalid API key" in play(maze, walk(-1))[0].error
 
 
 def test_the_model_is_given_the_servers_description_and_a_prompt(maze):

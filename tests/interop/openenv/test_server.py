@@ -111,7 +111,7 @@ def test_http_keeps_state_by_id_or_else_for_the_latest_episode():
         with host.socket() as socket:
             ask(socket, "reset", seed=50)
             assert post(host, "/step", action=ADD).json()["observation"]["result"] == "7:1"
-        assert [post(host, "/step", action=ADD, episode_id=first).json()["reward"] for _ in "ab"] == [None, 1.0]
+        assert [post(host, "/step", action=ADD, episode_id=first).json()["reward"] for _ in "ab"] == [0.0, 1.0]
         assert host.http.get("/state").json() == {"episode_id": second, "step_count": 1, "done": False}
         assert host.http.get("/state", params={"episode_id": first}).json()["done"]
         refused = [{"episode_id": first}, {"episode_id": "other"}, {"episode_id": ""}, {"episode": second}]

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from drillyard.pipeline.recipe import load_recipe
+from drillyard.pipeline.load import load_recipe
 from tests.engine.chat.kit import load
 from tests.scripted import play, scripted_rollout
 

@@ -6,8 +6,8 @@ import pytest
 import drillyard
 from drillyard.core.episode import Outcome
 from drillyard.core.errors import InputError
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
-from drillyard.pipeline.recipe import load_recipe
 from tests.interop.trl.kit import Lock, call, length, played, results, source_of
 
 ROWS = [{"prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Open it. "}], "code": 4}]

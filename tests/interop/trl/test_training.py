@@ -2,7 +2,7 @@ import pytest
 
 import drillyard
 from drillyard.core.errors import InputError
-from drillyard.pipeline.recipe import load_recipe
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.trained import trained_agent
 from drillyard.runs.folder import RunFolder
 from tests.interop.trl.kit import Lock, length
@@ -28,7 +28,7 @@ def test_rows_and_a_function_teach_a_model_and_the_run_can_be_used_again(train):
     before = run.metrics()
     assert train(**keys).metrics() == before
     assert trained_agent(run).model.snapshot()
-    with pytest.raises(InputError, match=r"digests\.train_dataset"):
+    with pytest.raises(InputError, match=r"content of train_dataset"):
         train(**keys | {"train_dataset": ROWS[1:]})
     with pytest.raises(InputError, match="train_dataset was a Python object"):
         load_recipe(run.recipe_file).source()

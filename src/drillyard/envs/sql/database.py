@@ -4,6 +4,7 @@ As a script it answers the queries of `isolated`, so it imports the standard lib
 """
 
 import pickle
+import re
 import signal
 import sqlite3
 import sys
@@ -35,6 +36,7 @@ _BARRED_FUNCTIONS: tuple[str, ...] = (
 _BARRED_FUNCTIONS += ("current_date", "current_time", "current_timestamp")
 _DATE_FUNCTIONS = ("date", "time", "datetime", "julianday", "strftime", "unixepoch", "timediff")
 _CLOCK_WORDS = ("now", "localtime", "utc")
+_MAY_READ_CLOCK = re.compile(r"now|localtime|utc|subsec|\|\||\(\s*\)|strftime\s*\([^,]*\)", re.IGNORECASE)
 
 
 class QueryError(Exception):
@@ -78,8 +80,6 @@ class Database:
         self._connection.text_factory = lambda data: data.decode(errors="replace")
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_CELL_BYTES)
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 500)
-        for name in _DATE_FUNCTIONS:
-            self._connection.create_function(name, -1, partial(self._dated, name), deterministic=True)
         self._connection.set_authorizer(self._authorize)
         self._connection.set_progress_handler(self._late, 20_000)  # Seldom, because each call waits for the GIL.
 
@@ -88,6 +88,8 @@ class Database:
         if len(sql) > MAX_SQL_CHARACTERS:
             raise QueryError(f"the query is over {MAX_SQL_CHARACTERS} characters")
         self._read, self._refusal = [], ""
+        for name in _DATE_FUNCTIONS if _MAY_READ_CLOCK.search(sql) else ():  # Ours are several times slower.
+            self._connection.create_function(name, -1, partial(self._dated, name), deterministic=True)
         # Processor time, so that a busy machine does not fail a query. The clock is for one that waits on a disk.
         self._deadlines = (time.thread_time() + self._seconds, time.monotonic() + WALL_FACTOR * self._seconds)
         rows: list[Row] = []

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice, takewhile
 
-from drillyard.core.episode import Episode, text_of
+from drillyard.core.episode import Episode, Reply, text_of
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Crowded, Limited, Saying, replies_of
 from drillyard.evaluation.audit.survey import PLAYERS, Survey, play
@@ -34,6 +34,7 @@ _STEADY_THE_JUDGE = (
 _STEADY_THE_USER = "That suits a simulated user, at the cost of noisier advantages. Seed it from the task if you can."
 
 _FIELD = re.compile(r'(?:^|")(\w+)"?: ', re.MULTILINE)
+_USER_TOOLS = re.compile(r"(^|_)(ask|talk|speak|chat|respond|reply)($|_)|(message|tell|to)_(user|customer)")
 _CLOCKS = re.compile(r"time|elapsed|duration|latency|seconds|_ms$|_at$")
 
 
@@ -112,6 +113,10 @@ def _shown(episode: Episode) -> Iterator[tuple[str, str]]:
             yield f"the result of turn {number}", "\n".join(map(text_of, turn.results))
 
 
+def _same_text(one: Episode, other: Episode) -> bool:
+    return list(_shown(one)) == list(_shown(other))
+
+
 def _agreeing(one: str, other: str) -> int:
     return sum(takewhile(bool, map(str.__eq__, one, other)))
 
@@ -124,18 +129,27 @@ def _differing_field(first: Episode, second: Episode) -> str | None:
     return None
 
 
+def _asks_the_user(reply: Reply) -> bool:
+    return all(_USER_TOOLS.search(call.name) for call in reply.calls)
+
+
 def _noise(pairs: Sequence[Pair], differing: Sequence[Pair]) -> tuple[str, str] | None:
     """Its size and what to do, if the task is the same and only a judge's reward or a simulated user's answers vary."""
 
     def task_of(episode: Episode, turns: int) -> object:
-        called = [turn.results for turn in episode.turns[:turns] if turn.reply.calls]
+        called = [turn.results for turn in episode.turns[:turns] if not _asks_the_user(turn.reply)]
         return episode.opening, repr(episode.tools), called
 
     if any(task_of(one, len(other.turns)) != task_of(other, len(one.turns)) for one, other in differing):
         return None
+    if any(
+        one.score and other.score and one.score.solved != other.score.solved and _same_text(one, other)
+        for one, other in differing
+    ):
+        return None  # The answer itself differs, as when a secret is drawn with no seed.
     gaps = [one.score.reward - other.score.reward for one, other in pairs if one.score and other.score]
     spread = math.sqrt(sum(gap**2 for gap in gaps) / max(2 * len(gaps), 1))
-    judged = all(list(_shown(one)) == list(_shown(other)) for one, other in differing)
+    judged = all(_same_text(one, other) for one, other in differing)
     size = f"The noise in the reward has a standard deviation of {spread:.3g}."
     return size, _STEADY_THE_JUDGE if judged else _STEADY_THE_USER
 

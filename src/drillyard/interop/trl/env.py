@@ -10,7 +10,7 @@ from typing import Any
 from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, RunError
 from drillyard.envs.base import Adapter, Env
-from drillyard.envs.content import as_text, has_media
+from drillyard.envs.content import as_text, has_media, is_content
 from drillyard.envs.tools import Tool, bind
 from drillyard.interop.trl.calls import SECONDS, accepted, settled
 from drillyard.interop.trl.rewards import Rewards, unused, verdict
@@ -171,7 +171,7 @@ def _shown(result: Any) -> str:
     if _is_text_parts(result):
         return text_of({"content": result})
     return (
-        as_text(result) if has_media(result) or is_dataclass(result) or hasattr(result, "model_dump") else str(result)
+        as_text(result) if is_content(result) or is_dataclass(result) or hasattr(result, "model_dump") else str(result)
     )
 
 

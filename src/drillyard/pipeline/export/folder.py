@@ -7,7 +7,7 @@ from drillyard.core.errors import InputError, RunError
 from drillyard.core.seeds import derive
 from drillyard.pipeline.export.card import model_card
 from drillyard.pipeline.export.gguf import check_installed, check_model, write_gguf
-from drillyard.pipeline.recipe import stored_recipe
+from drillyard.pipeline.load import stored_recipe
 from drillyard.report.terminal import Terminal
 from drillyard.runs.files import new_folder, to_json
 from drillyard.runs.folder import RunFolder

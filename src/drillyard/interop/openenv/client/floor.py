@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 PLAYS = 12
+_UNSEEN_LOSS = -1.0  # Where random play never ends an episode. It is what most games pay for a loss.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class Floors:
             return None
         floor = Floor(
             step=min([0.0, *(reward or 0.0 for p in plays for reward in p.rewards[: -1 if p.done else None])]),
-            ending=min([0.0, *(p.rewards[-1] or 0.0 for p in plays if p.done)]),
+            ending=min(0.0, min((p.rewards[-1] or 0.0 for p in plays if p.done), default=_UNSEEN_LOSS)),
             episode=min([0.0, *(math.fsum(reward or 0.0 for reward in p.rewards) for p in plays)]),
         )
         if new:

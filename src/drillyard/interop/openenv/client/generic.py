@@ -24,7 +24,7 @@ from drillyard.interop.openenv.client.observations import ObservationReader, too
 
 _FIRST_SESSION_SECONDS = 10.0
 # A server reports a bad move and its own failure under one code, so only the words tell them apart.
-_BLAME = re.compile(r"invalid|illegal|not (a )?(valid|legal|allowed)|out of (range|bounds)|must be|unknown \w+", re.I)
+_BLAME = re.compile(r"\b(action|move|illegal)\b|index out of", re.IGNORECASE)
 
 
 class Options(BaseModel):
@@ -196,7 +196,8 @@ class GenericEnv(RemoteEnv):
         if refusal.code == "SESSION_ERROR" and "serializ" in str(refusal).lower():
             return "the action is not valid"  # OpenEnv fails to send the words of an action's own validator.
         if refusal.code == "EXECUTION_ERROR":
-            echoed = str(refusal).strip("'\"") in map(str, action.values())  # A `KeyError`.
+            values = (str(value) for value in action.values() if isinstance(value, str | int) and str(value).strip())
+            echoed = any(re.search(rf"(?<![\w.]){re.escape(value)}(?!\w)", str(refusal)) for value in values)
             return f"the action is not valid: {refusal}"[:300] if echoed or _BLAME.search(str(refusal)) else None
         if refusal.code != "VALIDATION_ERROR":
             return None

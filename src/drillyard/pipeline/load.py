@@ -1,0 +1,103 @@
+"""Reading a recipe: from TOML or a dict, with overrides, and with its paths made absolute."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from drillyard.core.errors import InputError, suggest
+from drillyard.core.overrides import merge
+from drillyard.core.settings import explain
+from drillyard.core.textfile import read_text, user_path
+from drillyard.pipeline.recipe import ROW_KEYS, Recipe, flatten
+from drillyard.rollout.scripted import SCRIPTED
+from drillyard.runs.folder import RunFolder
+from drillyard.training.settings import SELF
+
+# By key, the defaults of runs that were stored before it existed.
+_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "grpo.grammar": {"grpo.steps": 10, "grpo.grammar": False},
+    "response_template": {"response_template": False},
+    "lora.decoder_only": {"lora.decoder_only": False},
+}
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in Path(str(files("drillyard.pipeline") / "recipes")).glob("*.toml")}
+
+
+def stored_recipe(run: RunFolder, overrides: Mapping[str, Any] = {}) -> Recipe:
+    return load_recipe(run.recipe_file, overrides, run)
+
+
+def load_recipe(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] = {}, run: RunFolder | None = None
+) -> Recipe:
+    """`source` is a built-in's name, a TOML file or its content. An override's key may be dotted, `grpo.steps`.
+
+    Keys that neither gives have the defaults with which `run` began.
+    """
+    if isinstance(source, Mapping):
+        values, label = merge({}, source), "Recipe"
+    else:
+        values, label = _read(os.fspath(source)), f"Recipe {os.fspath(source)}"
+    if run and run.exists():
+        for key in _FORMER_DEFAULTS.keys() - dict(flatten(_read(str(run.recipe_file)))):
+            values = merge(merge({}, _FORMER_DEFAULTS[key]), values)
+    values = merge(values, overrides)
+    first = values["phases"][0] if isinstance(values.get("phases"), list) and values["phases"] else None
+    if run and run.exists() and isinstance(first, dict) and any(stage["name"] == "grpo" for stage in run.stages()):
+        values["phases"] = [{"name": "grpo"} | first, *values["phases"][1:]]  # A run of one stage gains phases.
+    _anchor_paths(values, Path.cwd())
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{label}: {explain(error)}") from None
+
+
+def _read(name: str) -> dict[str, Any]:
+    known = built_in_recipes()
+    path = known.get(name) or user_path(name)
+    if not path.is_file():
+        raise InputError(f"No recipe {name!r}: it is neither a file nor a built-in. {suggest(name, known)}")
+    try:
+        values = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        deep = isinstance(error, RecursionError)
+        raise InputError(f"Recipe {name} is not valid TOML: {'it is nested too deeply' if deep else error}") from None
+    _anchor_paths(values, path.parent)
+    return values
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make absolute the paths that exist under `folder`, so that the stored recipe works from anywhere."""
+
+    def anchored(name: Any) -> Any:
+        with suppress(TypeError, ValueError, OSError):  # Not a path at all, which validation will say.
+            if name and (path := folder / user_path(name)).exists():
+                return str(path.resolve())
+        return name
+
+    def anchored_code(name: Any) -> Any:
+        if isinstance(name, list | tuple):
+            return [anchored_code(item) for item in name]
+        file, _, attribute = name.rpartition(":") if isinstance(name, str) else ("", "", "")
+        return f"{anchored(file)}:{attribute}" if file.endswith(".py") else name
+
+    paths: list[tuple[Any, str]] = [
+        (values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")
+    ]
+    phases = values["phases"] if isinstance(values.get("phases"), list) else []
+    paths += [(table, key) for table in (values.get("dpo"), *phases) for key in ROW_KEYS]
+    warmup = values.get("warmup")
+    if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF):
+        paths.append((warmup, "teacher"))
+    for table, key in (*paths, (warmup, "data")):
+        if isinstance(table, dict) and key in table:
+            table[key] = anchored(table[key])
+    values.update({key: anchored_code(values[key]) for key in ("env", "reward_funcs") if key in values})
