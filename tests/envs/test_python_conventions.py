@@ -186,6 +186,10 @@ def test_a_reward_may_set_an_alarm_and_json_is_all_that_is_printed(tmp_path):
     done = run_command("eval", f"{tmp_path}/mine.py:Alarmed", "--policy", "random", "--episodes", 4, "--json")
     assert json.loads(done.stdout)["results"][0]["reward"]["mean"] == 0.75
     assert "from C" in done.stderr and "at exit" in done.stderr
+    (tmp_path / "rows.csv").write_text("prompt\na\nb")
+    (tmp_path / "r.toml").write_text('model = "m"\ntrain_dataset = "rows.csv"\nreward_funcs = "mine.py:graded"')
+    done = run_command("eval", tmp_path / "r.toml", "--policy", "random", "--json")
+    assert json.loads(done.stdout)["results"][0]["reward"]["mean"] == 0.75
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no watchdog")

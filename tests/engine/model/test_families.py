@@ -1,17 +1,23 @@
 """Current models load, and what trains and is exported is the model's own."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import drillyard
 from drillyard.core.errors import InputError
-from drillyard.engine.model.load import load_model, load_tokenizer
+from drillyard.engine.model.attention import BlockPass
+from drillyard.engine.model.load import _dtype, load_model, load_tokenizer
 from drillyard.engine.model.passes import passes, plain_logprobs
+from drillyard.engine.model.paths import _has_tensor_cores
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.save import save_model
 from drillyard.engine.model.settings import ComputeSettings
+from drillyard.engine.samplers.vllm.weights import base_weights
 from scripts import try_families
 from tests.tiny import FAMILIES, load, save_tiny
 
@@ -126,3 +132,29 @@ def test_an_encoder_is_refused(tmp_path):
     try_families.save_tiny("roberta", tmp_path)
     with pytest.raises(InputError, match="reads later tokens"):
         load(str(tmp_path))
+
+
+def test_vllm_is_sent_the_checkpoints_names(tmp_path):
+    with safe_open(Path(saved(tmp_path, "gemma3"), "model.safetensors"), "pt") as file:
+        assert set(file.keys()) <= dict(base_weights(load(str(tmp_path)))).keys()
+
+
+def test_four_bits_say_that_they_cannot_hold_experts(tmp_path):
+    with pytest.warns(UserWarning, match="saves little here"):
+        load(saved(tmp_path, "qwen3_moe"), load_in_4bit=True)
+
+
+def test_a_t4_gets_no_flex_attention_and_gemma_gets_float32_there(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    kinds = [
+        _dtype("auto", torch.device("cuda"), AutoConfig.for_model(name)) for name in ("llama", "gemma2", "gemma3_text")
+    ]
+    assert kinds == [torch.float16, torch.float32, torch.float32] and not _has_tensor_cores(torch.device("cuda"))
+
+
+def test_in_bf16_a_right_attention_is_used_and_a_slightly_wrong_one_is_not(tiny, monkeypatch):
+    assert load(tiny(), dtype="bfloat16").plain_reason is None
+    attend = BlockPass.attend
+    monkeypatch.setattr(BlockPass, "attend", lambda *arguments: 1.1 * attend(*arguments))
+    assert "differs" in load(tiny(), dtype="bfloat16").plain_reason

@@ -253,3 +253,9 @@ def test_the_engines_failures_are_messages(connect, engine):
     sys.modules["vllm"].current_platform.device_type = "cuda"
     with pytest.raises(InputError, match="the installed vLLM runs on cuda"):
         connect(**{"vllm.mode": "colocate"})
+
+
+def test_an_adapter_that_vllm_ignores_is_noticed_before_training(standin, connect):
+    standin.answers[COMPLETIONS] = lambda body: (200, {"choices": [standin.complete(body | {"model": standin.name})]})
+    with pytest.raises(InputError, match="ignores the adapter"):
+        connect()

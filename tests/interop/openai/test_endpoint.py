@@ -226,3 +226,16 @@ def test_a_teacher_with_no_sound_turn_is_refused(server, tiny, tmp_path, answer)
         drillyard.train(
             model=tiny(), env=Guess, warmup={"steps": 1, "teacher": server.url}, eval={"episodes": 0}, out=tmp_path
         )
+
+
+def test_reasoning_is_sent_back_as_it_came(server):
+    status, body = says(call("echo", {"text": "hm"}, "a"))
+    body["choices"][0]["message"] |= (thought := {"reasoning": "So.", "reasoning_details": [{"data": "sealed"}]})
+    assert episode(server, (status, body), RIGHT).score and thought.items() <= server.requests[1]["messages"][2].items()
+
+
+def test_a_server_that_refuses_a_temperature_is_sent_none_or_named_once(server):
+    server.script = lambda body: refuses(400, "temperature is not supported") if "temperature" in body else RIGHT
+    assert drillyard.evaluate(Guess, server.url, episodes=2)["results"][0]["errors"] == 0
+    with pytest.raises(InputError, match="refuses this temperature"):
+        drillyard.evaluate(Guess, server.url, episodes=2, temperature=0)

@@ -39,7 +39,7 @@ def test_only_the_last_step_has_a_reward_and_the_turn_limit_ends_an_episode(host
         for seed, rewards in ((2, [None, 1.0]), (9, [None, None, None, 0.0])):
             ask(socket, "reset", seed=seed)
             steps = [step(socket, ADD) for _ in rewards]
-            assert [(each["reward"], each["done"]) for each in steps] == [(r, r is not None) for r in rewards]
+            assert [(each["reward"], each["done"]) for each in steps] == [(r or 0, r is not None) for r in rewards]
             assert steps[-1]["observation"]["solved"] is (seed == 2)
 
 
