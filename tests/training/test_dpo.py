@@ -82,6 +82,8 @@ def test_a_tools_result_is_not_scored_and_empty_or_equal_pairs_are_skipped(tiny)
     assert scored == "finish()<|im_end|>Done<|im_end|>" and skipped == [(), ()]
     with pytest.raises(InputError, match=r"row 1: there is no column 'rejected'\. Did you mean 'reject'"):
         read_pairs("data", [{"chosen": "a", "reject": "b"}], ())
+    with pytest.raises(InputError, match="share no prompt"):
+        read_pairs("data", [{"question": "Is it?", "chosen": "Yes", "rejected": "No"}], ())
 
 
 def test_accuracy_on_held_out_pairs_rises_with_no_environment_and_the_run_resumes(tiny, tmp_path):
@@ -117,8 +119,11 @@ def test_a_finished_run_goes_on_with_more_steps_or_a_phase(tiny, tmp_path):
         "check": False,
         "eval": {"episodes": 2},
     }
-    for steps, out in ((2, "a"), (3, "a"), (3, "b")):
-        drillyard.train(recipe, grpo={"steps": steps}, out=tmp_path / out)
+    drillyard.train(recipe, grpo={"steps": 2}, out=tmp_path / "a")
+    with pytest.raises(RunError):  # After the last step, and before its evaluation.
+        drillyard.train(recipe, grpo={"steps": 3}, out=tmp_path / "a", callbacks=[lambda _: 1 / 0])
+    for out in "ab":
+        assert drillyard.train(recipe, grpo={"steps": 3}, out=tmp_path / out).summary["stages"][-1]["steps"] == 3
     extended, straight = RunFolder(tmp_path / "a"), RunFolder(tmp_path / "b")
     assert torch.equal(*(flat(read_weights(run.checkpoint()).values()) for run in (extended, straight)))
     assert [row["step"] for row in extended.interim()] == [2]

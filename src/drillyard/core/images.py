@@ -47,6 +47,8 @@ def mark(value: Any, *, files: bool = False) -> str:
         image = _opened(value, files)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
+        if image.mode.startswith("I;16"):
+            image = image.convert("I").point(lambda value: value / 256)
         layered = ImageOps.exif_transpose(image).convert("RGBA")
     except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
         raise RunError(f"an image cannot be read: {describe(error):.200}") from error

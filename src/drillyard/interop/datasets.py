@@ -10,7 +10,7 @@ from typing import Any
 
 from drillyard.core.episode import text_of
 from drillyard.core.errors import InputError, RunError, suggest
-from drillyard.core.images import MOST_IN_A_MESSAGE, mark
+from drillyard.core.images import MOST_IN_A_MESSAGE, is_image, mark
 from drillyard.core.textfile import text_suffix
 from drillyard.envs.content import with_marks
 from drillyard.envs.rows import TEXT_FILES, read_rows
@@ -62,6 +62,8 @@ def place_images(origin: str, row: Row, source: Any, column: str = "prompt") -> 
             and part.get("type") == "image"
             and not any(v for k, v in part.items() if k != "type")
         )
+        if is_image(part) and isinstance(part, dict) and isinstance(name := part.get("path") or part.get("image"), str):
+            return {"type": "text", "text": kept(name)}
         return {"type": "text", "text": left.pop(0)} if empty and left else part
 
     try:

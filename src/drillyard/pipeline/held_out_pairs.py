@@ -5,7 +5,9 @@ from typing import cast
 
 from drillyard.core.episode import Episode, Message, Outcome, Reply, Score, Task, Turn, text_of
 from drillyard.core.errors import InputError
+from drillyard.core.seeds import derive
 from drillyard.engine.model.language_model import LanguageModel
+from drillyard.interop.datasets import canonical
 from drillyard.training.dpo import Reference, preferred, summed_logprobs
 from drillyard.training.pair_batches import Tokenized
 from drillyard.training.pairs import Pair
@@ -32,15 +34,15 @@ class HeldOutPairs:
         now = summed_logprobs(self._model, samples) if self._model.version else before
         ratios = [new - old for new, old in zip(now, before, strict=True)]
         margins = [self._beta * (won - lost) for won, lost in zip(ratios[::2], ratios[1::2], strict=True)]
-        return [_episode(number, self._pairs[number][0], margin) for number, margin in enumerate(margins)]
+        return [_episode(pair, margin) for (pair, _), margin in zip(self._pairs, margins, strict=True)]
 
 
-def _episode(number: int, pair: Pair, margin: float) -> Episode:
+def _episode(pair: Pair, margin: float) -> Episode:
     def text(part: str | Sequence[Message]) -> str:
         return part if isinstance(part, str) else "\n".join(text_of(m) + str(m.get("tool_calls", "")) for m in part)
 
     return Episode(
-        task=Task(id=f"pair-{number + 1}", split="eval"),
+        task=Task(id=f"pair-{derive(canonical([pair.prompt, pair.chosen, pair.rejected])):x}", split="eval"),
         outcome=Outcome.FINISHED,
         opening=({"role": "user", "content": text(pair.prompt)},),
         turns=tuple(Turn(reply=Reply(text=f"{side}: {text(getattr(pair, side))}")) for side in ("chosen", "rejected")),

@@ -44,4 +44,6 @@ class Hosted:
         finally:
             self._open -= 1
         usage = len(turn.context_tokens), len(turn.sampled_tokens)
-        return completion(assistant_message(turn, request), request, cut=turn.cut, usage=usage)
+        return completion(
+            assistant_message(turn, request), request, cut=turn.cut and not request.stops(turn), usage=usage
+        )

@@ -50,14 +50,22 @@ def load_recipe(
         for key in _FORMER_DEFAULTS.keys() - dict(flatten(_read(str(run.recipe_file)))):
             values = merge(merge({}, _FORMER_DEFAULTS[key]), values)
     values = merge(values, overrides)
-    first = values["phases"][0] if isinstance(values.get("phases"), list) and values["phases"] else None
-    if run and run.exists() and isinstance(first, dict) and any(stage["name"] == "grpo" for stage in run.stages()):
-        values["phases"] = [{"name": "grpo"} | first, *values["phases"][1:]]  # A run of one stage gains phases.
+    if run and run.exists():
+        _name_first_phase(values, run)
     _anchor_paths(values, Path.cwd())
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{label}: {explain(error)}") from None
+
+
+def _name_first_phase(values: dict[str, Any], run: RunFolder) -> None:
+    """When a run that had no phases gains some, the first is the stage that it had."""
+    phases = values.get("phases")
+    if isinstance(phases, list) and phases and isinstance(phases[0], dict):
+        kind, stored = phases[0].get("kind", "grpo"), _read(str(run.recipe_file)).get("phases")
+        if any(stage["name"] == kind for stage in (stored[:1] if stored else run.stages())):
+            values["phases"] = [{"name": kind} | phases[0], *phases[1:]]
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -122,6 +122,8 @@ class Recipe(Settings):
         offline = phases and all(isinstance(phase, DpoPhase) and phase.data is not None for phase in phases)
         if self.env is None and (self.train_dataset is None or not self.reward_funcs) and (self.plays or not offline):
             raise ValueError("env is required, or else both train_dataset and reward_funcs, or dpo.data with dpo.steps")
+        if self.dpo.data is not None and not any(isinstance(phase, DpoPhase) for phase in phases):
+            raise ValueError("dpo.data has no use unless dpo.steps is above 0")
         if not self.plays and self.warmup.steps and not self.warmup.data:
             raise ValueError("with no env, a warm-up needs warmup.data")
         if self.eval_dataset is not None and self.train_dataset is None:

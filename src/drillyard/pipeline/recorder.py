@@ -46,14 +46,15 @@ class RunRecorder:
             resumed = Resumed(finished=len(self._stages))
         else:
             trained = position.step == plans[position.index].steps
-            self._stages = stages[: position.index + trained]
+            ended = [stage for stage in stages[position.index :][:1] if trained and stage["steps"] == position.step]
+            self._stages = stages[: position.index] + ended
             weights, state = read_weights(path), {} if trained else read_stage_state(path)
             for torn in self.folder.rewind_logs(position.logs):
                 self.observer.terminal.warn_once(torn, f"{torn} was cut in mid-line, and that line is dropped.")
             evaluated = any(row["checkpoint"] == position.name for row in self.folder.interim())
-            for ended in stages[len(self._stages) :] if not evaluated else ():  # A finished stage has been extended.
-                if evaluated := bool(ended["reward"]) and ended["checkpoint"] == position.name:
-                    self.folder.log_interim(ended | {"stage": position.stage, "step": position.step})
+            for last in stages[len(self._stages) :] if not evaluated else ():  # A finished stage has been extended.
+                if evaluated := bool(last["reward"]) and last["checkpoint"] == position.name:
+                    self.folder.log_interim(last | {"stage": position.stage, "step": position.step})
             resumed = Resumed(
                 finished=len(self._stages), position=position, weights=weights, stage_state=state, evaluated=evaluated
             )

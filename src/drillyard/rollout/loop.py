@@ -69,6 +69,8 @@ class Rollout:
             except Stop as stop:
                 if stop.outcome in (Outcome.OUT_OF_TURNS, Outcome.OUT_OF_TOKENS):
                     return stop.outcome
+                if turns and stop.outcome == Outcome.PROMPT_TOO_LONG:  # That of a later branch.
+                    return Outcome.OUT_OF_TOKENS
                 raise
             turns.append(turn)  # Kept even if the environment now fails, to show what caused it.
             response = await _env(session.take(turn))

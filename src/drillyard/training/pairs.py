@@ -72,6 +72,8 @@ def _pair(origin: str, row: dict[str, Any], source: Any, tools: Sequence[ToolSch
         if not prompt:
             prompt = chosen[: _shared(chosen, rejected)].removesuffix(" ")
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+        if not prompt and chosen and rejected:
+            raise InputError(f"{origin}: chosen and rejected share no prompt. Name the column that holds it `prompt`.")
         return Pair(origin=origin, prompt=prompt, chosen=chosen, rejected=rejected)
     try:
         lead = _messages(prompt, "user")

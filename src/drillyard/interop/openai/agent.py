@@ -59,12 +59,13 @@ class FunctionAgent(Conductor):
     async def respond(self, turn: Turn) -> Response:
         assert self._call is not None
         request, said = self._call[0], assistant_message(turn, self._call[0])
-        self._answer(completion(said, request, cut=turn.cut))
+        self._answer(completion(said, request, cut=turn.cut and not request.stops(turn)))
         sound = bool(turn.reply.calls) == ("tool_calls" in said) and (bool(turn.reply.calls) or not request.required())
         if (following := await self._next()) is None:
             return Response(messages=(), well_formed=sound)
         known = [*request.messages, said]
-        if following.offered() == request.offered() and _gist(following.messages[: len(known)]) == _gist(known):
+        same = following.offered() == request.offered() and not request.stops(turn)
+        if same and _gist(following.messages[: len(known)]) == _gist(known):
             names = {call["id"]: call["function"]["name"] for call in said.get("tool_calls", ())}
             new = following.messages[len(known) :]
             named = (m | {"name": names[m["tool_call_id"]]} if m.get("tool_call_id") in names else m for m in new)

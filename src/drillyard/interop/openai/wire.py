@@ -53,6 +53,11 @@ class ChatRequest(BaseModel):
                 raise ValueError("each needs a role, and text as its content")
         return messages
 
+    @field_validator("temperature")
+    @classmethod
+    def _usable(cls, temperature: float | None) -> float | None:
+        return 0.0 if temperature and temperature < 1e-3 else temperature  # Logits would overflow.
+
     @field_validator("tools")
     @classmethod
     def _functions(cls, tools: list[ToolSchema] | None) -> list[ToolSchema] | None:
@@ -62,10 +67,21 @@ class ChatRequest(BaseModel):
             parameters = function.get("parameters") or {}
             if not (isinstance(parameters, dict) and isinstance(parameters.get("properties", {}), dict)):
                 raise ValueError(f"the parameters of {function['name']:.40} must be a JSON schema of an object")
+            if not isinstance(parameters.get("required", []), list):
+                del parameters["required"]
         return tools
 
     def offered(self) -> list[ToolSchema]:
         return [] if self.tool_choice == "none" else self.tools or []
+
+    def before_stop(self, text: str) -> str:
+        for stop in filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()):
+            text = text.partition(stop)[0]
+        return text
+
+    def stops(self, turn: Turn) -> bool:
+        """Whether the model wrote on past a stop string."""
+        return self.before_stop(turn.reply.text) != turn.reply.text
 
     def required(self) -> list[str]:
         """The tools of which one must be called. None are, if a plain reply will do."""
@@ -82,9 +98,7 @@ def assistant_message(turn: Turn, request: ChatRequest) -> Message:
     """A turn with a call that cannot be run is passed on as its text."""
     reply, names = turn.reply, {tool["function"]["name"] for tool in request.offered()}
     sound = all(not call.error and call.name in names and isinstance(call.arguments, dict) for call in reply.calls)
-    text = reply.text if sound else turn.raw
-    for stop in filter(None, [request.stop] if isinstance(request.stop, str) else request.stop or ()):
-        text = text.partition(stop)[0]
+    text = request.before_stop(reply.text if sound else turn.raw)
     message: Message = {"role": "assistant", "content": text}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning

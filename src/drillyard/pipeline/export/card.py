@@ -27,16 +27,18 @@ prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_pro
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=256)[0]))"""
 
 
-def model_card(run: RunFolder, recipe: Recipe, checkpoint: str, *, merged: bool) -> str:
+def model_card(run: RunFolder, recipe: Recipe, checkpoint: str, *, merged: bool, sees: bool = False) -> str:
     public = _public(tomllib.loads(recipe.to_toml()))
     library, loader = ("transformers", "AutoModelForCausalLM") if merged else ("peft", "AutoPeftModelForCausalLM")
+    if sees:  # With peft installed, this also loads an adapter.
+        library, loader = "transformers", "AutoModelForImageTextToText"
     quantized = recipe.compute.load_in_4bit and not merged
     set_up, options = (_FOUR_BITS, ", quantization_config=four_bits") if quantized else ("", "")
     metadata = ModelCardData(
         base_model=None if Path(recipe.model).is_absolute() else recipe.model,
-        library_name=library,
+        library_name="transformers" if merged else "peft",
         pipeline_tag="text-generation",
-        tags=["drillyard", "grpo"],
+        tags=["drillyard", *dict.fromkeys(phase.kind for phase in recipe.training_phases())],
     )
     sections = [
         f"---\n{metadata.to_yaml()}\n---",

@@ -43,7 +43,7 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
                 'llama-server cannot parse compact tool calls. To call tools there, train with tool_format = "hermes".'
             )
             Terminal().warn_once("compact", warning)
-    wanted = probe(agent)
+    wanted, sees = probe(agent), hasattr(agent.model.module.config, "vision_config")
     try:
         with new_folder(out) as folder:
             agent.save(folder, merge=merge, dtype=dtype)
@@ -53,7 +53,8 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
             del agent  # One model in memory at a time.
             if merge or not recipe.compute.load_in_4bit:
                 verify(folder, wanted)
-            (folder / "README.md").write_text(model_card(run, recipe, checkpoint.name, merged=merge), encoding="utf-8")
+            card = model_card(run, recipe, checkpoint.name, merged=merge, sees=sees)
+            (folder / "README.md").write_text(card, encoding="utf-8")
             (folder / _ORIGIN).write_text(to_json(origin, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise RunError(f"Cannot write to {out}: {error}") from error

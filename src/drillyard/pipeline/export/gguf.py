@@ -49,7 +49,7 @@ def write_gguf(folder: Path, module: Any, tokenizer: Any, stop_ids: Set[int], en
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     _add_tokenizer(writer, tokenizer, config.vocab_size, end_id)
     if config.rope_parameters.get("rope_type") == "llama3":  # Stored as the divisor of each frequency.
-        scaled = module.get_decoder().rotary_emb.inv_freq.float()
+        scaled = type(module.get_decoder().rotary_emb)(config).inv_freq  # The module's own may have been rounded.
         plain = theta ** -(scaled.new_tensor(range(0, width, 2)) / width)
         writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
