@@ -84,6 +84,7 @@ def parse_line(line):
 @pytest.mark.slow
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("drillyard.pipeline.train.load_recipe", shortened)
     save_tiny(Path(MODEL), max_position_embeddings=8192)

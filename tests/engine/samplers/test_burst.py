@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.burst import Step
 from drillyard.engine.samplers.local import LocalSampler
-from tests.engine.samplers.test_local import converse, gap, samples_of
+from tests.engine.samplers.test_local import converse, draws, gap, samples_of
 from tests.tiny import FAMILIES, load, save_tiny
 
 
@@ -15,7 +15,7 @@ def test_bursts_sample_the_same_tokens_with_the_models_own_log_probs(tiny, famil
     model, sampling = load(tiny(family)), Sampling(temperature=0.8, top_p=0.95)
     model.fused = False  # As on a GPU.
     bursts, single = (converse(LocalSampler(model, way), range(5), sampling, length=19) for way in ("bursts", "single"))
-    assert samples_of(bursts) == samples_of(single)
+    assert draws(bursts) == draws(single)
     assert gap(model, bursts, 0.8) < 1e-4
 
 

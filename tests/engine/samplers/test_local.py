@@ -60,6 +60,11 @@ def samples_of(played):
     return [sample for sample, _ in played]
 
 
+def draws(played):
+    """With the size of each set and not its members: rounding decides between tokens that tie at top-p's edge."""
+    return [(sample.tokens, sample.targets, [among.size for among in sample.allowed]) for sample, _ in played]
+
+
 def gap(model, played, temperature=1.0):
     with torch.no_grad():
         own = plain_logprobs(model, samples_of(played), temperature).cpu()
@@ -71,7 +76,7 @@ def test_both_engines_sample_the_same_tokens_with_the_models_own_log_probs(tiny,
     sampling = Sampling(temperature=0.8, top_p=0.95)
     model, plain = load(tiny(family)), load(tiny(family), path="plain")
     played, twin = (converse(LocalSampler(which), range(5), sampling) for which in (model, plain))
-    assert samples_of(played) == samples_of(twin)
+    assert draws(played) == draws(twin)
     assert len(set(samples_of(played))) == 5
     assert gap(model, played, 0.8) < 1e-4 and gap(model, twin, 0.8) < 1e-4
 
