@@ -1,5 +1,6 @@
 """Images on the token tree, against each family's own forward pass, and from an environment to the report."""
 
+import asyncio
 import json
 from dataclasses import replace
 
@@ -9,12 +10,15 @@ import transformers
 from PIL import Image
 
 import drillyard
+from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError
 from drillyard.core.images import digests_in, file_of, mark
 from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.vision import Vision
+from drillyard.engine.samplers.base import Request, Sampling
+from drillyard.engine.samplers.local import LocalSampler
 from drillyard.interop.datasets import load_rows
 from drillyard.interop.openai.policy import _with_images
 from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
@@ -22,6 +26,7 @@ from drillyard.pipeline.export.folder import export_run
 from drillyard.runs.folder import RunFolder
 from tests.cli.kit import ROOT
 from tests.engine.chat.kit import source, tokenizer_for
+from tests.engine.samplers.test_local import gap
 from tests.interop.openenv.kit import calling, play, serve
 from tests.tiny import FAMILIES, load, relative, take_gradient
 
@@ -55,7 +60,7 @@ def saved(folder, family="idefics3"):
 @pytest.mark.parametrize("family", ["idefics3", "llava"])
 def test_the_tree_gives_the_models_own_logprobs_and_gradients_and_sees_each_image_once(tmp_path, family):
     model, digests = load(saved(tmp_path, family)), digests_in(mark(RED) + mark(BLUE) + mark(BLUE.resize((50, 40))))
-    vision, seen, look = Vision(model, str(tmp_path)), [], model.module.get_image_features
+    vision, seen, look = Vision(model, str(tmp_path)), [], model.module.model.get_image_features
     rows = [(1, 2, *vision.tokens(file_of(digest)), 3, 4, 5) for digest in digests]
     samples = [Sample(tokens=row, targets=(len(row) - 2, len(row) - 1)) for row in rows]
     own = []
@@ -65,7 +70,7 @@ def test_the_tree_gives_the_models_own_logprobs_and_gradients_and_sees_each_imag
         own.append(model.module(input_ids=ids, **pixels).logits[0, -3:-1].log_softmax(-1)[[0, 1], [4, 5]])
     (own := torch.cat(own)).sum().backward()
     wanted = take_gradient(model)
-    model.module.get_image_features = lambda **pixels: seen.append(1) or look(**pixels)
+    model.module.model.get_image_features = lambda **pixels: seen.append(1) or look(**pixels)
     for way in (tree_logprobs, plain_logprobs):
         (found := way(model, samples, 1.0)).sum().backward()
         assert torch.allclose(found, own, atol=1e-4) and relative(take_gradient(model), wanted) < 1e-3
@@ -74,9 +79,73 @@ def test_the_tree_gives_the_models_own_logprobs_and_gradients_and_sees_each_imag
     assert tree_logprobs(model, [stray], 1.0).isfinite().all()
 
 
-def test_a_run_trains_on_images_keeps_each_once_and_exports_a_model_that_sees(tmp_path):
+def saved_for_the_plain_path(folder, family):
+    tokenizer = tokenizer_for(source("smollm2"))
+    names = {"boi_token": "<open>", "image_token": "<image>", "eoi_token": "<close>"}
+    tokenizer.add_tokens(list(names.values()), special_tokens=True)
+    first, inside, last = tokenizer.convert_tokens_to_ids(list(names.values()))
+    text = FAMILIES["llama"] | {"vocab_size": len(tokenizer), "head_dim": 8, "pad_token_id": 0}
+    if family == "gemma3":
+        tokenizer.save_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
+        images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+        processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=4)
+        tower, ids = TOWER, {"image_token_index": inside, "mm_tokens_per_image": 4}
+    else:
+        processor = transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=256, max_pixels=1024)
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+        tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        tower |= {"patch_size": 4, "window_size": 16, "deepstack_visual_indexes": [0], "initializer_range": 0.3}
+        ids = {"image_token_id": inside, "vision_start_token_id": first, "vision_end_token_id": last}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower, **ids)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    if family == "gemma3":  # It starts at zero, which would hide the image.
+        model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()
+    for part in (model, processor, tokenizer):
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "qwen3_vl"])
+def test_a_family_whose_images_are_more_than_embeddings_says_so_and_keeps_its_own_forward_pass(tmp_path, family):
+    model = load(saved_for_the_plain_path(tmp_path, family))
+    vision, digests = Vision(model, str(tmp_path)), digests_in(mark(RED) + mark(BLUE) + mark(BLUE.resize((50, 20))))
+    placeholder, own = model.module.config.image_token_id, []
+    with pytest.warns(UserWarning, match="plain path"):
+        rows = [(1, 2, *vision.tokens(file_of(digest)), 3, 4, 5) for digest in digests]
+    for row, digest in zip(rows, digests, strict=True):
+        ids = torch.tensor([[placeholder if token >= FIRST_IMAGE_TOKEN else token for token in row]])
+        pixels = {key: value for key, value in vision.inputs(digest).items() if "pixel" in key or "grid" in key}
+        kinds = {"token_type_ids" if family == "gemma3" else "mm_token_type_ids": (ids == placeholder).long()}
+        own.append(model.module(input_ids=ids, **pixels, **kinds).logits[0, -3:-1].log_softmax(-1)[[0, 1], [4, 5]])
+    (own := torch.cat(own)).sum().backward()
+    wanted = take_gradient(model)
+    (
+        found := plain_logprobs(model, [Sample(tokens=r, targets=(len(r) - 2, len(r) - 1)) for r in rows], 1.0)
+    ).sum().backward()
+    assert torch.allclose(found, own, atol=1e-4) and relative(take_gradient(model), wanted) < 1e-3
+    assert not torch.allclose(own[:2], own[2:4], atol=1e-4)
+
+    async def reply(row):
+        said = await sampler.sample(
+            Request(tokens=row, max_tokens=6, stop_ids=frozenset(), seed=0, sampling=Sampling())
+        )
+        return Sample(tokens=(*row, *said.tokens), targets=tuple(range(len(row), len(row) + 6))), said.logprobs
+
+    async def replies(*prompts):
+        return await asyncio.gather(*map(reply, prompts))
+
+    sampler = LocalSampler(model)
+    for prompts in ([*rows, (placeholder, *rows[0], *rows[2]), (1, 2)], [(1, 2, 3)]):
+        assert gap(model, wait_for(replies(*prompts))) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*plain path")
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
+def test_a_run_trains_on_images_keeps_each_once_and_exports_a_model_that_sees(tmp_path, family):
     settings = {
-        "model": saved(tmp_path / "model"),
+        "model": (saved if family == "idefics3" else saved_for_the_plain_path)(tmp_path / "model", family),
         "env": SHAPES,
         "grpo": GRPO,
         "eval": {"episodes": 2},

@@ -33,6 +33,7 @@ class LanguageModel:
     `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
     `fused` and `flex` are faster ways through the tree, set once they have been seen to agree with the plain one.
     So is `chunked_head`, for the plain path. A model that runs episodes `alone` has one in each pass.
+    `plain_inputs` makes the plain path's arguments of its tokens, and reads a sampled image `placeholder` as token 0.
     """
 
     def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget, cluster: Cluster) -> None:
@@ -45,6 +46,8 @@ class LanguageModel:
         self.version = 0
         self.plain_reason: str | None = None
         self.fused = self.flex = self.chunked_head = self.alone = False
+        self.plain_inputs: Callable[[Tensor], dict[str, Any]] = lambda tokens: {"input_ids": tokens}
+        self.placeholder: int | None = None
         self.sampling_kernels = {"linear", "attention"}
         self.cluster = cluster
         self.sharded = any(map(is_sliced, module.parameters()))

@@ -174,7 +174,8 @@ def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature:
     rows, sets = torch.arange(len(places), device=model.device), [allowed for _, _, allowed in queries]
     with model.autocast():
         with _head_input(model) as hidden:
-            logits = model.module(input_ids=tokens, attention_mask=real.long().to(model.device), use_cache=False).logits
+            mask = real.long().to(model.device)
+            logits = model.module(**model.plain_inputs(tokens), attention_mask=mask, use_cache=False).logits
         if hidden:
             states = hidden[0].flatten(0, 1).index_select(0, places)
             return model.head.logprobs(states, rows, wanted, temperature, model.budget.head_chunk, sets)

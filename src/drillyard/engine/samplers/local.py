@@ -75,11 +75,16 @@ class LocalSampler:
         self._model.within_memory(lambda: self._attempt(rows))
 
     def _attempt(self, rows: list[Row]) -> None:
-        if self._engine is None or self._version != self._model.version:
+        plain = bool(self._model.plain_reason)  # An image may have changed that.
+        if (
+            self._engine is None
+            or self._version != self._model.version
+            or plain != isinstance(self._engine, PlainEngine)
+        ):
             self._drop()
             self._engine = (
                 PlainEngine(self._model)
-                if self._model.plain_reason
+                if plain
                 else TreeEngine(self._model, drafter=self._drafter, bursts=self._bursts)
             )
             self._version = self._model.version

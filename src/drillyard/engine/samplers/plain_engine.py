@@ -37,7 +37,8 @@ class PlainEngine:
                 chosen = choose(logits.float(), live, seeds, positions, rows[0].request.sampling, allowed)
                 for index, token, logprob, among in zip(live, *chosen, strict=True):
                     rows[index].append(token, logprob, among)
-                    forced[index, rows[index].tokens[-1]] = 0.0
+                    taken = rows[index].tokens[-1]
+                    forced[index, 0 if taken == model.placeholder else taken] = 0.0
             return forced
 
         def finished(*_: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class PlainEngine:
         try:
             with model.inference():
                 module.generate(
-                    input_ids=tokens,
+                    **model.plain_inputs(tokens),
                     attention_mask=real.long().to(model.device),
                     generation_config=GenerationConfig(
                         max_new_tokens=max(row.room for row in rows), do_sample=False, pad_token_id=0
