@@ -10,10 +10,12 @@ from typer.main import get_command
 
 from drillyard.cli.main import app
 from drillyard.core.settings import Settings
-from drillyard.pipeline.recipe import Phase, Recipe
+from drillyard.interop.judges import JudgeSettings, UserSettings
+from drillyard.pipeline.recipe import EnvTable, Phase, Recipe
 from drillyard.training.settings import GrpoSettings, OptimizerSettings
 
 DOCS = Path(__file__).parents[1] / "docs"
+_LISTS = ("phases", "envs", "judges", "user")
 
 
 def pages() -> dict[Path, str]:
@@ -38,7 +40,7 @@ def _commands() -> list[str]:
 def _keys() -> list[str]:
     fields = Recipe.model_fields
     tables = {name: type(field.default) for name, field in fields.items() if isinstance(field.default, Settings)}
-    sections = [_table((name, field) for name, field in fields.items() if name not in (*tables, "phases"))]
+    sections = [_table((name, field) for name, field in fields.items() if name not in (*tables, *_LISTS))]
     common = {name: field for name, field in OptimizerSettings.model_fields.items() if name != "steps"}
     sections.append(f"### In every table that trains\n\n{_table(common.items())}")
     for name, table in tables.items():
@@ -47,6 +49,11 @@ def _keys() -> list[str]:
         )
     own = ((name, field) for name, field in Phase.model_fields.items() if name not in GrpoSettings.model_fields)
     sections.append(f"### `[[phases]]`\n\nEvery key of `[grpo]`, and:\n\n{_table(own)}")
+    for title, table in (("[[judges]]", JudgeSettings), ("[user]", UserSettings)):
+        sections.append(f"### `{title}`\n\n{_table(table.model_fields.items())}")
+    own = ((name, field) for name, field in EnvTable.model_fields.items() if name not in fields)
+    shared = ", ".join(f"`{name}`" for name in EnvTable.model_fields if name in fields)
+    sections.append(f"### `[[envs]]`\n\n{shared}, and:\n\n{_table(own)}")
     return sections
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
@@ -42,7 +43,11 @@ def _audit(env: str, assignments: list[str], policy: str | None) -> list["Findin
 
     (source, own), terminal = open_env(env, assignments), Terminal()
     recipe = None if policy is None else check_policy(policy, source) or own
-    findings = [finding.waived(own.waive if own else ()) for finding in audit(source)]
+    findings = [
+        replace(finding, message=f"{name}: " * bool(name) + finding.message).waived(own.waive if own else ())
+        for name, member in source.members().items()
+        for finding in audit(member)
+    ]
     if policy is None or any(found.check == "starts" and found.status == "fail" for found in findings):
         return findings
     grpo = recipe.grpo if recipe else GrpoSettings()

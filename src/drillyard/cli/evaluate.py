@@ -5,7 +5,7 @@ import typer
 from drillyard.cli.options import EnvArgs, EnvName, Json, json_output, stdout_to_stderr
 from drillyard.core.episode import Split
 from drillyard.report.terminal import Terminal
-from drillyard.report.wording import gain_text, result_text
+from drillyard.report.wording import figures_text, gain_text, result_text
 
 
 def command(
@@ -49,5 +49,7 @@ def command(
     terminal = Terminal(stderr=False)
     for result in found["results"]:
         terminal.note(f"{result['policy']}: {result_text(result)}")
+        for name, own in result.get("by_env", {}).items():
+            terminal.note(f"  {name}: {figures_text(own)}")
     if "difference" in found:
         terminal.note(f"{policies[1]} against {policies[0]}: {gain_text(found['difference'])}")

@@ -34,6 +34,14 @@ class Task:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MixedTask(Task):
+    """In a run of several environments: the task that the one named `env` knows as `own`."""
+
+    env: str
+    own: Task
+
+
+@dataclass(frozen=True, kw_only=True)
 class ToolCall:
     """A call as the player wrote it, not yet checked against the tool. With `error` set, it could not be read."""
 
@@ -109,13 +117,15 @@ class Stop(Exception):
 class Score:
     """An environment's verdict. `reward` is finite; it is the sum of `parts` where there are any.
 
-    Without `judged`, the environment never said whether the task was solved.
+    Without `judged`, the environment never said whether the task was solved. `logged` is what reward functions
+    asked to have recorded.
     """
 
     reward: float
     parts: Mapping[str, float] = field(default_factory=dict)
     solved: bool = False
     judged: bool = field(default=True, compare=False)
+    logged: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

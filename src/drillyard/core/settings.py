@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from drillyard.core.errors import suggest
 
+# Of a stage, an environment or a judge. It may become part of a file's name.
+NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$"
+
 
 class Settings(BaseModel):
     """Frozen, and an unknown key is an error that suggests the nearest."""

@@ -13,7 +13,7 @@ from drillyard.engine.grammar.exploration import Explorer
 from drillyard.engine.grammar.frame import Frame, measure
 from drillyard.engine.grammar.grammars import Grammars
 from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
-from drillyard.envs.base import Conductor, defines
+from drillyard.envs.base import Conductor
 from drillyard.envs.session import Session
 
 # In characters. A text too long even at this rate is never tokenized, which would take 300 times its size in memory.
@@ -40,7 +40,7 @@ class ModelPolicy:
     def join(self, session: Session, seed: int) -> "ModelPlayer":
         env, kwargs = session.env, session.task.data.get("chat_template_kwargs")
         required = (lambda: env.required) if isinstance(env, Conductor) else tuple
-        return ModelPlayer(self, session.schemas(), seed, defines(env, "reply"), kwargs, required)
+        return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, required)
 
 
 class ModelPlayer:

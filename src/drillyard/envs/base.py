@@ -3,16 +3,20 @@
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import Any, Self
 
 from drillyard.core.episode import Message, Split, Task, Turn
-from drillyard.core.errors import InputError
+from drillyard.core.errors import InputError, RunError
 from drillyard.envs.tools import Tool, is_tool, marked_tools
 
 # A scripted player yields `("tool", {arguments})` or a plain reply, and is sent the text that came back.
 Script = Generator[tuple[str, dict[str, Any]] | str, str, None]
 
 _SEEDS = {"train": range(10_000), "eval": range(1_000_000, 1_001_000)}
+
+
+class NoReward(RunError):
+    """The environment has no reward of its own, which will do only beside a judge."""
 
 
 class Env:
@@ -43,8 +47,11 @@ class Env:
         raise NotImplementedError
 
     def reward(self) -> Any:
-        """Called once, however the episode ended. Return a number, named parts to add up, or None for no verdict."""
-        raise NotImplementedError
+        """Called once, however the episode ended. Return a number, named parts to add up, or None for no verdict.
+
+        To read the episode's messages, give it the argument `transcript`.
+        """
+        raise NoReward("there is no `reward` method")
 
     def reward_so_far(self) -> Any:
         """Define this if steps earn rewards: the part of `reward` earned up to now. Called after each turn."""
@@ -84,9 +91,14 @@ class Adapter(Env):
 
     tools: Mapping[str, Tool]
     """Read after `reset`."""
+    logged: Mapping[str, Any] = {}
+    """Read after `reward`."""
 
     def review(self, turns: Sequence[Turn]) -> None:
         """Called before `reward`, for an adapter that grades what was written, token for token."""
+
+    def grade(self, group: Sequence[Self]) -> None:
+        """Called before `reward` on one member of a group, with all of them, if its factory says that it `compares`."""
 
 
 @dataclass(frozen=True, kw_only=True)

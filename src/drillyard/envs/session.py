@@ -1,36 +1,21 @@
 """The rules of one episode, the same for every player: what runs, what is refused, and what counts as a reward."""
 
+import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
-from drillyard.core.episode import Message, Reply, Score, Task, ToolCall, ToolSchema, Turn
+from drillyard.core.episode import Message, MixedTask, Reply, Score, Task, ToolCall, ToolSchema, Turn
 from drillyard.core.errors import RunError
-from drillyard.envs.base import Conductor, Env, Response, defines, tools_of
+from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response, defines, tools_of
+from drillyard.envs.configured import EnvFactory, configured
 from drillyard.envs.content import as_opening, as_text
 from drillyard.envs.tools import BadCall, Tool, method
 from drillyard.envs.worker import Worker
 
-EnvFactory = Callable[[], Env]
-
 LARGEST_REWARD = 1e15
-
-
-@dataclass(frozen=True, kw_only=True)
-class Configured:
-    """A factory with how its episodes are run. `knows_solved` says that to leave `solved` unset means no.
-
-    With `solved_at`, an episode is solved when its reward is at least that.
-    """
-
-    make: EnvFactory
-    main_thread: bool = False
-    knows_solved: bool = False
-    solved_at: float | None = None
-
-    def __call__(self) -> Env:
-        return self.make()
 
 
 class Session:
@@ -39,9 +24,10 @@ class Session:
     env: Env
 
     def __init__(self, make_env: EnvFactory, task: Task) -> None:
-        self.task = task
+        self.task = task.own if isinstance(task, MixedTask) else task
+        self.transcript: list[Message] = []
         self.tools: Mapping[str, Tool] = {}
-        self._make_env = make_env if isinstance(make_env, Configured) else Configured(make=make_env)
+        self._make_env = configured(make_env, task)
         self._worker = Worker(main_thread=self._make_env.main_thread)
 
     async def start(self) -> tuple[Message, ...]:
@@ -50,16 +36,33 @@ class Session:
         opening = as_opening(await self._hook("reset", self.task))
         self.tools = tools_of(self.env)
         if self.env.system and opening[0]["role"] != "system":
-            return ({"role": "system", "content": self.env.system}, *opening)
+            opening = ({"role": "system", "content": self.env.system}, *opening)
+        self.transcript += opening
         return opening
+
+    @property
+    def takes_replies(self) -> bool:
+        return self._make_env.user is not None or defines(self.env, "reply")
 
     def schemas(self) -> tuple[ToolSchema, ...]:
         return tuple(tool.schema() for tool in self.tools.values())
 
     async def act(self, reply: Reply) -> Response:
         """Run the reply's calls in order. Calls after the one that ends the episode do not run."""
+        return await self.take(Turn(reply=reply))
+
+    async def take(self, turn: Turn) -> Response:
+        """`act`, for an environment that may want the whole turn."""
+        self.transcript.append(turn.reply.message())
         if isinstance(self.env, Conductor):
-            return await self.take(Turn(reply=reply))
+            response = await self.call("the agent", self.env.respond, turn)
+            self.tools = tools_of(self.env)
+        else:
+            response = await self._run(turn.reply)
+        self.transcript += response.messages
+        return response
+
+    async def _run(self, reply: Reply) -> Response:
         if not reply.calls and not self.env.done:
             return await self._hear(reply.text)
         messages, well_formed = [], True
@@ -75,24 +78,31 @@ class Session:
             messages.append({"role": "tool", "name": call.name, "content": content})
         return Response(messages=tuple(messages), well_formed=well_formed)
 
-    async def take(self, turn: Turn) -> Response:
-        """`act`, for an environment that may want the whole turn."""
-        if not isinstance(self.env, Conductor):
-            return await self.act(turn.reply)
-        response = await self.call("the agent", self.env.respond, turn)
-        self.tools = tools_of(self.env)
-        return response
+    async def grade(self, group: "Sequence[Session]") -> None:
+        if isinstance(env := self.env, Adapter):
+            await self._worker.call("reward", env.timeout * len(group), env.grade, [member.env for member in group])
 
     async def score(self) -> Score:
-        """A missing or non-finite reward raises: it is never read as zero."""
-        value = await self._hook("reward")
+        """A missing or non-finite reward raises: it is never read as zero. Judges have yet to add their parts."""
+        reward = method(self.env, "reward")
+        if "transcript" in inspect.signature(reward).parameters:
+            reward = partial(reward, transcript=deepcopy(self.transcript))
+        try:
+            value = await self.call("reward", reward)
+        except NoReward:
+            if not self._make_env.has_judges:
+                raise
+            value = 0.0
         named = value.items() if isinstance(value, Mapping) else ()
         parts = {str(name): _finite(f"reward part {name!r}", part) for name, part in named}
-        reward = math.fsum(parts.values()) if parts else _finite("the reward", value)
-        if (enough := self._make_env.solved_at) is not None:
-            return Score(reward=reward, parts=parts, solved=reward >= enough)
-        judged = self._make_env.knows_solved or "solved" in vars(self.env) or defines(self.env, "solved")
-        return Score(reward=reward, parts=parts, solved=bool(self.env.solved), judged=judged)
+        score = Score(
+            reward=math.fsum(parts.values()) if parts else _finite("the reward", value),
+            parts=parts,
+            solved=self._make_env.solved_at is None and bool(self.env.solved),
+            judged=self._make_env.knows_solved or "solved" in vars(self.env) or defines(self.env, "solved"),
+            logged=self.env.logged if isinstance(self.env, Adapter) else {},
+        )
+        return self._make_env.thresholded(score)
 
     async def reward_so_far(self) -> float:
         if not defines(self.env, "reward_so_far"):
@@ -114,10 +124,12 @@ class Session:
         return await self.call(name, method(self.env, name), *args)
 
     async def _hear(self, text: str) -> Response:
-        if not defines(self.env, "reply"):
+        if not self.takes_replies:
             refusal = await self._refuse("call a tool")
             return Response(messages=({"role": "user", "content": refusal},), well_formed=False)
-        answer = await self._hook("reply", text)
+        answer = await self._hook("reply", text) if defines(self.env, "reply") else None
+        if self._make_env.user and not self.env.done:
+            answer = await self._make_env.user(self.task, self.transcript)
         if answer is None:
             self.env.done = True
             return Response(messages=(), well_formed=True)

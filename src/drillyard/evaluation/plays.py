@@ -1,16 +1,24 @@
 """Which episodes an evaluation plays."""
 
 from collections.abc import Sequence
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
 from random import Random
 from typing import Literal
 
-from drillyard.core.episode import Task
+from drillyard.core.episode import MixedTask, Task
 from drillyard.core.seeds import derive
 
 
 def choose_plays(tasks: Sequence[Task], episodes: int | Literal["all"], seed: int) -> list[tuple[Task, int]]:
-    """(task, player's seed) for each episode, the same for every policy. Tasks repeat only once all are used."""
+    """(task, player's seed) for each episode, the same for every policy. Tasks repeat only once all are used.
+
+    Each environment of a mixture gets `episodes`, and they are those that it would get alone.
+    """
+    by_env = groupby(tasks, lambda task: task.env if isinstance(task, MixedTask) else "")
+    return [play for _, own in by_env for play in _plays(list(own), episodes, seed)]
+
+
+def _plays(tasks: Sequence[Task], episodes: int | Literal["all"], seed: int) -> list[tuple[Task, int]]:
     shuffled = Random(derive(seed, "eval")).sample(tasks, len(tasks))
     chosen = islice(cycle(shuffled), len(tasks) if episodes == "all" else episodes)
     return [(task, derive(seed, "eval", index)) for index, task in enumerate(chosen)]

@@ -5,13 +5,14 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError, describe, suggest
-from drillyard.envs.base import Env, check_names, defines
-from drillyard.envs.session import Configured, EnvFactory
+from drillyard.envs.base import Conductor, Env, check_names, defines
+from drillyard.envs.configured import Configured, EnvFactory, Judge, User
 from drillyard.envs.tools import method
 from drillyard.interop.datasets import canonical
 from drillyard.interop.named import load_named
@@ -36,6 +37,7 @@ class Source:
         arguments: Mapping[str, Any],
         trl: TrlInputs | None = None,
         solved_at: float | None = None,
+        has_judges: bool = False,
     ) -> None:
         trl = trl or TrlInputs()
         self.name = "train_dataset" if env is None else env if isinstance(env, str) else env.__name__
@@ -44,18 +46,21 @@ class Source:
         self.trainer_state = trl.state
         self.built_in = env in BUILT_IN
         make, cls = _factory(self.name, env, arguments, trl), class_of(env)
-        self.make_env: EnvFactory = Configured(
+        self.make_env = Configured(
             make=make,
             main_thread=getattr(cls, "main_thread", None) is True or needs_main_thread(cls, *trl.functions()),
             knows_solved=self.built_in or bool(re.search(r"self\.solved\b", code_of(cls))),
             solved_at=solved_at,
+            compares=bool(trl.reward_funcs),
+            stateless=env is None,
+            has_judges=has_judges,
         )
         self.probe: Env = self._guarded("could not be built", self.make_env)
         if isinstance(self.probe, TrlEnv):  # Such classes often connect in their constructor.
             with suppress(Exception):  # Its `close` may count on a `reset`.
                 self.probe.close()
         self._tasks: dict[Split, Sequence[Task]] = {}
-        for needed in ("reset", "reward"):
+        for needed in ("reset",) if has_judges else ("reset", "reward"):
             if not defines(self.probe, needed):
                 raise InputError(f"Environment {self.name} needs a `{needed}` method.")
 
@@ -74,6 +79,15 @@ class Source:
                 seen.add(task.id)
             self._tasks[split] = tasks
         return self._tasks[split]
+
+    def members(self) -> "Mapping[str, Source]":
+        """The environments that it mixes, by name. One alone has no name."""
+        return {"": self}
+
+    def add_models(self, judges: Sequence[Judge], user: User | None) -> None:
+        if user and isinstance(self.probe, Conductor):
+            raise InputError(f"The agent {self.name} runs its own conversation, so it takes no [user].")
+        self.make_env = replace(self.make_env, judges=judges, user=user)
 
     def _guarded(self, failure: str, function: Callable[[], Any]) -> Any:
         try:

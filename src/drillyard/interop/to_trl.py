@@ -16,7 +16,8 @@ from drillyard.core.episode import Message, Reply, Score, Split, Task, ToolCall,
 from drillyard.core.errors import InputError, RunError, describe
 from drillyard.core.overrides import env_arguments
 from drillyard.envs.base import Env, defines
-from drillyard.envs.session import EnvFactory, Session
+from drillyard.envs.configured import EnvFactory
+from drillyard.envs.session import Session
 from drillyard.interop.openenv.client.base import RemoteEnv
 from drillyard.interop.openenv.client.connection import NoSession
 from drillyard.interop.sources import Source

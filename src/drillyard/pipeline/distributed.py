@@ -1,11 +1,11 @@
 """Playing episodes across the processes of a run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from drillyard.core.episode import Episode, Group, Task
+from drillyard.core.episode import Episode
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.rollout.loop import Rollout
+from drillyard.rollout.loop import Play, Rollout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,17 +13,14 @@ class DistributedRollout(Rollout):
     """Each process plays whole groups, and all get every episode. Seeds do not depend on who plays."""
 
     model: LanguageModel
-    together: int = 1
-
-    def groups(self, tasks: Sequence[Task], size: int, seed: int) -> list[Group]:
-        return Rollout.groups(replace(self, together=size), tasks, size, seed)
 
     def episodes(
-        self, plays: Sequence[tuple[Task, int]], on_episode: Callable[[Episode], None] = lambda _: None
+        self, plays: Sequence[Play], on_episode: Callable[[Episode], None] = lambda _: None, group_size: int = 1
     ) -> list[Episode]:
         cluster = self.model.cluster
-        ranks = [number // self.together % cluster.size for number in range(len(plays))]
-        mine = super().episodes([p for p, rank in zip(plays, ranks, strict=True) if rank == cluster.rank], on_episode)
+        ranks = [number // group_size % cluster.size for number in range(len(plays))]
+        own = [play for play, rank in zip(plays, ranks, strict=True) if rank == cluster.rank]
+        mine = super().episodes(own, on_episode, group_size)
         with self.model.inference():
             self.model.catch_up()
         played = [iter(episodes) for episodes in cluster.gather(mine)]

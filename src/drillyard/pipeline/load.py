@@ -91,21 +91,27 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
                 return str(path.resolve())
         return name
 
-    def anchored_code(name: Any) -> Any:
+    def anchored_code(name: Any, key: str) -> Any:
         if isinstance(name, list | tuple):
-            return [anchored_code(item) for item in name]
+            return [anchored_code(item, key) for item in name]
         file, _, attribute = name.rpartition(":") if isinstance(name, str) else ("", "", "")
-        return f"{anchored(file)}:{attribute}" if file.endswith(".py") else name
+        if file.endswith(".py"):
+            return f"{anchored(file)}:{attribute}"
+        return anchored(name) if key == "reward_funcs" and attribute else name  # A reward model's folder.
 
-    paths: list[tuple[Any, str]] = [
-        (values, key) for key in ("model", "chat_template", "train_dataset", "eval_dataset")
-    ]
-    phases = values["phases"] if isinstance(values.get("phases"), list) else []
-    paths += [(table, key) for table in (values.get("dpo"), *phases) for key in ROW_KEYS]
+    def tables(key: str) -> list[dict[str, Any]]:
+        found = values.get(key)
+        return [table for table in (found if isinstance(found, list) else [found]) if isinstance(table, dict)]
+
+    sources = [values, *tables("envs")]
+    paths: list[tuple[Any, str]] = [(table, "model") for table in (values, *tables("judges"), *tables("user"))]
+    paths += [(table, key) for table in sources for key in ("chat_template", "train_dataset", "eval_dataset")]
+    paths += [(table, key) for table in (*tables("dpo"), *tables("phases")) for key in ROW_KEYS]
     warmup = values.get("warmup")
     if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF):
         paths.append((warmup, "teacher"))
     for table, key in (*paths, (warmup, "data")):
         if isinstance(table, dict) and key in table:
             table[key] = anchored(table[key])
-    values.update({key: anchored_code(values[key]) for key in ("env", "reward_funcs") if key in values})
+    for table in sources:
+        table.update({key: anchored_code(table[key], key) for key in ("env", "reward_funcs") if key in table})

@@ -11,6 +11,7 @@ from drillyard.core.overrides import env_arguments, merge
 from drillyard.core.textfile import user_path
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import BUILT_IN, Source, is_url
+from drillyard.pipeline.helpers import add_helpers
 from drillyard.pipeline.load import built_in_recipes, load_recipe, stored_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.recipe import Recipe
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 def check_policy(name: str, source: Source) -> Recipe | None:
     """Refuse a policy that cannot play, before any other has spent time. Return its recipe if it is a run."""
     if name in SCRIPTED:
-        ScriptedPolicy(name).check(source.probe)
+        for member in source.members().values():
+            ScriptedPolicy(name).check(member.probe)
     elif is_endpoint(name):
         _endpoint_rollout(name, source, None, None)
     elif (run := _run(name)).exists():
@@ -100,9 +102,12 @@ def open_env(
         return Source(env, arguments, solved_at=solved_at), None
     if not recipe.plays:
         raise InputError(f"{env} learns from preference data, and has no environment to play.")
+    if recipe.envs and (arguments or solved_at is not None):
+        raise InputError(f"{env} has several environments, so it takes no -e or --solved-at. Name one of them as ENV.")
     changes: dict[str, Any] = {"env_args": merge(recipe.env_args, arguments, arguments=True)}
     recipe = recipe.model_copy(update=changes | ({} if solved_at is None else {"solved_at": solved_at}))
-    return recipe.source(), recipe
+    add_helpers(recipe, [source := recipe.source()])
+    return source, recipe
 
 
 def _endpoint_rollout(url: str, source: Source, limits: GrpoSettings | None, temperature: float | None) -> Rollout:

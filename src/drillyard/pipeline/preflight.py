@@ -11,10 +11,12 @@ from drillyard.evaluation.audit.suites import first_opening, has_one_task, quick
 from drillyard.evaluation.audit.tasks import splits, starts
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import Source
+from drillyard.pipeline.helpers import add_helpers
 from drillyard.pipeline.recipe import DpoPhase, Recipe
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Policy
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
+from drillyard.runs.answers import Answers
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
 from drillyard.training.pairs import Pair, read_pairs, split_pairs
 from drillyard.training.settings import SELF
@@ -38,6 +40,7 @@ class Inputs:
     one_task: bool = False
     teacher: Policy | str | None = None
     demonstrations: Sequence[Demonstration] = ()
+    answers: Answers = field(default_factory=Answers)
 
 
 def check_inputs(recipe: Recipe) -> Inputs:
@@ -46,16 +49,18 @@ def check_inputs(recipe: Recipe) -> Inputs:
         return _preference_inputs(recipe)
     source = recipe.source()
     phases = {phase.name: recipe.phase_source(phase, source) for phase in recipe.training_phases()}
-    sources = list(dict.fromkeys([source, *phases.values()]))
+    wholes = list(dict.fromkeys([source, *phases.values()]))
+    sources = [member for whole in wholes for member in whole.members().values()]
+    answers = add_helpers(recipe, wholes)
     warnings: dict[str, Finding] = {}
     for trained in sources if recipe.eval.episodes else ():
-        _heed(splits(trained, source).waived(recipe.waive), warnings)
+        _heed(splits(trained, trained if recipe.envs else source).waived(recipe.waive), warnings)
     warmup = recipe.warmup
     teaches = warmup.steps and not warmup.data
     teacher = _teacher(warmup.teacher, source, recipe.grpo.max_turn_tokens) if teaches else None
     seconds = _SURVEY_SECONDS / len(sources) / (2 if source.built_in else 1) if recipe.check else None
     tools = [_try(source, seconds, recipe.waive, warnings)]
-    one_task = has_one_task(warnings.values())
+    one_task = has_one_task(warnings.values()) and not recipe.envs
     tools += [_try(each, seconds, recipe.waive, warnings) for each in sources[1:]]
     demonstrations: Sequence[Demonstration] = ()
     if warmup.steps and warmup.data:
@@ -71,6 +76,7 @@ def check_inputs(recipe: Recipe) -> Inputs:
         demonstrations=demonstrations,
         one_task=one_task,
         pairs=_pairs(recipe, tools[0]),
+        answers=answers,
     )
 
 
@@ -121,5 +127,6 @@ def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str:
             "A model is a folder or owner/name, and an endpoint is http(s)://host/v1."
         )
     teacher = ScriptedPolicy(name)
-    teacher.check(source.probe)
+    for member in source.members().values():
+        teacher.check(member.probe)
     return teacher

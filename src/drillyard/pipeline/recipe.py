@@ -1,6 +1,7 @@
 """A recipe as typed settings, and what makes two recipes the same run."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -11,11 +12,13 @@ import tomli_w
 from pydantic import Field, field_validator, model_validator
 
 from drillyard.core.overrides import merge
-from drillyard.core.settings import Settings
+from drillyard.core.settings import NAME, Settings
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.samplers.vllm.settings import VllmSettings
 from drillyard.evaluation.audit.findings import Check
 from drillyard.evaluation.settings import EvalSettings
+from drillyard.interop.judges import JudgeSettings, UserSettings
+from drillyard.interop.mixture import Mixture
 from drillyard.interop.sources import BUILT_IN, Source, class_of
 from drillyard.interop.trl.inputs import TrlInputs, rows_digest, stored_name
 from drillyard.interop.trl.rewards import TrainerState
@@ -40,9 +43,10 @@ _FREE_KEYS = (
     "waive",
 )
 
+_ENV_KEYS = ("env", "env_args", "train_dataset", "eval_dataset", "reward_funcs", "reward_weights", "solved_at")
 ROW_KEYS = ("train_dataset", "data", "eval_data")
 
-_NAME = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$", description="Default: `phase-1`, `phase-2`, ...")
+_NAME = Field(pattern=NAME, description="Default: `phase-1`, `phase-2`, ...")
 
 
 class Phase(GrpoSettings):
@@ -60,6 +64,28 @@ class DpoPhase(DpoSettings):
     name: str = _NAME
     kind: Literal["dpo"] = "dpo"
     env_args: dict[str, Any] = Field({})
+
+
+class EnvTable(Settings):
+    """One of several environments. Its other keys mean what they do at the top of a recipe."""
+
+    name: str = Field(pattern=NAME, description="Default: the end of `env`.")
+    weight: float = Field(1.0, ge=0, description="Its share of the training tasks. With 0 it is only evaluated.")
+    env: Any = None
+    env_args: dict[str, Any] = Field({})
+    train_dataset: Any = None
+    eval_dataset: Any = None
+    reward_funcs: tuple[Any, ...] = ()
+    reward_weights: tuple[float, ...] | None = None
+    solved_at: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        named = values.get("env") or "data"
+        return {"name": re.split(r"[^\w-]", getattr(named, "__name__", str(named)).rstrip("/"))[-1]} | values
 
 
 class Recipe(Settings):
@@ -95,6 +121,9 @@ class Recipe(Settings):
     grpo: GrpoSettings = GrpoSettings()
     dpo: DpoSettings = DpoSettings()
     phases: tuple[Annotated[Phase | DpoPhase, Field(discriminator="kind")], ...] = ()
+    envs: tuple[EnvTable, ...] = ()
+    judges: tuple[JudgeSettings, ...] = ()
+    user: UserSettings | None = None
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
 
@@ -120,7 +149,9 @@ class Recipe(Settings):
             raise ValueError(f"env must be a name or a class, or an agent's function (got {self.env!r:.60})")
         phases = self.training_phases()
         offline = phases and all(isinstance(phase, DpoPhase) and phase.data is not None for phase in phases)
-        if self.env is None and (self.train_dataset is None or not self.reward_funcs) and (self.plays or not offline):
+        if self.envs:
+            self._check_envs()
+        elif self.env is None and not self._has_graded_rows() and (self.plays or not offline):
             raise ValueError("env is required, or else both train_dataset and reward_funcs, or dpo.data with dpo.steps")
         if self.dpo.data is not None and not any(isinstance(phase, DpoPhase) for phase in phases):
             raise ValueError("dpo.data has no use unless dpo.steps is above 0")
@@ -136,10 +167,31 @@ class Recipe(Settings):
             raise ValueError(f"phases: the name {repeated!r} is taken by another stage")
         return self
 
+    def _has_graded_rows(self) -> bool:
+        return self.train_dataset is not None and bool(self.reward_funcs or self.judges)
+
+    def _check_envs(self) -> None:
+        for table in (self, *self.phases):
+            if own := [key for key in _ENV_KEYS if getattr(table, key, None) not in (None, {}, ())]:
+                raise ValueError(f"with [[envs]], {own[0]} belongs in each of them")
+        if len({table.name for table in self.envs}) < len(self.envs):
+            raise ValueError("envs: two have the same name. Give each a `name` of its own")
+        if not any(table.weight for table in self.envs):
+            raise ValueError("envs: at least one needs a weight above 0")
+        for name, member in self.members().items():
+            try:
+                member._consistent()  # type: ignore[operator]
+            except ValueError as error:
+                raise ValueError(f"envs: {name}: {error}") from None
+
+    def members(self) -> "dict[str, Recipe]":
+        """For each of `envs`, the recipe that has it alone."""
+        return {t.name: self.model_copy(update={k: getattr(t, k) for k in _ENV_KEYS} | {"envs": ()}) for t in self.envs}
+
     @property
     def plays(self) -> bool:
         """Whether there is anything to play. If not, the run learns from preference data alone."""
-        return self.env is not None or self.train_dataset is not None or bool(self.reward_funcs)
+        return self.env is not None or self.train_dataset is not None or bool(self.reward_funcs or self.envs)
 
     def training_phases(self) -> list[Phase | DpoPhase]:
         """Those after the warm-up. `[dpo]` comes first, unless it holds the defaults of phases."""
@@ -151,7 +203,10 @@ class Recipe(Settings):
         return [phase for phase in self.training_phases() if isinstance(phase, Phase)]
 
     def source(self) -> Source:
-        return Source(self.env, self.env_args, self._trl(), self.solved_at)
+        if self.envs:
+            members = {name: member.source() for name, member in self.members().items()}
+            return Mixture(members, {table.name: table.weight for table in self.envs})
+        return Source(self.env, self.env_args, self._trl(), self.solved_at, bool(self.judges))
 
     def phase_source(self, phase: Phase | DpoPhase, evaluated: Source) -> Source:
         """`evaluated` is the recipe's own source."""
@@ -165,10 +220,12 @@ class Recipe(Settings):
             trl = replace(trl, train_dataset=phase.train_dataset, evaluated_on=held_out)
         elif not phase.env_args:
             return evaluated
-        return Source(self.env, merge(self.env_args, phase.env_args, arguments=True), trl, self.solved_at)
+        arguments = merge(self.env_args, phase.env_args, arguments=True)
+        return Source(self.env, arguments, trl, self.solved_at, bool(self.judges))
 
     def to_toml(self) -> str:
-        values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs", "phases", "dpo"})
+        values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs", "phases", "dpo", "envs"})
+        values["envs"] = [dict(table) | self.members()[table.name]._trl().names() for table in self.envs]
         stages = {"dpo": _with_names(self.dpo), "phases": [_with_names(phase) for phase in self.phases]}
         return tomli_w.dumps(_storable(values | stages | self._trl().names()))
 
@@ -184,6 +241,10 @@ class Recipe(Settings):
         for prefix, table in {"dpo": self.dpo, **{f"phases.{n}": p for n, p in enumerate(self.phases)}}.items():
             found |= {
                 f"{prefix}.{key}": rows_digest(key, rows) for key, rows in table if key in ROW_KEYS and rows is not None
+            }
+        for name, member in self.members().items():
+            found |= {
+                f"{name}'s {key}": value for key, value in member.with_digests().digests.items() if key != "model"
             }
         if self.env in BUILT_IN:  # Another environment may write to the files that it is given.
             found |= {f"env_args.{key}": text_digest(value) for key, value in self.env_args.items()}

@@ -100,6 +100,7 @@ def _run(
                 _create(folder, recipe)
             elif recipe.extends(stored_recipe(folder)):
                 replace_file(folder.recipe_file, recipe.with_digests().to_toml())
+        inputs.answers.keep_in(folder.answers_file)
         with observer or nullcontext():
             run.finish()
     finally:

@@ -26,9 +26,8 @@ class TrainingRun:
     ) -> None:
         self._agent = agent
         self._save_every = save_every
-        self._trainer_states = [
-            source.trainer_state for source in (inputs.source, *inputs.phase_sources.values()) if source
-        ]
+        sources = filter(None, (inputs.source, *inputs.phase_sources.values()))
+        self._trainer_states = [member.trainer_state for source in sources for member in source.members().values()]
         self._parts = parts
         self._plans, self._held_out = plan_stages(agent, parts, inputs)
         self._recorder = recorder

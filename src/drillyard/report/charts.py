@@ -94,6 +94,8 @@ def charts(history: History) -> list[Chart]:
     chart = partial(_chart, history)
     names = dict.fromkeys(name for rows in history.steps.values() for row in rows for name in row.get("parts", ()))
     parts: dict[str, Read] = {name: partial(_part, name) for name in list(names)[: len(_COLOURS)]}
+    envs = [table["name"] for table in history.recipe.get("envs", ())][: len(_COLOURS)]
+    by_env: dict[str, Read] = {name: partial(_env_reward, name) for name in envs}
     flat = _reads({"flat": "flat_groups", "all solved": "flat_all_solved", "all failed": "flat_all_failed"})
     health = _reads({"well-formed": "well_formed", "out of tokens": "out_of_tokens", "out of turns": "out_of_turns"})
     health["excluded"] = lambda row: row["errors"] / row["episodes"] if row["kind"] == "grpo" else None
@@ -102,6 +104,7 @@ def charts(history: History) -> list[Chart]:
     found = [
         chart("reward", "Reward", "This, not the loss, shows learning.", _reads({"training": "reward"})),
         chart("solved", "Solved", "It should rise with the reward.", _reads({"training": "solved"}), share=True),
+        chart("envs", "Reward by environment", "In training.", by_env),
         chart("parts", "Reward parts", "What the reward is paid for.", parts),
         chart("flat", "Flat groups", "A group whose rewards are all equal teaches nothing.", flat, share=True),
         chart(
@@ -209,6 +212,10 @@ def _round_up(value: float) -> float:
 
 def _reads(keys: Mapping[str, str]) -> dict[str, Read]:
     return {label: methodcaller("get", key) for label, key in keys.items()}
+
+
+def _env_reward(name: str, row: Row) -> float | None:
+    return row.get("by_env", {}).get(name, {}).get("reward")
 
 
 def _part(name: str, row: Row) -> float | None:

@@ -39,15 +39,26 @@ def change(interval: Interval | None) -> str:
     return "no detectable change"
 
 
-def gain_text(gain: Mapping[str, Interval] | None) -> str:
+def gain_text(gain: Mapping[str, Any] | None) -> str:
     if gain is None:
         return "no task was scored in both"
     reward, solved = reward_text(gain["reward"], "+"), solved_text(gain["solved"], "+")
-    return f"{change(gain['reward'])}, reward {reward}, solved {solved}"
+    by_env = "".join(f"; on {env}: {gain_text(own)}" for env, own in gain.get("by_env", {}).items())
+    return f"{change(gain['reward'])}, reward {reward}, solved {solved}{by_env}"
+
+
+def forgotten(gain: Mapping[str, Any] | None) -> str:
+    """The environments that got worse, which a gain on the others could hide."""
+    gains = gain.get("by_env", {}) if gain else {}
+    return ", ".join(env for env, own in gains.items() if own and change(own["reward"]) == "worse")
+
+
+def figures_text(result: Mapping[str, Any]) -> str:
+    return f"reward {reward_text(result['reward'])}, solved {solved_text(result['solved'])}"
 
 
 def result_text(result: Mapping[str, Any]) -> str:
-    text = f"reward {reward_text(result['reward'])}, solved {solved_text(result['solved'])}"
+    text = figures_text(result)
     if result["well_formed"] is not None:
         text += f", {result['well_formed']:.0%} of turns well-formed"
     if result["errors"]:
@@ -65,13 +76,14 @@ def stage_line(stage: Mapping[str, Any]) -> str:
 
 
 def stage_lines(stage: Mapping[str, Any]) -> list[str]:
-    """`stage_line`, then the figures for each difficulty and for each other way of playing."""
-    parts = [
-        *stage.get("by_difficulty", {}).items(),
-        *((name, stage[way]) for way, name in WAYS.items() if way in stage),
-    ]
-    details = (f"  {name}: reward {reward_text(p['reward'])}, solved {solved_text(p['solved'])}" for name, p in parts)
-    return [stage_line(stage), *details]
+    """`stage_line`, then the figures for each environment, each difficulty and each other way of playing."""
+    parts = [*stage.get("by_difficulty", {}).items(), *details(stage)]
+    return [stage_line(stage), *(f"  {name}: {figures_text(part)}" for name, part in parts)]
+
+
+def details(stage: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    """The result on each environment, and in each other way of playing."""
+    return [*stage.get("by_env", {}).items(), *((name, stage[way]) for way, name in WAYS.items() if way in stage)]
 
 
 def verdicts(stages: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -82,11 +94,12 @@ def verdicts(stages: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def verdict(stage: Mapping[str, Any]) -> str:
     sampled, greedy = stage["gain"], stage.get("greedy", {}).get("gain")
+    lost = f" It got worse on {forgotten(sampled)}." if forgotten(sampled) else ""
     if not (sampled and greedy):
-        return gain_text(sampled)
+        return gain_text(sampled) + "." * bool(lost) + lost
     only_sampled = change(sampled["reward"]) == "better" != change(greedy["reward"])
     caveat = " The gain is shown only under sampling." if only_sampled else ""
-    return f"{gain_text(sampled)}. Greedy: {gain_text(greedy)}.{caveat}"
+    return f"{gain_text(sampled)}. Greedy: {gain_text(greedy)}.{caveat}{lost}"
 
 
 def step_line(metrics: Mapping[str, Any]) -> str:

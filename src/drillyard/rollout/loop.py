@@ -1,20 +1,25 @@
 """The only episode loop. Training, evaluation and demonstrations all play through it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
-from typing import SupportsIndex, TypeVar
+from itertools import chain
+from typing import Any, SupportsIndex, TypeVar
 
 from drillyard.core.background import wait_for
 from drillyard.core.episode import Episode, Group, Message, Outcome, Stop, Task, Turn
 from drillyard.core.errors import InputError, describe
 from drillyard.core.seeds import derive
 from drillyard.envs.base import Adapter
-from drillyard.envs.session import EnvFactory, Session
+from drillyard.envs.configured import EnvFactory, configured
+from drillyard.envs.session import Session
 from drillyard.rollout.policy import Policy
 
 T = TypeVar("T")
+
+# A task, and the seed of its player.
+Play = tuple[Task, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,35 +34,48 @@ class Rollout:
     def groups(self, tasks: Sequence[Task], size: int, seed: int) -> list[Group]:
         """`size` episodes of each task."""
         plays = [(task, derive(seed, slot, member)) for slot, task in enumerate(tasks) for member in range(size)]
-        episodes = self.episodes(plays)
-        return [Group(task=task, episodes=tuple(episodes[i * size : (i + 1) * size])) for i, task in enumerate(tasks)]
+        episodes = self.episodes(plays, group_size=size)
+        return [
+            Group(task=task, episodes=tuple(group)) for task, group in zip(tasks, _runs(episodes, size), strict=True)
+        ]
 
     def episodes(
-        self, plays: Sequence[tuple[Task, int]], on_episode: Callable[[Episode], None] = lambda _: None
+        self, plays: Sequence[Play], on_episode: Callable[[Episode], None] = lambda _: None, group_size: int = 1
     ) -> list[Episode]:
-        """An episode for each (task, player's seed), played concurrently and returned in order."""
-        return wait_for(self._play_all(plays, on_episode))
+        """An episode for each play, played concurrently and returned in order. Each run of `group_size` is a group."""
+        return wait_for(self._play_all(plays, on_episode, group_size))
 
-    async def play(self, task: Task, seed: int) -> Episode:
-        """A model's mistake is scored. An environment's failure is recorded, with no score. Anything else raises."""
-        session = Session(self.make_env, task)
+    async def play(self, plays: Sequence[Play]) -> list[Episode]:
+        """Episodes that are graded together, which is usually one.
+
+        A model's mistake is scored. An environment's failure is recorded, with no score. Anything else raises.
+        """
+        sessions = [Session(self.make_env, task) for task, _ in plays]
+        try:
+            episodes = await _all(self._act(session, *play) for session, play in zip(sessions, plays, strict=True))
+            ended = [session for session, episode in zip(sessions, episodes, strict=True) if episode.error is None]
+            if ended and configured(self.make_env, plays[0][0]).compares:
+                try:
+                    await _env(ended[0].grade(ended))
+                except Stop as stop:
+                    return [episode if episode.error else _failed(episode, stop) for episode in episodes]
+            return await _all(map(_scored, sessions, episodes))
+        finally:
+            await _close(sessions)
+
+    async def _act(self, session: Session, task: Task, seed: int) -> Episode:
         opening: tuple[Message, ...] = ()
         turns: list[Turn] = []
-        score = error = None
+        error = None
         try:
             opening = await _env(session.start())
             outcome = await self._take_turns(session, opening, turns, seed)
             if isinstance(session.env, Adapter):
                 session.env.review(turns)
-            score = await _env(session.score())
         except Stop as stop:
             outcome, error = stop.outcome, str(stop)
-        finally:
-            await _close(session)
         tools = session.schemas()
-        return Episode(
-            task=task, outcome=outcome, opening=opening, tools=tools, turns=tuple(turns), score=score, error=error
-        )
+        return Episode(task=task, outcome=outcome, opening=opening, tools=tools, turns=tuple(turns), error=error)
 
     async def _take_turns(self, session: Session, heard: tuple[Message, ...], turns: list[Turn], seed: int) -> Outcome:
         player = self.policy.join(session, seed)
@@ -87,33 +105,60 @@ class Rollout:
                 return Outcome.FINISHED
         return Outcome.OUT_OF_TURNS
 
-    async def _play_all(
-        self, plays: Sequence[tuple[Task, int]], on_episode: Callable[[Episode], None]
-    ) -> list[Episode]:
-        slots = asyncio.Semaphore(self.concurrency)
+    async def _play_all(self, plays: Sequence[Play], on_episode: Callable[[Episode], None], size: int) -> list[Episode]:
+        slots, queue = asyncio.Semaphore(self.concurrency), asyncio.Lock()
 
-        async def limited(task: Task, seed: int) -> Episode:
-            async with slots:
-                episode = await self.play(task, seed)
-            on_episode(episode)
-            return episode
+        async def limited(together: Sequence[Play]) -> list[Episode]:
+            async with AsyncExitStack() as held:
+                async with queue:  # Or two groups might each hold half of what they need.
+                    for _ in together[: self.concurrency]:
+                        await held.enter_async_context(slots)
+                return await self.play(together)
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                running = [group.create_task(limited(task, seed)) for task, seed in plays]
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        return [episode.result() for episode in running]
+        async def group(members: Sequence[Play]) -> list[Episode]:
+            env = configured(self.make_env, members[0][0])
+            together = 1 if not env.compares else size if env.stateless else self.concurrency
+            episodes = list(chain(*await _all(map(limited, _runs(members, together)))))
+            for judge in env.judges:
+                judged = await judge.grade(episodes)
+                episodes = [replace(e, score=e.score and env.thresholded(e.score)) for e in judged]
+            for episode in episodes:
+                on_episode(episode)
+            return episodes
+
+        return list(chain(*await _all(map(group, _runs(plays, size)))))
 
 
-async def _close(session: Session) -> None:
-    """To its end, even if another episode's failure cancels this one meanwhile."""
+async def _scored(session: Session, episode: Episode) -> Episode:
+    try:
+        return replace(episode, score=await _env(session.score())) if episode.error is None else episode
+    except Stop as stop:
+        return _failed(episode, stop)
 
-    async def quietly() -> None:
-        with suppress(Exception):  # The verdict is in; a failure to tidy up does not change it.
-            await session.close()
 
-    closing = asyncio.create_task(quietly())
+def _failed(episode: Episode, stop: Stop) -> Episode:
+    return replace(episode, outcome=stop.outcome, error=str(stop))
+
+
+def _runs(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """At once. The first to fail cancels the rest."""
+    if len(work := list(work)) == 1:
+        return [await work[0]]
+    try:
+        async with asyncio.TaskGroup() as group:
+            running = list(map(group.create_task, work))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [each.result() for each in running]
+
+
+async def _close(sessions: Sequence[Session]) -> None:
+    """To the end, even if another episode's failure cancels these meanwhile. Their own failure changes no verdict."""
+    closing = asyncio.gather(*(session.close() for session in sessions), return_exceptions=True)
     try:
         await asyncio.shield(closing)
     finally:

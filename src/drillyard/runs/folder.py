@@ -30,6 +30,7 @@ class RunFolder:
         self.recipe_file = path / "recipe.toml"
         self.report_file = path / "report.html"
         self.start = path / "start"
+        self.answers_file = path / "answers.jsonl"
         self.images = path / "images"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._summary_file = path / "summary.json"
@@ -131,7 +132,7 @@ class RunFolder:
                     shutil.copy2(path, partial)
 
         files = [self.path / "versions.json", self.recipe_file, self._template_file, self.report_file, *self._logs()]
-        for path in (*files, *self.path.glob("episodes/*.eval.jsonl"), *self.images.glob("*.png")):
+        for path in (*files, self.answers_file, *self.path.glob("episodes/*.eval.jsonl"), *self.images.glob("*.png")):
             copy_file(path)
         for path in (self.start, *self.checkpoints.all()):
             if path.exists() and not (target := other.path / path.relative_to(self.path)).exists():

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from drillyard.core.episode import Episode, Outcome, Turn, text_of
+from drillyard.core.episode import Episode, MixedTask, Outcome, Turn, text_of
 
 Record = dict[str, Any]
 
@@ -24,11 +24,13 @@ def record_of(episode: Episode) -> Record:
     score = episode.score
     return {
         "task": episode.task.id,
+        **({"env": env} if (env := _env(episode)) else {}),
         "difficulty": episode.task.difficulty,
         "outcome": episode.outcome.value,
         "reward": score.reward if score else None,
         "solved": score.solved if score and score.judged else None,
         "parts": dict(score.parts) if score else {},
+        **({"logged": dict(score.logged)} if score and score.logged else {}),
         "error": episode.error,
         "opening": [{"role": message["role"], "content": text_of(message)} for message in episode.opening],
         "turns": [_turn(turn) for turn in episode.turns],
@@ -56,6 +58,19 @@ def read_record(path: Path, place: int) -> Record:
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Means are over the episodes that have a score, and None if none has."""
+    envs = dict.fromkeys(filter(None, map(_env, episodes)))
+    by_env = {env: _metrics([episode for episode in episodes if _env(episode) == env]) for env in envs}
+    logs = [episode.score.logged for episode in episodes if episode.score]
+    numbers = [(name, value) for log in logs for name, value in log.items() if isinstance(value, int | float)]
+    logged = {name: fmean(value for other, value in numbers if other == name) for name in dict(numbers)}
+    return _metrics(episodes) | ({"by_env": by_env} if by_env else {}) | ({"logged": logged} if logged else {})
+
+
+def _env(episode: Episode) -> str | None:
+    return episode.task.env if isinstance(episode.task, MixedTask) else None
+
+
+def _metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     scored = [episode for episode in episodes if episode.score]
     scores = [episode.score for episode in episodes if episode.score]
     turns = [turn for episode in scored for turn in episode.turns]

@@ -11,6 +11,12 @@ from drillyard.runs.records import Record
 
 
 def result(records: Sequence[Record]) -> dict[str, Any]:
+    """With several environments, also `by_env`. One of them that has no score at all is an error too."""
+    by_env = {env: _result(own) for env, own in _by_env(records).items()}
+    return _result(records) | ({"by_env": by_env} if by_env else {})
+
+
+def _result(records: Sequence[Record]) -> dict[str, Any]:
     rewards = _by_task(records, "reward")
     if not rewards:
         raise RunError(f"All {len(records)} episodes failed. The first: {records[0]['error']}")
@@ -26,13 +32,26 @@ def by_difficulty(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
     """The result of each difficulty that has a score. Nothing where there is only one, or more than 20."""
     levels = sorted({record["difficulty"] for record in records if record["reward"] is not None})
     return {
-        level: result([r for r in records if r["difficulty"] == level]) for level in levels if 1 < len(levels) <= 20
+        level: _result([r for r in records if r["difficulty"] == level]) for level in levels if 1 < len(levels) <= 20
     }
 
 
 def difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any] | None:
     """Second minus first, over the tasks that both have a score for. None if there are none."""
+    before, whole = _by_env(first), _difference(first, second)
+    by_env = {env: _difference(before.get(env, ()), own) for env, own in _by_env(second).items()}
+    return whole | {"by_env": by_env} if whole and by_env else whole
 
+
+def _by_env(records: Sequence[Record]) -> Mapping[str, Sequence[Record]]:
+    found = defaultdict(list)
+    for record in records:
+        if "env" in record:
+            found[record["env"]].append(record)
+    return found
+
+
+def _difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any] | None:
     def paired(key: str) -> list[float]:
         before, after = _by_task(first, key), _by_task(second, key)
         return [after[task] - value for task, value in before.items() if task in after]
@@ -44,8 +63,8 @@ def difference(first: Sequence[Record], second: Sequence[Record]) -> dict[str, A
 
 
 def _reports_solved(records: Sequence[Record]) -> bool:
-    """If it is said of any episode, those of which nothing is said were not solved."""
-    return any(record["solved"] is not None for record in records)
+    """If it is said of any episode of an environment, those of which nothing is said were not solved."""
+    return all(any(r["solved"] is not None for r in own) for own in _by_env(records).values() or [records])
 
 
 def _by_task(records: Sequence[Record], key: str) -> Mapping[str, float]:

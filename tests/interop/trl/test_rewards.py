@@ -5,13 +5,15 @@ from functools import partial
 
 import numpy as np
 import pytest
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from drillyard.core.errors import InputError
 from drillyard.interop.trl.env import TrlEnv
 from drillyard.interop.trl.rewards import CallLock
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
-from tests.interop.trl.kit import length, played, source_of
+from drillyard.runs.records import episode_metrics, record_of
+from tests.interop.trl.kit import Lock, length, played, source_of
 
 CHAT = [{"role": "user", "content": "2 + 2?"}]
 
@@ -19,6 +21,11 @@ CHAT = [{"role": "user", "content": "2 + 2?"}]
 def scored_by(*functions, prompt="2 + 2?", **keys):
     rows = [{"prompt": prompt, "answer": 4, "completion": "four"}]
     return source_of(train_dataset=rows, reward_funcs=list(functions), eval={"episodes": 0}, **keys)
+
+
+def at_random(source, groups=1, size=1, **options):
+    rollout = Rollout(make_env=source.make_env, policy=ScriptedPolicy("random"), **options)
+    return [e for group in rollout.groups(source.tasks("train")[:1] * groups, size, 0) for e in group.episodes]
 
 
 @pytest.mark.parametrize(("prompt", "completion"), [("2 + 2?", "4"), (CHAT, [{"role": "assistant", "content": "4"}])])
@@ -77,16 +84,60 @@ def test_sync_functions_never_overlap():
         time.sleep(0.005)
         return [len(inside) * inside.pop()]
 
-    source = scored_by(careless)
-    (group,) = Rollout(make_env=source.make_env, policy=ScriptedPolicy("random")).groups(source.tasks("train"), 8, 0)
-    assert [episode.score.reward for episode in group.episodes] == [1] * 8
+    assert [episode.score.reward for episode in at_random(scored_by(careless), groups=8)] == [1] * 8
+
+
+@pytest.mark.parametrize("concurrency", [1, 3, 64])
+def test_a_function_gets_the_whole_group_and_what_it_logs_reaches_the_metrics(concurrency):
+    def first_in_the_alphabet(completions, log_metric, log_extra):
+        log_metric("size", len(completions))
+        log_extra("text", completions)
+        return [text == min(completions) for text in completions]
+
+    episodes = at_random(scored_by(first_in_the_alphabet), groups=2, size=4, concurrency=concurrency)
+    for group in (episodes[:4], episodes[4:]):
+        assert [e.score.reward for e in sorted(group, key=lambda e: e.turns[0].reply.text)] == [1, 0, 0, 0]
+    assert episode_metrics(episodes)["logged"] == {"size": 4}
+    assert record_of(episodes[5])["logged"]["text"] == episodes[5].turns[0].reply.text
+
+
+@pytest.mark.parametrize(("concurrency", "sizes"), [(64, [4] * 4), (3, [3, 3, 3, 1])])
+def test_a_groups_environments_are_open_while_it_is_graded_as_far_as_concurrency_allows(concurrency, sizes):
+    def still_open(environments):
+        return [sum(not each.closed for each in environments)] * len(environments)
+
+    source = source_of(env=Lock, reward_funcs=[still_open])
+    assert [episode.score.reward for episode in at_random(source, size=4, concurrency=concurrency)] == sizes
+
+
+def test_a_function_written_for_one_episode_gets_one_at_a_time():
+    with pytest.warns(UserWarning, match="one episode at a time"):
+        assert [e.score.reward for e in at_random(scored_by(lambda completions: [len(completions)]), size=3)] == [1] * 3
+
+
+def test_a_completion_that_breaks_a_function_is_excluded_and_the_rest_are_still_compared():
+    bad = at_random(scored_by(length), size=4)[1].turns[0].reply.text
+    episodes = at_random(scored_by(lambda completions: [len(completions) / (c != bad) for c in completions]), size=4)
+    assert [episode.score and episode.score.reward for episode in episodes] == [3, None, 3, 3]
+
+
+@pytest.mark.parametrize("prompt", ["2 + 2?", CHAT])
+def test_a_reward_model_is_given_by_name(tiny, tmp_path, prompt):
+    with pytest.raises(InputError, match="sequence classifier with one output"):
+        scored_by(tiny())
+    model = AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1)
+    for part in (model, tokenizer := AutoTokenizer.from_pretrained(tiny())):
+        part.save_pretrained(tmp_path / "critic")
+    chat = tokenizer.apply_chat_template([*CHAT, {"role": "assistant", "content": "4"}], tokenize=False)
+    tokens = tokenizer(chat if prompt == CHAT else "2 + 2?4", add_special_tokens=False, return_tensors="pt")
+    score = played(scored_by(str(tmp_path / "critic"), prompt=prompt), "4").score
+    assert score.parts == {"critic": pytest.approx(model(**tokens).logits.item())}
 
 
 def test_the_time_limit_starts_when_a_functions_turn_comes(monkeypatch):
     def errors(seconds, size):
         source = scored_by(lambda completions: [time.sleep(seconds) or 1])
-        rollout = Rollout(make_env=source.make_env, policy=ScriptedPolicy("random"))
-        return [episode.error for episode in rollout.groups(source.tasks("train"), size, 0)[0].episodes]
+        return [episode.error for episode in at_random(source, groups=size)]
 
     monkeypatch.setattr(TrlEnv, "timeout", 1.0)
     assert errors(0.1, 16) == [None] * 16
@@ -110,7 +161,7 @@ def test_a_function_that_hangs_does_not_hold_up_the_rest():
     [
         (lambda completions, answers: [0], "needs the argument 'answers'.*Did you mean 'answer'"),
         (lambda environments: [0], "needs the argument 'environments'"),
-        ("org/reward-model", "is not a function"),
+        ("./reward-model", "is not a function"),
         ("tests.interop.trl.kit:lenght", "Did you mean 'length'"),
         ("none.py:length", "does not exist"),
     ],

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from drillyard.cli.play.typed import read_typed, unfinished
 from drillyard.core.episode import Message, Outcome, Stop, Turn
-from drillyard.envs.base import defines
 from drillyard.envs.session import Session
 from drillyard.envs.tools import BadCall
 from drillyard.envs.worker import Worker
@@ -41,7 +40,7 @@ class HumanPlayer:
         return turn
 
     def _turn(self) -> Turn | None:
-        takes_replies = defines(self._session.env, "reply")
+        takes_replies = self._session.takes_replies
         while (text := self._entry()) is not None:
             try:
                 if text.strip():

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from drillyard.cli.play.typed import signature
 from drillyard.core.episode import Episode, Message, Outcome, ToolCall, Turn, text_of
-from drillyard.envs.base import defines
 from drillyard.envs.session import Session
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Player, Policy
@@ -71,7 +70,7 @@ class Transcript:
             note(f"  {signature(tool)}  {' '.join(tool.description.split())}".rstrip())
         if self._instruct:
             ways = ['tool(arg="x")', "tool x y"] if session.tools else []
-            if defines(session.env, "reply"):
+            if session.takes_replies:
                 ways.append("a reply")
             elif [len(tool.parameters.get("properties", ())) for tool in session.tools.values()] == [1]:
                 ways.append("just the value")

@@ -132,9 +132,9 @@ class Vision:
             return {"input_ids": ids}
         embeddings, *deeper = zip(*map(self._seen, digests), strict=True)
         if self._config.model_type not in _QWEN:
-            seen = BaseModelOutputWithPooling(pooler_output=torch.stack(embeddings))  # type: ignore[arg-type]
+            seen = BaseModelOutputWithPooling(pooler_output=torch.stack(embeddings))
             return {"input_ids": ids, "mm_encoder_outputs": {"image": seen}, "token_type_ids": inside.long()}
-        seen = BaseModelOutputWithPooling(pooler_output=embeddings)  # type: ignore[arg-type]
+        seen = BaseModelOutputWithPooling(pooler_output=embeddings)
         seen["deepstack_features"] = deeper
         grids = torch.cat([self._grids[digest] for digest in digests]).to(ids.device)
         layout = {"mm_token_type_ids": inside.long(), "image_grid_thw": grids}

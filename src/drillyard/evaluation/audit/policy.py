@@ -19,7 +19,7 @@ def policy_findings(
     """Play `GROUPS` groups of `size`. A weak policy is a warning: only one that cannot play at all is a failure."""
     tasks = (sample(source, GROUPS) * GROUPS)[:GROUPS]
     plays = [(task, derive("audit", slot, member)) for slot, task in enumerate(tasks) for member in range(size)]
-    episodes = rollout.episodes(plays, on_episode)
+    episodes = rollout.episodes(plays, on_episode, size)
     found = episode_metrics(episodes)
     played = {key: found[key] for key in ("episodes", "errors", "reward", "solved")}
     if found["reward"] is None:

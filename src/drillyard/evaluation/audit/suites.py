@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from drillyard.core.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status
+from drillyard.evaluation.audit.noise import noise
 from drillyard.evaluation.audit.probes import Watching
 from drillyard.evaluation.audit.repeatability import repeatable
 from drillyard.evaluation.audit.rewards import oracle, rewards
@@ -21,7 +22,11 @@ def audit(source: Source) -> Iterator[Finding]:
     started = starts(source, played.episodes)
     same = [] if started.status == Status.FAIL else list(_sameness(played))
     yield from (splits(source, source, one_task=has_one_task(same)), started, *same)
-    if same:
+    if same and source.make_env.has_judges:
+        why = "The reward includes a judge, so `oracle`, `quit`, `repeat` and `junk` were not tried."
+        yield from (rewards(played), Finding("oracle", Status.SKIPPED, why, "Compare players with `drillyard eval`."))
+        yield from (noise(judge, played) for judge in source.make_env.judges)
+    elif same:
         cheats, episodes = shortcuts(played, _SHORTCUT_SECONDS)
         yield from (rewards(played, episodes), oracle(played), *cheats)
 
@@ -33,7 +38,7 @@ def quick_audit(source: Source, seconds: float) -> tuple[list[Episode], Iterator
     def findings() -> Iterator[Finding]:
         yield (paid := rewards(played))
         yield from _sameness(played)
-        if source.built_in:  # The tests hold those to the rest.
+        if source.built_in or source.make_env.has_judges:  # The tests hold the first to the rest, which costs a judge.
             return
         if played.hurried and len(played.tasks) < _TASKS / 6:
             yield Finding("slow", Status.WARNING, "There was no time for all checks.", "Run `drillyard check`.")

@@ -56,7 +56,7 @@ def sample(source: Source, count: int) -> list[Task]:
 
 def play(source: Source, policy: Policy, tasks: Sequence[Task]) -> list[Episode]:
     """An episode of each task, all at once. A player's seed depends only on the task."""
-    rollout = Rollout(make_env=source.make_env, policy=policy)
+    rollout = Rollout(make_env=source.make_env.without_models(), policy=policy)
     return rollout.episodes([(task, derive("audit", task.id)) for task in tasks])
 
 

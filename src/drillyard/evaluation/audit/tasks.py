@@ -19,7 +19,8 @@ def starts(source: Source, episodes: Sequence[Episode]) -> Finding:
     """One bad task is an excluded episode; all bad is a bad environment."""
     started = [episode for episode in episodes if episode.opening]
     failed = {episode.task.id: episode.error for episode in episodes if not episode.opening}
-    if started and not any(episode.tools for episode in started) and not defines(source.probe, "reply"):
+    takes_replies = source.make_env.user or defines(source.probe, "reply")
+    if started and not any(episode.tools for episode in started) and not takes_replies:
         message = f"Environment {source.name} gives the model nothing to do."
         return Finding("starts", Status.FAIL, message, "Add a @tool, or a `reply` method.", fatal=True)
     tried = len({episode.task.id for episode in episodes})

@@ -17,7 +17,7 @@ from typing import Any
 from drillyard.core.background import event_loop
 from drillyard.core.episode import Message, Split, Task, Turn, text_of
 from drillyard.core.errors import RunError
-from drillyard.envs.base import Conductor, Response
+from drillyard.envs.base import Conductor, NoReward, Response
 from drillyard.envs.tools import Tool
 from drillyard.interop.openai.server import create_app
 from drillyard.interop.openai.wire import ApiError, ChatRequest, assistant_message, completion
@@ -79,7 +79,8 @@ class FunctionAgent(Conductor):
                 await self._next()
         if not self.done:
             raise RunError(f"the agent went on calling the model {_EMPTY_ANSWERS} times after the episode's limit")
-        value = self._returned.result()
+        if (value := self._returned.result()) is None:
+            raise NoReward("the agent returned None, and not a reward")
         if isinstance(value, Mapping) and "solved" in value:
             self.solved = bool(value["solved"])
             return {name: part for name, part in value.items() if name != "solved"} or float(self.solved)

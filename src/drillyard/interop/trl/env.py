@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import is_dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, RunError
-from drillyard.envs.base import Adapter, Env
+from drillyard.envs.base import Adapter, Env, NoReward
 from drillyard.envs.content import as_text, has_media, is_content
 from drillyard.envs.tools import Tool, bind
 from drillyard.interop.trl.calls import SECONDS, accepted, settled
-from drillyard.interop.trl.rewards import Rewards, unused, verdict
+from drillyard.interop.trl.rewards import NOT_PASSED, Graded, Rewards, unused, verdict
 from drillyard.interop.trl.splits import Tasks
 
 _NOT_TOOLS = ("reset", "reward", "get_reward", "close", "done", "solved")
@@ -25,6 +25,7 @@ class TrlEnv(Adapter):
 
     timeout = SECONDS
     _turns: Sequence[Turn] = ()
+    _graded: Graded | None = None
 
     def __init__(self, make: Callable[[], Any] | None, tasks: Tasks, rewards: Rewards) -> None:
         self.inner: Any = make() if make else None
@@ -64,20 +65,26 @@ class TrlEnv(Adapter):
     def malformed(self, error: str) -> None:
         self.done = not self.tools  # With no tools, what looks like a call is the completion.
 
+    def grade(self, group: Sequence[Self]) -> None:
+        graded = [Graded(keywords=member._keywords()) for member in group]
+        self._rewards.grade(graded)
+        for member, own in zip(group, graded, strict=True):
+            member._graded = own
+
     def reward(self) -> Any:
         if not self._rewards.functions:
             own = self._read("get_reward" if hasattr(type(self.inner), "get_reward") else "reward")
-            if own is None:
-                raise RunError("the reward is None. The class needs a `reward` or `get_reward()`, or reward_funcs")
             self._judge()
+            if own is None:
+                failure = RunError if hasattr(self.inner, "get_reward") or hasattr(self.inner, "reward") else NoReward
+                raise failure("the reward is None. The class needs a `reward` or `get_reward()`, or reward_funcs")
             return own
-        turns = self._turns or self._noted
-        episode = {
-            "prompts": self._prompt,
-            "completions": self._completion(turns),
-            "completion_ids": _completion_ids(turns),
-        }
-        parts = self._rewards.parts(self._row, episode, self.inner)
+        if self._graded is None:  # It is played outside any group.
+            self.grade([self])
+        assert self._graded is not None
+        if self._graded.error:
+            raise self._graded.error
+        parts, self.logged = self._graded.parts, self._graded.logged
         # TRL adds `get_reward`. It never reads `reward`, which the functions themselves usually return.
         if (own := verdict("get_reward", self._read("get_reward"))) is not None:
             parts[unused(type(self.inner).__name__, self._rewards.functions)] = own
@@ -91,6 +98,13 @@ class TrlEnv(Adapter):
 
     def review(self, turns: Sequence[Turn]) -> None:
         self._turns = turns
+
+    def _keywords(self) -> dict[str, Any]:
+        turns = self._turns or self._noted
+        keywords = {column: value for column, value in self._row.items() if column not in NOT_PASSED}
+        keywords |= {"prompts": self._prompt, "completions": self._completion(turns)}
+        keywords = deepcopy(keywords) | {"completion_ids": _completion_ids(turns)}
+        return keywords if self.inner is None else keywords | {"environments": self.inner}
 
     def _judge(self) -> None:
         if (solved := self._read("solved")) is not None:

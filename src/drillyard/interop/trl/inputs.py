@@ -11,7 +11,7 @@ from typing import Any
 
 from drillyard.core.episode import Task
 from drillyard.core.errors import InputError, suggest
-from drillyard.envs.session import EnvFactory
+from drillyard.envs.configured import EnvFactory
 from drillyard.interop.datasets import Row, canonical, load_rows, numbered
 from drillyard.interop.named import load_named
 from drillyard.interop.trl.calls import lacking
@@ -117,13 +117,23 @@ def _is_placeholder(value: Any) -> bool:
 
 
 def _function(item: Any) -> Callable[..., Any]:
-    function = load_named(item, f"Reward function {item}") if isinstance(item, str) and ":" in item else item
+    function = item
+    if _names_model(item):
+        from drillyard.engine.reward_model import reward_model  # It loads torch.
+
+        return reward_model(item)
+    if isinstance(item, str):
+        function = load_named(item, f"Reward function {item}")
     if not callable(function) or isinstance(function, type) or hasattr(function, "state_dict"):
         raise InputError(
-            f"reward_funcs: {item!r:.80} is not a function. Give file.py:name or package.module:name; "
-            "to use a reward model, call it from a function."
+            f"reward_funcs: {item!r:.80} is not a function. Give file.py:name, package.module:name, "
+            "or a reward model's name or folder."
         )
     return function
+
+
+def _names_model(item: Any) -> bool:
+    return isinstance(item, str) and (":" not in item or Path(item).is_dir())
 
 
 def _check_reset(cls: Any, key: str, columns: Sequence[str]) -> None:
@@ -138,6 +148,8 @@ def _check_reset(cls: Any, key: str, columns: Sequence[str]) -> None:
 
 
 def _code(function: Any) -> Any:
+    if getattr(function, "__module__", None) == "drillyard.engine.reward_model":  # An upgrade is no edit.
+        return function_name(function)
     if isinstance(function, partial):
         return [_code(function.func), function.args, function.keywords]
     try:

@@ -1,11 +1,11 @@
-"""Reward functions of TRL's signature, called for one episode at a time."""
+"""Reward functions of TRL's signature, called with a whole group."""
 
 import math
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -15,7 +15,7 @@ from drillyard.envs.worker import off_the_clock
 from drillyard.interop.trl.calls import accepted, lacking, settled
 
 _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_NOT_PASSED = ("prompt", "completion")
+NOT_PASSED = ("prompt", "completion")
 
 
 @dataclass(kw_only=True)
@@ -49,6 +49,16 @@ class CallLock:
                     self._changed.notify()
 
 
+@dataclass(kw_only=True)
+class Graded:
+    """One episode's `keywords` for the functions, and what they made of it: the `parts` with a verdict, or an error."""
+
+    keywords: Mapping[str, Any]
+    parts: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, Any] = field(default_factory=dict)
+    error: RunError | None = None
+
+
 class Rewards:
     """Weighted functions, each a named part of the reward."""
 
@@ -60,7 +70,7 @@ class Rewards:
         self._lock = CallLock(patience=60)  # TRL never overlaps sync functions, so they need not be thread-safe.
 
     def check(self, key: str, columns: Collection[str]) -> None:
-        offered = [*_GIVEN, *(column for column in columns if column not in _NOT_PASSED)]
+        offered = [*_GIVEN, *(column for column in columns if column not in NOT_PASSED)]
         for name, (function, _) in self.functions.items():
             if argument := lacking(function, offered):
                 raise InputError(
@@ -68,24 +78,46 @@ class Rewards:
                     + suggest(argument, offered)
                 )
 
-    def parts(self, row: Mapping[str, Any], episode: Mapping[str, Any], environment: object) -> dict[str, float]:
-        """The parts that have a verdict. `episode` has the values of `prompts`, `completions` and `completion_ids`."""
-        values = {column: value for column, value in row.items() if column not in _NOT_PASSED} | dict(episode)
-        keywords: dict[str, Any] = {key: [value] for key, value in deepcopy(values).items()}
-        keywords |= {"trainer_state": self._state, "log_extra": _ignore, "log_metric": _ignore}
-        if environment is not None:
-            keywords["environments"] = [environment]
-        parts = {}
-        for name, (function, weight) in self.functions.items():
+    def grade(self, group: Sequence[Graded]) -> None:
+        """A function that fails is tried on each episode, so that one bad completion does not cost the whole group."""
+        for name in self.functions:
+            if error := self._try(name, sound := [member for member in group if not member.error]):
+                for member in sound:
+                    member.error = self._try(name, [member]) if sound[1:] else error
+                left = [member for member in sound if not member.error]
+                if len(left) == len(sound) or self._try(name, left):
+                    warnings.warn(
+                        f"Reward function {name} fails on a group, so it gets one episode at a time.", stacklevel=1
+                    )
+
+    def _try(self, name: str, group: Sequence[Graded]) -> RunError | None:
+        if not group:
+            return None
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for member, value in zip(group, values, strict=False):
+                member.logged[str(column)] = value.tolist() if hasattr(value, "tolist") else value
+
+        def log_metric(metric: str, value: Any) -> None:
+            log_extra(metric, [value] * len(group))
+
+        function, weight = self.functions[name]
+        keywords: dict[str, Any] = {key: [member.keywords[key] for member in group] for key in group[0].keywords}
+        keywords |= {"trainer_state": self._state, "log_extra": log_extra, "log_metric": log_metric}
+        try:
             try:
                 with self._lock.held():
                     result = function(**accepted(function, keywords))
                 result = settled(result)
             except Exception as error:
                 raise RunError(f"reward function {name} failed. {describe(error)}") from error
-            if (value := _only_verdict(name, result)) is not None:
-                parts[name] = weight * value
-        return parts
+            values = _verdicts(name, result, len(group))
+        except RunError as error:
+            return error
+        for member, value in zip(group, values, strict=True):
+            member.parts.pop(name, None)
+            member.parts |= {} if value is None else {name: weight * value}
+        return None
 
 
 def function_name(function: Any) -> str:
@@ -105,15 +137,8 @@ def verdict(name: str, value: Any) -> float | None:
     return None if value is None or math.isnan(value) else float(value)
 
 
-def _only_verdict(name: str, result: Any) -> float | None:
-    try:
-        (value,) = [] if isinstance(result, Mapping) else result
-    except (TypeError, ValueError):
-        raise RunError(
-            f"reward function {name} must return a list with one reward for each completion, not {result!r:.60}"
-        ) from None
-    return verdict(f"reward function {name}", value)
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """Stands for TRL's logging hooks. A run records each function's reward and every episode without them."""
+def _verdicts(name: str, result: Any, count: int) -> list[float | None]:
+    with suppress(TypeError):
+        if not isinstance(result, Mapping) and len(values := list(result)) == count:
+            return [verdict(f"reward function {name}", value) for value in values]
+    raise RunError(f"reward function {name} must return a list with one reward for each completion, not {result!r:.60}")

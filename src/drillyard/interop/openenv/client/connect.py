@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drillyard.envs.session import EnvFactory
+from drillyard.envs.configured import EnvFactory
 from drillyard.interop.openenv.address import Address
 from drillyard.interop.openenv.client import generic, native
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from drillyard.core.episode import Task
 from drillyard.core.errors import InputError, RunError, suggest
 from drillyard.envs.base import random_arguments
-from drillyard.envs.session import EnvFactory
+from drillyard.envs.configured import EnvFactory
 from drillyard.envs.tools import BadCall, Tool
 from drillyard.interop.openenv.address import Address
 from drillyard.interop.openenv.client.base import RemoteEnv

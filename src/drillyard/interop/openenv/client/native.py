@@ -11,7 +11,7 @@ from drillyard.core.episode import Message, Split, Task
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.images import mark
 from drillyard.envs.base import Script
-from drillyard.envs.session import EnvFactory
+from drillyard.envs.configured import EnvFactory
 from drillyard.envs.tools import BadCall
 from drillyard.interop.openenv.address import Address
 from drillyard.interop.openenv.client.base import RemoteEnv

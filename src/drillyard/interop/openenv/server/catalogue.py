@@ -13,7 +13,7 @@ from typing import Any, get_args
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError
 from drillyard.envs.base import Env, defines
-from drillyard.envs.session import EnvFactory
+from drillyard.envs.configured import EnvFactory
 from drillyard.interop.openenv.server.shapes import SHAPES, Shape
 from drillyard.interop.openenv.wire import ACTION, PROTOCOL, Refused, Reset
 
