@@ -1,4 +1,4 @@
-"""Whole GRPO steps in Drillyard and in TRL, side by side, on the CPU. docs/performance.md gives the method.
+"""Whole training steps in Drillyard and in TRL, side by side, on the CPU. docs/performance.md gives the method.
 
 Each step runs in a process of its own, one at a time, so that each has the machine and its own peak memory.
 """
@@ -37,8 +37,10 @@ def trl_step(name: str, model: str, tasks: int, micro_batch: int, continuous_bat
 def our_rated_step(name: str, model: str, tasks: int) -> dict[str, Any]:
     # A shared machine's rate drifts by a tenth within a minute, so it is taken on both sides of the step.
     before, ours, after = alone(matrix_rate), alone(our_step, name, model, tasks), alone(matrix_rate)
-    if ours["flat_groups"]:
+    if ours.get("flat_groups"):
         raise SystemExit(f"{name} had a flat group, which Drillyard skips and TRL does not. The work is not the same.")
+    if not WORKLOADS[name].text_grpo:  # The operations of a vision tower or a reference pass are not counted.
+        return ours
     flops = (before["gflops"] + after["gflops"]) / 2 * 1e9
     return ours | {
         "matrix_gflops": flops / 1e9,
@@ -50,7 +52,7 @@ def our_rated_step(name: str, model: str, tasks: int) -> dict[str, Any]:
 
 def summary(steps: list[dict[str, Any]]) -> dict[str, Any]:
     """Each rate is a median, and `drillyard` is the step of the median time."""
-    rates = {key: median(step[key] for step in steps) for key in RATES}
+    rates = {key: median(step[key] for step in steps) for key in RATES if key in steps[0]}
     middle = sorted(steps, key=lambda step: step["seconds"])[len(steps) // 2]
     return rates | {"drillyard": middle, "drillyard_steps": steps}
 
@@ -63,8 +65,10 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         return summary([first])
     theirs, second = alone(trl_step, *work, options.trl_batch, False), our_rated_step(*work)
     # TRL gets the faster of its two ways to sample. The second is stopped once it has clearly lost.
-    patience = theirs["sampling_seconds"] + START_SECONDS
-    batching = alone(trl_step, *work, options.trl_batch, True, seconds=patience).get("sampling_seconds")
+    batching = None
+    if WORKLOADS[name].text_grpo:  # It takes no images.
+        patience = theirs["sampling_seconds"] + START_SECONDS
+        batching = alone(trl_step, *work, options.trl_batch, True, seconds=patience).get("sampling_seconds")
     saved = max(theirs["sampling_seconds"] - batching, 0) if batching else 0
     result = summary([first, second, our_rated_step(*work)])
     ratios = {
@@ -77,21 +81,17 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
 def show(name: str, result: dict[str, Any]) -> str:
     runs = [("drillyard", step) for step in result["drillyard_steps"]]
     runs += [("trl", result["trl"])] if "trl" in result else []
-    figures = [f"{key} {value:.3g}" for key, value in result.items() if isinstance(value, int | float)]
-    return "\n".join(
-        [f"{name}: {', '.join(figures)}"]
-        + [
-            f"  {label}: {run['seconds']:6.1f} s ({run['sampling_seconds']:.1f} sampling)  {run['peak_gib']:.2f} GiB  "
-            f"tokens: {run['prompt_tokens']} prompt, {run['sampled_tokens']} sampled, {run['update_tokens']} updated  "
-            f"reward {run['reward']:.3f}  flat groups {run['flat_groups']:.0%}"
-            for label, run in runs
-        ]
-    )
+    return "\n".join([f"{name}: {_figures(result)}", *(f"  {label}: {_figures(run)}" for label, run in runs)])
+
+
+def _figures(row: dict[str, Any]) -> str:
+    shown = {key: value for key, value in row.items() if isinstance(value, int | float) and not key.endswith("flop")}
+    return ", ".join(f"{key} {round(value, 3)}" for key, value in shown.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="Default: all three.")
+    parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="Default: all.")
     parser.add_argument("--tasks", type=int, default=2, help="Groups in a step. With more, a run may pass an hour.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
     parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard, once.")

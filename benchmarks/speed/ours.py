@@ -1,4 +1,4 @@
-"""One whole GRPO step in Drillyard, and the operations that its distinct tokens need."""
+"""One whole step in Drillyard, and the operations that its distinct tokens need."""
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter
@@ -20,7 +20,7 @@ from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, Wor
 
 
 def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
-    """A recipe's GRPO stage, as a run would begin it, on the CPU in fp32."""
+    """A recipe's first stage, as a run would begin it, on the CPU in fp32."""
     compute = {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False}
     recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK, "eval.episodes": 0, "check": False})
     recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"grammar": False})})  # TRL has none.
@@ -30,6 +30,10 @@ def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
 
 
 def begin(workload: Workload, model: str, tasks: int) -> tuple[Agent, Stage]:
+    if workload.reward is None:
+        pairs = workload.rows(tasks)
+        dpo = {"steps": 1, "data": pairs, "pairs_per_step": len(pairs), "learning_rate": LEARNING_RATE}
+        return first_stage({"model": model, "dpo": dpo})
     grpo = {"steps": 1, "tasks_per_step": tasks, "group_size": GROUP_SIZE, "learning_rate": LEARNING_RATE}
     grpo |= {"max_turn_tokens": workload.max_tokens, "max_turns": MAX_TURNS if workload.env else 1}
     inputs = {"env": workload.env, "train_dataset": workload.rows(tasks), "reward_funcs": workload.reward}
@@ -44,6 +48,10 @@ def step(workload: Workload, model: str, tasks: int) -> dict[str, Any]:
     sampled = perf_counter()
     learned = stage.learn(1, batch)
     ended = perf_counter()
+    if workload.reward is None:
+        prompts = sum(sample.targets[0] for sample in batch.samples)
+        tokens = _operations(agent.model, batch.samples, update=True)[0]
+        return {"seconds": ended - started, "prompt_tokens": prompts, "update_tokens": tokens, "loss": learned["loss"]}
 
     played = episode_metrics(batch.episodes)
     taught = [group for group in batch.groups if not is_flat([e.score.reward for e in group.episodes if e.score])]

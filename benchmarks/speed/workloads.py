@@ -1,4 +1,4 @@
-"""The three workloads, in TRL's own conventions, so that both trainers are handed the very same objects."""
+"""The workloads, in TRL's own conventions, so that both trainers are handed the very same objects."""
 
 import json
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from PIL import Image, ImageDraw
+
 import drillyard
 from drillyard.core.episode import Task
 from drillyard.envs.ops.env import Ops
@@ -17,6 +19,7 @@ from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUP_SIZE = 8
 LORA_RANK = 16
 LEARNING_RATE = 1e-5
@@ -123,26 +126,55 @@ def _story_row(number: int) -> dict[str, Any]:
     return {"prompt": [{"role": "system", "content": "You write novels."}, {"role": "user", "content": request}]}
 
 
+def _picture_row(number: int) -> dict[str, Any]:
+    rng, picture = Random(number), Image.new("RGB", (256, 256), "white")
+    x, y, colour = rng.randrange(150), rng.randrange(150), rng.choice(["red", "green", "blue", "yellow"])
+    ImageDraw.Draw(picture).ellipse((x, y, x + 100, y + 100), fill=colour)
+    return {"prompt": [{"role": "user", "content": "What colour is the shape?"}], "image": picture, "colour": colour}
+
+
+def names_colour(completions: list[list[dict[str, str]]], colour: list[str], **_: Any) -> list[float]:
+    """A little is taken off for each character, so that a group is seldom flat."""
+    replies = [completion[0]["content"].lower() for completion in completions]
+    return [(right in reply) - len(reply) / 1000 for reply, right in zip(replies, colour, strict=True)]
+
+
+def _pair_row(number: int) -> dict[str, Any]:
+    rng, log = Random(number), _log_row(number)["prompt"][0]["content"]
+    chosen, rejected = (" ".join(["", *rng.choices(_THINGS + _PLACES, k=20)]) for _ in range(2))
+    return {"prompt": " ".join(log.split()[:320]), "chosen": chosen, "rejected": rejected}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """TRL holds all that follows the prompt to `max_tokens`. Drillyard holds each turn to it, so never does less."""
+    """TRL holds all that follows the prompt to `max_tokens`. Drillyard holds each turn to it, so never does less.
+
+    With no `reward` the rows are preference pairs, and a step of DPO has as many replies as one of GRPO.
+    """
 
     row: Callable[[int], dict[str, Any]]
-    reward: Callable[..., list[float]]
-    max_tokens: int
+    reward: Callable[..., list[float]] | None = None
+    max_tokens: int = 0
     env: type | None = None
+    base: str = BASE
+
+    @property
+    def text_grpo(self) -> bool:
+        return self.reward is not None and self.base == BASE
 
     def rows(self, tasks: int) -> list[dict[str, Any]]:
-        return [self.row(number) for number in range(tasks)]
+        return [self.row(number) for number in range(tasks if self.reward else tasks * GROUP_SIZE // 2)]
 
     def model(self, cache: Path) -> str:
-        return BASE if self.env is None else str(_warmed(cache / "warmed"))
+        return self.base if self.env is None else str(_warmed(cache / "warmed"))
 
 
 WORKLOADS = {
     "multi_turn": Workload(row=_triage_row, reward=triage_reward, max_tokens=320, env=Triage),
     "long_prompt": Workload(row=_log_row, reward=variety, max_tokens=64),
     "long_reply": Workload(row=_story_row, reward=variety, max_tokens=256),
+    "image": Workload(row=_picture_row, reward=names_colour, max_tokens=16, base=SEEING),
+    "dpo": Workload(row=_pair_row),
 }
 
 

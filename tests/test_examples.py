@@ -1,0 +1,51 @@
+"""The examples that stand on another library, each played by a model that writes the right moves."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from drillyard.interop.sources import Source
+from tests.cli.kit import ROOT
+from tests.interop.trl.kit import call, played
+
+
+def example(name, /, **arguments):
+    return Source(f"{ROOT}/examples/{name}", arguments)
+
+
+def test_gymnasium():
+    source, moves = example("lake.py:Lake"), ["right"] * 3 + ["down"] * 3
+    assert played(source, call("move", '{"direction": "up"}'), max_turns=1).score.reward == 0
+    assert played(source, *(call("move", f'{{"direction": "{move}"}}') for move in moves)).score.solved
+
+
+def test_reasoning_gym():
+    source = example("reasoning.py:Gym", max_terms=2)
+    left, sign, right = played(source, "?").opening[0]["content"].split()[-4:-1]
+    answer = int(left) + int(sign + right)
+    assert [played(source, call("answer", f'{{"text": "{n}"}}')).score.solved for n in (answer, answer + 1)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.slow
+def test_openai_agents():
+    source = example("framework.py:cashier")
+    charging = call("charge", '{"cents": 1}')
+    fruit = (wrong := played(source, charging)).opening[0]["content"].split()[-1][:-1]
+    asking = call("price_of", f'{{"fruit": "{fruit}"}}')
+    price = played(source, asking, charging).turns[0].results[0]["content"]
+    right = played(source, asking, call("charge", f'{{"cents": {price}}}'))
+    assert (wrong.score.reward, right.score.reward, len(right.branches())) == (0, 1, 1)
+
+
+@pytest.mark.slow
+def test_verifiers(monkeypatch):
+    verifiers, datasets = pytest.importorskip("verifiers"), pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_list([{"question": f"Say {n}.", "answer": str(n)} for n in range(10)])
+    rubric = verifiers.Rubric(funcs=[lambda completion, answer: float(completion[-1]["content"] == answer)])
+    module = SimpleNamespace(load_environment=lambda: verifiers.SingleTurnEnv(dataset=rows, rubric=rubric))
+    monkeypatch.setitem(sys.modules, "saying", module)
+    assert [played(example("prime.py:rollout", name="saying"), said).score.reward for said in "01"] == [1, 0]
