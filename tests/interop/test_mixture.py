@@ -27,7 +27,7 @@ def test_training_tasks_follow_the_weights_and_not_the_sizes():
 def test_a_run_shows_what_one_environment_gains_and_another_forgets(tiny, tmp_path):
     envs = [{"env": "tests.toys:Letters"}, {"env": f"{__name__}:Opposite", "weight": 0}]
     grpo = {"steps": 12, "tasks_per_step": 2, "max_turn_tokens": 6, "learning_rate": 2e-2}
-    keys = {"model": tiny(), "envs": envs, "grpo": grpo, "eval": {"episodes": 16}, "check": False, "out": tmp_path}
+    keys = {"model": tiny(), "envs": envs, "grpo": grpo, "eval": {"episodes": 16}, "out": tmp_path}
     stages = drillyard.train(**keys).summary["stages"]
     gains, run = stages[-1]["gain"]["by_env"], RunFolder(tmp_path)
     assert gains["Letters"]["reward"]["low"] > 0 > gains["Opposite"]["reward"]["high"]
@@ -53,6 +53,17 @@ def test_check_and_eval_take_each_environment(tmp_path):
     )
     checks = json.loads(kit.drillyard("check", recipe, "--json").stdout)["findings"]
     assert {finding["message"].partition(":")[0] for finding in checks} == {"Guess", "data"}
+
+
+def test_an_environment_with_no_score_is_counted_and_does_not_hide_the_rest(tmp_path):
+    (tmp_path / "r.toml").write_text(
+        'model = "m"\nenvs = [{env = "tests.toys:Guess"}, {env = "tests.toys:BrokenGrader"}]'
+    )
+    found = drillyard.evaluate(tmp_path / "r.toml", "oracle", "oracle", episodes=3, split="train")["results"][0][
+        "by_env"
+    ]
+    assert found["Guess"]["solved"]["mean"] == 1
+    assert found["BrokenGrader"] == {"episodes": 3, "errors": 3, "reward": None, "solved": None}
 
 
 @pytest.mark.parametrize(

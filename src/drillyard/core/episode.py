@@ -140,6 +140,11 @@ class Episode:
     score: Score | None = None
     error: str | None = None
 
+    @property
+    def env(self) -> str | None:
+        """Its environment's name, in a run of several."""
+        return self.task.env if isinstance(self.task, MixedTask) else None
+
     def branches(self) -> list["Episode"]:
         """An episode for each conversation. Only an agent that rewrites its history has several."""
         ends = [place for place, turn in enumerate(self.turns[:-1], 1) if turn.restart]

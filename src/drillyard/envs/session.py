@@ -80,7 +80,7 @@ class Session:
 
     async def grade(self, group: "Sequence[Session]") -> None:
         if isinstance(env := self.env, Adapter):
-            await self._worker.call("reward", env.timeout * len(group), env.grade, [member.env for member in group])
+            await self._worker.call("reward", env.timeout, env.grade, [member.env for member in group])
 
     async def score(self) -> Score:
         """A missing or non-finite reward raises: it is never read as zero. Judges have yet to add their parts."""

@@ -15,7 +15,9 @@ def choose_plays(tasks: Sequence[Task], episodes: int | Literal["all"], seed: in
     Each environment of a mixture gets `episodes`, and they are those that it would get alone.
     """
     by_env = groupby(tasks, lambda task: task.env if isinstance(task, MixedTask) else "")
-    return [play for _, own in by_env for play in _plays(list(own), episodes, seed)]
+    return [
+        play for _, own in by_env for play in _plays(list({task.id: task for task in own}.values()), episodes, seed)
+    ]
 
 
 def _plays(tasks: Sequence[Task], episodes: int | Literal["all"], seed: int) -> list[tuple[Task, int]]:

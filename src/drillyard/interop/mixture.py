@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
+from random import Random
 
 from drillyard.core.episode import MixedTask, Split, Task
 from drillyard.envs.configured import Judge, User
 from drillyard.interop.sources import Source
 
-# Below this many training tasks, rounding would bend the weights. Above the second, it would only cost memory.
-_FEWEST, _MOST = 1000, 200_000
+# Below this many training tasks, rounding would bend the weights. Past the second, a member is sampled.
+_FEWEST, _MOST = 1000, 2_000_000
 
 
 class Mixture(Source):
@@ -22,8 +23,8 @@ class Mixture(Source):
         self.probe, self.trainer_state, self.make_env = first.probe, first.trainer_state, first.make_env
         self.add_models((), None)
 
-    def members(self) -> Mapping[str, Source]:
-        return self._members
+    def members(self, *, trained: bool = False) -> Mapping[str, Source]:
+        return {name: member for name, member in self._members.items() if self._weights[name] or not trained}
 
     def add_models(self, judges: Sequence[Judge], user: User | None) -> None:
         for member in self._members.values():
@@ -32,8 +33,8 @@ class Mixture(Source):
 
     def tasks(self, split: Split) -> Sequence[Task]:
         if split not in self._tasks:
-            names = [name for name, weight in self._weights.items() if weight or split == "eval"]
-            own = {name: [_mixed(name, task) for task in self._members[name].tasks(split)] for name in names}
+            members = self.members(trained=split == "train")
+            own = {name: [_mixed(name, task) for task in member.tasks(split)] for name, member in members.items()}
             self._tasks[split] = self._weighted(own) if split == "train" else [t for ts in own.values() for t in ts]
         return self._tasks[split]
 
@@ -42,9 +43,8 @@ class Mixture(Source):
         total = max(
             _FEWEST, *(min(len(own[name]) / share, max(_MOST, len(own[name]))) for name, share in shares.items())
         )
-        return [
-            task for name, share in shares.items() for task in islice(cycle(own[name]), max(1, round(total * share)))
-        ]
+        shuffled = {name: cycle(Random(0).sample(tasks, len(tasks))) for name, tasks in own.items()}
+        return [task for name, share in shares.items() for task in islice(shuffled[name], max(1, round(total * share)))]
 
 
 def _mixed(env: str, task: Task) -> MixedTask:

@@ -80,8 +80,8 @@ class Source:
             self._tasks[split] = tasks
         return self._tasks[split]
 
-    def members(self) -> "Mapping[str, Source]":
-        """The environments that it mixes, by name. One alone has no name."""
+    def members(self, *, trained: bool = False) -> "Mapping[str, Source]":
+        """The environments that it mixes, by name, or only those that are `trained` on. One alone has no name."""
         return {"": self}
 
     def add_models(self, judges: Sequence[Judge], user: User | None) -> None:

@@ -12,7 +12,7 @@ from drillyard.pipeline.recipe import Recipe
 from drillyard.rollout.policy import Policy
 from drillyard.runs.answers import Answers
 
-_LOCAL_TOKENS, _LOCAL_CONTEXT = 256, 32_768
+_LOCAL_TOKENS, _LOCAL_CONTEXT = 1024, 32_768
 
 
 def add_helpers(recipe: Recipe, sources: Iterable[Source]) -> Answers:

@@ -59,7 +59,7 @@ def check_inputs(recipe: Recipe) -> Inputs:
     teaches = warmup.steps and not warmup.data
     teacher = _teacher(warmup.teacher, source, recipe.grpo.max_turn_tokens) if teaches else None
     seconds = _SURVEY_SECONDS / len(sources) / (2 if source.built_in else 1) if recipe.check else None
-    tools = [_try(source, seconds, recipe.waive, warnings)]
+    tools = [_try(sources[0], seconds, recipe.waive, warnings)]
     one_task = has_one_task(warnings.values()) and not recipe.envs
     tools += [_try(each, seconds, recipe.waive, warnings) for each in sources[1:]]
     demonstrations: Sequence[Demonstration] = ()
@@ -127,6 +127,6 @@ def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str:
             "A model is a folder or owner/name, and an endpoint is http(s)://host/v1."
         )
     teacher = ScriptedPolicy(name)
-    for member in source.members().values():
+    for member in source.members(trained=True).values():
         teacher.check(member.probe)
     return teacher

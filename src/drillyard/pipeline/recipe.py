@@ -49,6 +49,10 @@ ROW_KEYS = ("train_dataset", "data", "eval_data")
 _NAME = Field(pattern=NAME, description="Default: `phase-1`, `phase-2`, ...")
 
 
+def _one_or_many(value: Any) -> Any:
+    return () if value is None else value if isinstance(value, list | tuple) else (value,)
+
+
 class Phase(GrpoSettings):
     """A GRPO stage. Keys it leaves out come from `[grpo]`."""
 
@@ -78,6 +82,8 @@ class EnvTable(Settings):
     reward_funcs: tuple[Any, ...] = ()
     reward_weights: tuple[float, ...] | None = None
     solved_at: float | None = None
+
+    _listed = field_validator("reward_funcs", mode="before")(_one_or_many)
 
     @model_validator(mode="before")
     @classmethod
@@ -138,10 +144,7 @@ class Recipe(Settings):
             return values | {"phases": [tables.get(str(phase["kind"]), {}) | phase for phase in named]}
         return values
 
-    @field_validator("reward_funcs", "waive", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return () if value is None else value if isinstance(value, list | tuple) else (value,)
+    _listed = field_validator("reward_funcs", "waive", mode="before")(_one_or_many)
 
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":
@@ -242,6 +245,8 @@ class Recipe(Settings):
             found |= {
                 f"{prefix}.{key}": rows_digest(key, rows) for key, rows in table if key in ROW_KEYS and rows is not None
             }
+        helpers = [*(table.model for table in (*self.judges, self.user) if table), *self.reward_funcs]
+        found |= {f"the model {name}": weights_digest(name) for name in helpers if isinstance(name, str)}
         for name, member in self.members().items():
             found |= {
                 f"{name}'s {key}": value for key, value in member.with_digests().digests.items() if key != "model"

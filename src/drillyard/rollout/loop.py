@@ -1,6 +1,7 @@
 """The only episode loop. Training, evaluation and demonstrations all play through it."""
 
 import asyncio
+import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -54,11 +55,11 @@ class Rollout:
         try:
             episodes = await _all(self._act(session, *play) for session, play in zip(sessions, plays, strict=True))
             ended = [session for session, episode in zip(sessions, episodes, strict=True) if episode.error is None]
-            if ended and configured(self.make_env, plays[0][0]).compares:
+            if ended[1:]:
                 try:
                     await _env(ended[0].grade(ended))
                 except Stop as stop:
-                    return [episode if episode.error else _failed(episode, stop) for episode in episodes]
+                    warnings.warn(f"A group's episodes are graded one at a time: {stop}.", stacklevel=1)
             return await _all(map(_scored, sessions, episodes))
         finally:
             await _close(sessions)
@@ -133,11 +134,7 @@ async def _scored(session: Session, episode: Episode) -> Episode:
     try:
         return replace(episode, score=await _env(session.score())) if episode.error is None else episode
     except Stop as stop:
-        return _failed(episode, stop)
-
-
-def _failed(episode: Episode, stop: Stop) -> Episode:
-    return replace(episode, outcome=stop.outcome, error=str(stop))
+        return replace(episode, outcome=stop.outcome, error=str(stop))
 
 
 def _runs(items: Sequence[T], size: int) -> list[Sequence[T]]:

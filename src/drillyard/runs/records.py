@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from drillyard.core.episode import Episode, MixedTask, Outcome, Turn, text_of
+from drillyard.core.episode import Episode, Outcome, Turn, text_of
 
 Record = dict[str, Any]
 
@@ -24,7 +24,7 @@ def record_of(episode: Episode) -> Record:
     score = episode.score
     return {
         "task": episode.task.id,
-        **({"env": env} if (env := _env(episode)) else {}),
+        **({"env": episode.env} if episode.env else {}),
         "difficulty": episode.task.difficulty,
         "outcome": episode.outcome.value,
         "reward": score.reward if score else None,
@@ -58,16 +58,12 @@ def read_record(path: Path, place: int) -> Record:
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     """Means are over the episodes that have a score, and None if none has."""
-    envs = dict.fromkeys(filter(None, map(_env, episodes)))
-    by_env = {env: _metrics([episode for episode in episodes if _env(episode) == env]) for env in envs}
+    envs = dict.fromkeys(episode.env for episode in episodes if episode.env)
+    by_env = {env: _metrics([episode for episode in episodes if episode.env == env]) for env in envs}
     logs = [episode.score.logged for episode in episodes if episode.score]
     numbers = [(name, value) for log in logs for name, value in log.items() if isinstance(value, int | float)]
     logged = {name: fmean(value for other, value in numbers if other == name) for name in dict(numbers)}
     return _metrics(episodes) | ({"by_env": by_env} if by_env else {}) | ({"logged": logged} if logged else {})
-
-
-def _env(episode: Episode) -> str | None:
-    return episode.task.env if isinstance(episode.task, MixedTask) else None
 
 
 def _metrics(episodes: Sequence[Episode]) -> dict[str, Any]:

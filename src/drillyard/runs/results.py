@@ -11,19 +11,19 @@ from drillyard.runs.records import Record
 
 
 def result(records: Sequence[Record]) -> dict[str, Any]:
-    """With several environments, also `by_env`. One of them that has no score at all is an error too."""
+    """With several environments, also `by_env`."""
+    if all(record["reward"] is None for record in records):
+        raise RunError(f"All {len(records)} episodes failed. The first: {records[0]['error']}")
     by_env = {env: _result(own) for env, own in _by_env(records).items()}
     return _result(records) | ({"by_env": by_env} if by_env else {})
 
 
 def _result(records: Sequence[Record]) -> dict[str, Any]:
     rewards = _by_task(records, "reward")
-    if not rewards:
-        raise RunError(f"All {len(records)} episodes failed. The first: {records[0]['error']}")
     return {
         "episodes": len(records),
         "errors": sum(record["reward"] is None for record in records),
-        "reward": mean_interval(list(rewards.values())),
+        "reward": mean_interval(list(rewards.values())) if rewards else None,
         "solved": rate_interval(list(_by_task(records, "solved").values())) if _reports_solved(records) else None,
     }
 

@@ -91,6 +91,8 @@ def file_batches(
 
 def _successes(episodes: Sequence[Episode]) -> list[Episode]:
     """Where the environment never says what is solved, those with the best reward, if that is above 0."""
+    if len(envs := dict.fromkeys(episode.env for episode in episodes)) > 1:
+        return [kept for env in envs for kept in _successes([episode for episode in episodes if episode.env == env])]
     scores = [(episode, episode.score) for episode in episodes if episode.score]
     if any(score.judged for _, score in scores):
         return [episode for episode, score in scores if score.solved]

@@ -1,4 +1,5 @@
 import asyncio
+import sqlite3
 import threading
 import time
 from functools import partial
@@ -113,6 +114,30 @@ def test_a_groups_environments_are_open_while_it_is_graded_as_far_as_concurrency
 def test_a_function_written_for_one_episode_gets_one_at_a_time():
     with pytest.warns(UserWarning, match="one episode at a time"):
         assert [e.score.reward for e in at_random(scored_by(lambda completions: [len(completions)]), size=3)] == [1] * 3
+
+
+def test_an_environment_that_is_tied_to_its_thread_is_graded_there():
+    class Tied(Lock):
+        def reset(self, seed, **row):
+            self.database = sqlite3.connect(":memory:")
+            return super().reset(seed)
+
+    def asked(environments, log_metric):
+        log_metric(name="asked", value=1)
+        return [each.database.execute("select 7").fetchone()[0] for each in environments]
+
+    with pytest.warns(UserWarning, match="one episode at a time"):
+        assert [e.score.reward for e in at_random(source_of(env=Tied, reward_funcs=[asked]), size=3)] == [7] * 3
+
+
+def test_a_completion_that_hangs_a_function_costs_only_its_own_episode(monkeypatch):
+    async def stuck(completions):
+        return [await asyncio.sleep(3 * (text == bad), 1) for text in completions]
+
+    bad = at_random(scored_by(length), size=3)[1].turns[0].reply.text
+    monkeypatch.setattr(TrlEnv, "timeout", 0.7)
+    with pytest.warns(UserWarning, match="one at a time"):
+        assert [e.score and e.score.reward for e in at_random(scored_by(stuck), size=3)] == [1, None, 1]
 
 
 def test_a_completion_that_breaks_a_function_is_excluded_and_the_rest_are_still_compared():

@@ -104,7 +104,7 @@ class Vision:
             embeddings.register_forward_hook(self._fill)
             return
         if "mm_encoder_outputs" not in inspect.signature(model.module.forward).parameters:
-            raise InputError(f"Images for a {self._config.model_type} model need a newer transformers.")
+            raise InputError(f"Images for a {self._config.model_type} model need transformers 5.27: upgrade it.")
         model.chunked_head |= model.plain_reason is None  # The tree's check has vouched for it.
         model.plain_inputs, model.placeholder = self._plain_inputs, self._config.image_token_id
         model.plain_reason = f"its image tokens {_PLAIN[self._config.model_type]}"

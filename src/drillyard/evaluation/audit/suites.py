@@ -22,8 +22,8 @@ def audit(source: Source) -> Iterator[Finding]:
     started = starts(source, played.episodes)
     same = [] if started.status == Status.FAIL else list(_sameness(played))
     yield from (splits(source, source, one_task=has_one_task(same)), started, *same)
-    if same and source.make_env.has_judges:
-        why = "The reward includes a judge, so `oracle`, `quit`, `repeat` and `junk` were not tried."
+    if same and _needs_models(source):
+        why = "With a judge or a simulated user, `oracle`, `quit`, `repeat` and `junk` are not tried."
         yield from (rewards(played), Finding("oracle", Status.SKIPPED, why, "Compare players with `drillyard eval`."))
         yield from (noise(judge, played) for judge in source.make_env.judges)
     elif same:
@@ -38,7 +38,7 @@ def quick_audit(source: Source, seconds: float) -> tuple[list[Episode], Iterator
     def findings() -> Iterator[Finding]:
         yield (paid := rewards(played))
         yield from _sameness(played)
-        if source.built_in or source.make_env.has_judges:  # The tests hold the first to the rest, which costs a judge.
+        if source.built_in or _needs_models(source):  # The tests hold a built-in to the rest.
             return
         if played.hurried and len(played.tasks) < _TASKS / 6:
             yield Finding("slow", Status.WARNING, "There was no time for all checks.", "Run `drillyard check`.")
@@ -69,3 +69,7 @@ def _sameness(played: Survey) -> Iterator[Finding]:
         yield Finding("varied", Status.SKIPPED, "Even one task's episodes differ.", "Mend `repeatable` first.")
     else:
         yield varied(played)
+
+
+def _needs_models(source: Source) -> bool:
+    return source.make_env.has_judges or source.make_env.user is not None

@@ -69,7 +69,8 @@ class TrlEnv(Adapter):
         graded = [Graded(keywords=member._keywords()) for member in group]
         self._rewards.grade(graded)
         for member, own in zip(group, graded, strict=True):
-            member._graded = own
+            # One that failed is tried again on its own thread, to which its environment may be tied.
+            member._graded = None if own.error and group[1:] else own
 
     def reward(self) -> Any:
         if not self._rewards.functions:
@@ -79,7 +80,7 @@ class TrlEnv(Adapter):
                 failure = RunError if hasattr(self.inner, "get_reward") or hasattr(self.inner, "reward") else NoReward
                 raise failure("the reward is None. The class needs a `reward` or `get_reward()`, or reward_funcs")
             return own
-        if self._graded is None:  # It is played outside any group.
+        if self._graded is None:
             self.grade([self])
         assert self._graded is not None
         if self._graded.error:
@@ -131,7 +132,7 @@ class TrlEnv(Adapter):
     def _completion(self, turns: Sequence[Turn]) -> str | list[Message]:
         """Text for a prompt that is text, else messages. Only where there are tools is a turn parsed, as in TRL."""
         written = "".join(turn.raw or turn.reply.text for turn in turns)
-        if not self.tools or not turns:
+        if not turns or not (self.tools or turns[1:]):
             return written if isinstance(self._prompt, str) else [Reply(text=written).message()]
         if isinstance(self._prompt, str):
             return written

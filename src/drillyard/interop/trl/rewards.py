@@ -85,7 +85,7 @@ class Rewards:
                 for member in sound:
                     member.error = self._try(name, [member]) if sound[1:] else error
                 left = [member for member in sound if not member.error]
-                if len(left) == len(sound) or self._try(name, left):
+                if sound[1:] and (len(left) in (1, len(sound)) or self._try(name, left)):
                     warnings.warn(
                         f"Reward function {name} fails on a group, so it gets one episode at a time.", stacklevel=1
                     )
@@ -98,8 +98,8 @@ class Rewards:
             for member, value in zip(group, values, strict=False):
                 member.logged[str(column)] = value.tolist() if hasattr(value, "tolist") else value
 
-        def log_metric(metric: str, value: Any) -> None:
-            log_extra(metric, [value] * len(group))
+        def log_metric(name: str, value: Any) -> None:
+            log_extra(name, [value] * len(group))
 
         function, weight = self.functions[name]
         keywords: dict[str, Any] = {key: [member.keywords[key] for member in group] for key in group[0].keywords}
