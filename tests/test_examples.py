@@ -48,4 +48,5 @@ def test_verifiers(monkeypatch):
     rubric = verifiers.Rubric(funcs=[lambda completion, answer: float(completion[-1]["content"] == answer)])
     module = SimpleNamespace(load_environment=lambda: verifiers.SingleTurnEnv(dataset=rows, rubric=rubric))
     monkeypatch.setitem(sys.modules, "saying", module)
-    assert [played(example("prime.py:rollout", name="saying"), said).score.reward for said in "01"] == [1, 0]
+    monkeypatch.setenv("VERIFIERS_ENV", "saying")
+    assert [played(example("prime.py:rollout"), said).score.reward for said in "01"] == [1, 0]
