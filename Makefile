@@ -1,6 +1,8 @@
 PYTHON ?= python3
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
-PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
+# These two modules run only inside the sandbox's own process.
+ELSEWHERE = .venv/bin/mypy --follow-imports silent --exclude 'sandbox/(confine|server)'
 
 .PHONY: quickstart test test-all lint
 
@@ -17,6 +19,8 @@ lint: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	$(ELSEWHERE) --platform win32 --cache-dir .mypy_cache/win32 & \
+	$(ELSEWHERE) --platform darwin --cache-dir .mypy_cache/darwin && wait $$!
 	.venv/bin/lint-imports
 
 .venv/bin/python:

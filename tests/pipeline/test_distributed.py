@@ -1,6 +1,5 @@
 """Real processes on gloo, against one process."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -16,6 +15,7 @@ from drillyard.core.errors import InputError, RunError
 from drillyard.runs.folder import RunFolder
 from drillyard.training.checkpoint import read_weights
 from tests.cli.kit import ROOT, environment, free_port
+from tests.pipeline.kit import child
 from tests.toys import Letters
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,6 @@ def be_rank(rank, size, port, recipe, out, dies_after):
     """In a child process. Each rank is given a folder of its own, as on machines that share no disk."""
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)
     if rank and dies_after:
         from drillyard.training.grpo import Grpo
 
@@ -59,9 +58,8 @@ def be_rank(rank, size, port, recipe, out, dies_after):
 
 def train_on(size, recipe, out, dies_after=None):
     """The exit code of each rank."""
-    context, port = multiprocessing.get_context("forkserver"), free_port()
-    context.set_forkserver_preload(["drillyard.pipeline.training_run", "drillyard.pipeline.train", "matplotlib.figure"])
-    ranks = [context.Process(target=be_rank, args=(n, size, port, recipe, out, dies_after)) for n in range(size)]
+    port = free_port()
+    ranks = [child(be_rank, n, size, port, recipe, out, dies_after) for n in range(size)]
     for rank in ranks:
         rank.start()
     try:

@@ -1,7 +1,6 @@
 """Runs that are killed, interrupted or short of disk, against one that ran straight through."""
 
 import errno
-import multiprocessing
 import os
 import shutil
 import signal
@@ -13,9 +12,14 @@ import torch
 
 import drillyard
 from drillyard.core.errors import InputError, RunError
+from drillyard.pipeline import recorder
+from drillyard.runs.checkpoints import Checkpoints
 from drillyard.runs.folder import RunFolder
 from drillyard.training.checkpoint import read_weights
+from drillyard.training.grpo import Grpo
+from drillyard.training.optimizer import Optimizer
 from tests.cli.kit import drillyard as run_command
+from tests.pipeline.kit import child
 from tests.toys import Letters
 
 RECIPE = {
@@ -54,16 +58,17 @@ def straight(recipe, tmp_path_factory):
 
 def train_until_signal(recipe, out, number, function, count):
     """In a child process: send it the signal as `function` returns for the `count`-th time."""
-    torch.set_num_threads(1)
-    seen = []
+    owners = {"": recorder} | {owner.__name__: owner for owner in (RunFolder, Checkpoints, Optimizer, Grpo)}
+    owner, _, name = function.rpartition(".")
+    real, seen = getattr(owners[owner], name), []
 
-    def watch(frame, event, _):
-        if event == "return" and frame.f_code.co_qualname == function:
-            seen.append(function)
-            if len(seen) == count:
-                os.kill(os.getpid(), number)
+    def watched(*arguments, **keywords):
+        seen.append(real(*arguments, **keywords))
+        if len(seen) == count:
+            os.kill(os.getpid(), number)
+        return seen[-1]
 
-    sys.setprofile(watch)
+    setattr(owners[owner], name, watched)
     try:
         drillyard.train(recipe, out=out)
     except KeyboardInterrupt:
@@ -71,12 +76,9 @@ def train_until_signal(recipe, out, number, function, count):
 
 
 def signalled(*arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["drillyard.pipeline.training_run", "drillyard.pipeline.train", "matplotlib.figure"])
-    child = context.Process(target=train_until_signal, args=arguments)
-    child.start()
-    child.join(200)
-    return child.exitcode
+    (process := child(train_until_signal, *arguments)).start()
+    process.join(200)
+    return process.exitcode
 
 
 @pytest.mark.parametrize(

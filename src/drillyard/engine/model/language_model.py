@@ -45,7 +45,8 @@ class LanguageModel:
         self.adapter = adapter
         self.version = 0
         self.plain_reason: str | None = None
-        self.fused = self.flex = self.chunked_head = self.alone = False
+        self.fused = self.flex = self.chunked_head = self.alone = self.suspect = False
+        self.fused_update = True
         self.plain_inputs: Callable[[Tensor], dict[str, Any]] = lambda tokens: {"input_ids": tokens}
         self.placeholder: int | None = None
         self.sampling_kernels = {"linear", "attention"}
@@ -151,7 +152,7 @@ class LanguageModel:
     def trains_fused(self) -> bool:
         """That needs an adapter on every linear layer of the decoder, and nothing else to train."""
         decoder = self.module.get_decoder()
-        if not (self.fused and self.adapter) or self.budget.checkpointing or self.flex:
+        if not (self.fused and self.fused_update and self.adapter) or self.budget.checkpointing or self.flex:
             return False
         adapted = sum(isinstance(layer, LoraLinear) for layer in decoder.layers.modules())
         return len(self.trainable()) == 2 * adapted == 14 * len(decoder.layers)
@@ -168,7 +169,7 @@ class LanguageModel:
         return {name: joined(weight.detach()).to("cpu", copy=True) for name, weight in self.trainable().items()}
 
     def restore(self, weights: Mapping[str, Tensor]) -> None:
-        self._assign(weights)
+        self.assign(weights)
         self.version += 1
 
     @contextmanager
@@ -176,13 +177,14 @@ class LanguageModel:
         """Compute with an earlier snapshot, without gradients."""
         current = self.snapshot()
         try:
-            self._assign(weights)
+            self.assign(weights)
             with torch.no_grad():
                 yield
         finally:
-            self._assign(current)
+            self.assign(current)
 
     @torch.no_grad()
-    def _assign(self, weights: Mapping[str, Tensor]) -> None:
+    def assign(self, weights: Mapping[str, Tensor]) -> None:
+        """For a while only: `version` stays."""
         for name, weight in self.trainable().items():
             weight.copy_(sliced_like(weights[name], weight))

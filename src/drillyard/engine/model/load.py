@@ -1,6 +1,7 @@
 """From a name or folder to a `LanguageModel` whose fast path has been checked against its own forward pass."""
 
 import warnings
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,32 @@ def load_model(
     longest: int = 0,
 ) -> LanguageModel:
     """With no `lora` the model is only played, not trained. `longest` is the most tokens that an episode may have."""
+    load = partial(_load, name, lora=lora, compute=compute, seed=seed, cluster=cluster, longest=longest)
+    device = _device(compute.device, alone=cluster.size == 1)
+    if compute.device != "auto" or device.type != "mps":
+        return load(device)
+    try:
+        if not (model := load(device)).suspect:
+            return model
+        why = model.plain_reason
+    except (RuntimeError, TypeError) as error:  # An operator or a type that MPS lacks.
+        why = f"{describe(error):.200}"
+    warnings.warn(f"This model runs on the CPU, because it failed its check on MPS: {why}.", stacklevel=1)
+    return load(torch.device("cpu"))
+
+
+def _load(
+    name: str,
+    device: torch.device,
+    *,
+    lora: LoraSettings | None,
+    compute: ComputeSettings,
+    seed: int,
+    cluster: Cluster,
+    longest: int,
+) -> LanguageModel:
     base, config = _configured(name)
     text_config = config.get_text_config()
-    device = _device(compute.device, alone=cluster.size == 1)
     dtype = _dtype(compute.dtype, device, text_config)
     quantization = _four_bit(lora, dtype) if compute.load_in_4bit else {}
     all_weights, sharded = lora is not None and lora.rank == 0, compute.fsdp and cluster.size > 1

@@ -24,18 +24,24 @@ _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
-    """`longest` is the most tokens that an episode may have."""
+    """`longest` is the most tokens that an episode may have. A path that fails sets `model.suspect`."""
     model.alone = longest > (steady := _steady_length(model.config))
     with torch.no_grad():
         if model.alone:
             model.plain_reason = f"its positions change past {steady} tokens, and grpo.max_episode_tokens is above that"
         else:
             model.plain_reason = 'compute.path is "plain"' if plain else _why_not_tree(model)
+        if model.plain_reason is None and model.adapter and not model.sharded:
+            model.plain_reason = _why_no_backward(model)
+        model.suspect = (model.plain_reason or "").startswith("the tree")
         if model.plain_reason:
             _check_causal(model)
             _try_chunked_head(model)
         elif _may_fuse(model):
             _try_fused(model)
+            if model.trains_fused() and (fault := _gradient_fault(model)):
+                model.fused_update = False
+                warnings.warn(f"This model trains in its own layers, which is slower: the fused {fault}.", stacklevel=1)
     if model.plain_reason is None and model.trainable() and not model.sharded and _has_tensor_cores(model.device):
         _try_flex(model)
     model.prepare(tree=False, training=False)
@@ -69,6 +75,35 @@ def _why_not_tree(model: LanguageModel) -> str | None:
         joined = torch.cat([padded[0], *padded[1:, 5:]]).float()
         fault = fault or _fault(partial(torch.div, nodes[0], size := joined.abs().mean()), joined / size, 0.05)
     return f"the tree pass {fault}" if fault else _attends_twice(model)
+
+
+def _why_no_backward(model: LanguageModel) -> str | None:
+    return (fault := _gradient_fault(model)) and f"the tree's {fault}"
+
+
+def _gradient_fault(model: LanguageModel) -> str | None:
+    """With an adapter that is not zero: a new one has no gradient for half of its weights."""
+    samples, before, generator = _small_tree(model, 5), model.snapshot(), torch.Generator().manual_seed(0)
+
+    def gradient(way: Callable[..., Tensor]) -> Tensor:
+        with torch.enable_grad():
+            way(model, samples, 1.0).sum().backward()
+        found = [w.grad if w.grad is not None else torch.zeros_like(w) for w in model.trainable().values()]
+        model.module.zero_grad()
+        return torch.cat([part.flatten() for part in found]).float()
+
+    try:
+        model.assign({name: w + 0.003 * torch.randn(w.shape, generator=generator) for name, w in before.items()})
+        wanted = gradient(plain_logprobs)
+        if not 0 < (size := wanted.abs().mean()) < math.inf:  # In fp16, with no loss scaling.
+            return None
+        fault = _fault(
+            lambda: gradient(tree_logprobs) / size, wanted / size, 1e-2 if model.dtype == torch.float32 else 0.7
+        )
+        return fault and f"backward pass {fault}"
+    finally:
+        model.module.zero_grad()
+        model.assign(before)
 
 
 def _attends_twice(model: LanguageModel) -> str | None:

@@ -66,10 +66,11 @@ class Sandbox:
             self._idle = [_Server(mode)]
         except RunError as error:
             advice = (
-                "Use Linux (WSL 2 on Windows)"
-                if mode == "off" or os.name != "posix"
-                else "Use Linux, or accept that models' code runs with all your rights: -e sandbox=false"
+                "Use Linux (WSL 2 on Windows), or serve it from Drillyard's Dockerfile and give its URL as the "
+                "environment: docker build -t drillyard . && docker run -p 127.0.0.1:8000:8000 -e SERVE=code drillyard"
             )
+            if mode != "off" and os.name == "posix":
+                advice += ". Or accept that models' code runs with all your rights: -e sandbox=false"
             raise InputError(f"The code environment cannot run here. {error} {advice}.") from error
         self.files = self._idle[0].files
         atexit.register(self.close)
@@ -130,6 +131,7 @@ class _Server:
             raise
 
     def run(self, request: bytes, seconds: float) -> Run:
+        assert sys.platform != "win32"
         with tempfile.TemporaryFile() as asked, tempfile.TemporaryFile() as results:
             asked.write(request)
             asked.seek(0)
