@@ -16,7 +16,7 @@ from drillyard.runs.records import episode_metrics
 from drillyard.training.advantages import is_flat
 from drillyard.training.samples import sample_of
 from drillyard.training.stage import Stage
-from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, Workload
+from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, SEEING, Workload
 
 
 def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
@@ -42,6 +42,8 @@ def begin(workload: Workload, model: str, tasks: int) -> tuple[Agent, Stage]:
 
 def step(workload: Workload, model: str, tasks: int) -> dict[str, Any]:
     agent, stage = begin(workload, model, tasks)
+    if model == SEEING:  # TRL too loads its processor before the step.
+        agent.vision.load()
     started = perf_counter()
     batch = stage.gather(1)
     agent.sampler.release()

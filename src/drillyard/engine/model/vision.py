@@ -44,6 +44,7 @@ class Vision:
         self._grids: dict[str, Tensor] = {}
         self._features: OrderedDict[str, tuple[Tensor, ...]] = OrderedDict()
         self._tokens = lru_cache(maxsize=4096)(self._tokenize)
+        self.inputs = lru_cache(maxsize=16)(self._process)
         self._asked: Tensor | None = None
 
     def tokens(self, file: Path) -> tuple[int, ...]:
@@ -71,7 +72,11 @@ class Vision:
             raise InputError(f"Cannot load the image processor of {self._name}. {describe(error):.200}") from error
         return processor
 
-    def inputs(self, digest: str) -> dict[str, Tensor]:
+    def load(self) -> None:
+        """The processor, now and not at the first image."""
+        _ = self._processor
+
+    def _process(self, digest: str) -> dict[str, Tensor]:
         """The processor's. An image that fits one tile is not enlarged into many."""
         processor, config = self._processor, self._config
         with Image.open(file_of(digest)) as image:

@@ -40,7 +40,7 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
         check_model(agent.model.module.config, agent.tokenizer)
         if "compact" in agent.chat.description:
             warning = (
-                'llama-server cannot parse compact tool calls. To call tools there, train with tool_format = "hermes".'
+                'llama-server and Ollama cannot parse compact tool calls. For those, train with tool_format = "hermes".'
             )
             Terminal().warn_once("compact", warning)
     wanted, sees = probe(agent), hasattr(agent.model.module.config, "vision_config")

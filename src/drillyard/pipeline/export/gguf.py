@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError
+from drillyard.pipeline.export.modelfile import modelfile
 
 FILE = "model.gguf"
 
@@ -64,8 +65,7 @@ def write_gguf(folder: Path, module: Any, tokenizer: Any, stop_ids: Set[int], en
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    stops = "".join(f"PARAMETER stop {json.dumps(tokenizer.decode([token]))}\n" for token in sorted(stop_ids))
-    (folder / "Modelfile").write_text(f"FROM ./{FILE}\n{stops}", encoding="utf-8")
+    (folder / "Modelfile").write_text(modelfile(FILE, tokenizer, stop_ids, end_id), encoding="utf-8", newline="\n")
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any, size: int, end_id: int) -> None:

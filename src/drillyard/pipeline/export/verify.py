@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from drillyard.core.errors import RunError
 from drillyard.engine.agent import Agent
@@ -13,6 +14,7 @@ from drillyard.engine.model.load import load_model
 from drillyard.engine.model.passes import plain_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.settings import ComputeSettings
+from drillyard.pipeline.export.gguf import FILE
 
 # In mean log-prob, where either side was rounded to 16 bits and where neither was.
 _ROUNDED, _EXACT = 0.25, 1e-3
@@ -44,6 +46,16 @@ def verify(folder: Path, wanted: Probe) -> None:
     exact = (
         wanted.exact and model.dtype == torch.float32 and not (config.exists() and b"float16" in config.read_bytes())
     )
-    gap = (plain_logprobs(model, [wanted.sample], 1.0).cpu() - wanted.logprobs).abs().mean().item()
-    if not gap < (_EXACT if exact else _ROUNDED):
+    _compare(plain_logprobs(model, [wanted.sample], 1.0).cpu(), wanted, _EXACT if exact else _ROUNDED)
+    del model
+    if (folder / FILE).exists():  # transformers' reader owes nothing to our writer.
+        stored = AutoConfig.from_pretrained(folder)
+        module = AutoModelForCausalLM.from_pretrained(folder, gguf_file=FILE, config=stored, dtype=torch.float32)
+        tokens = torch.tensor(wanted.sample.tokens)
+        logprobs = module(tokens[None, :-1]).logits[0].log_softmax(-1)
+        _compare(logprobs.gather(1, tokens[1:, None])[:, 0], wanted, _EXACT if exact else _ROUNDED)
+
+
+def _compare(found: Tensor, wanted: Probe, tolerance: float) -> None:
+    if not (gap := (found - wanted.logprobs).abs().mean().item()) < tolerance:
         raise RunError(f"The export's log-probs differ from the trained model's by {gap:.2g}, so it was not kept.")
