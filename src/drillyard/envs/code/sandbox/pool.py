@@ -131,7 +131,8 @@ class _Server:
             raise
 
     def run(self, request: bytes, seconds: float) -> Run:
-        assert sys.platform != "win32"
+        if sys.platform == "win32":
+            raise NotImplementedError
         with tempfile.TemporaryFile() as asked, tempfile.TemporaryFile() as results:
             asked.write(request)
             asked.seek(0)
