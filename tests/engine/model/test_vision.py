@@ -11,9 +11,10 @@ from PIL import Image
 
 import drillyard
 from drillyard.core.background import wait_for
-from drillyard.core.errors import InputError
+from drillyard.core.errors import InputError, RunError
 from drillyard.core.images import digests_in, file_of, mark
 from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
+from drillyard.engine.chat.messages import assistant
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.vision import Vision
@@ -22,9 +23,11 @@ from drillyard.engine.samplers.local import LocalSampler
 from drillyard.interop.datasets import load_rows
 from drillyard.interop.openai.policy import _with_images
 from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
+from drillyard.interop.sources import class_of
 from drillyard.pipeline.export.folder import export_run
 from drillyard.runs.folder import RunFolder
 from tests.cli.kit import ROOT
+from tests.cli.kit import drillyard as run_command
 from tests.engine.chat.kit import source, tokenizer_for
 from tests.engine.samplers.test_local import gap
 from tests.interop.openenv.kit import calling, play, serve
@@ -156,6 +159,36 @@ def test_a_run_trains_on_images_keeps_each_once_and_exports_a_model_that_sees(tm
     assert len(list(run.images.iterdir())) == 6 == run.report_file.read_text().count("data:image/jpeg")
     export_run(run, tmp_path / "out", merge=True, dtype=None, best=False)
     assert drillyard.evaluate(SHAPES, tmp_path / "out", episodes=1)["results"][0]["errors"] == 0
+
+
+def test_warm_up_and_dpo_learn_from_images_in_a_run_that_resumes(tmp_path):
+    class Taught(class_of(SHAPES)):
+        def oracle(self):
+            yield "put", {"colour": self.colour}
+
+    sides = [(RED, "red", "blue"), (BLUE, "blue", "red")]
+    asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Colour?"}]}]
+    pairs = [
+        {"prompt": asked, "images": [image], "chosen": [assistant(a)], "rejected": [assistant(b)]}
+        for image, a, b in sides
+    ]
+    recipe = {"model": saved(tmp_path / "model"), "env": Taught, "grpo": {"steps": 0}, "eval": {"episodes": 0}}
+    recipe |= {"warmup": {"steps": 3, "episodes_per_step": 2, "learning_rate": 0.01}, "check": False}
+    recipe |= {"dpo": {"steps": 12, "data": pairs, "pairs_per_step": 2, "learning_rate": 0.01}}
+    straight = RunFolder(drillyard.train(recipe, out=tmp_path / "a").folder).metrics()
+    assert (
+        straight[2]["loss"] < straight[0]["loss"] and straight[-1]["accuracy"] == 1
+    )  # Only the image tells them apart.
+    with pytest.raises(RunError):
+        drillyard.train(recipe, out=tmp_path / "b", callbacks=[lambda event: 1 / (event.get("step") != 2)])
+    resumed = RunFolder(drillyard.train(recipe, out=tmp_path / "b").folder).metrics()
+    assert [row["loss"] for row in resumed] == [row["loss"] for row in straight]
+
+
+def test_check_and_play_take_images():
+    assert run_command("check", SHAPES).returncode == 0
+    shown = run_command("play", SHAPES, "--seed", 0, stdin="put red\n").stdout
+    assert "<image:" in shown and "reward: " in shown
 
 
 def test_a_model_that_reads_only_text_stops_before_training(tiny, tmp_path):
