@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from drillyard.engine.model.settings import ComputeSettings
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.spec import AgentSpec, Decoding
 from drillyard.interop.judges import HelperSettings, RubricJudge, SimulatedUser
@@ -35,7 +36,7 @@ def add_helpers(recipe: Recipe, sources: Iterable[Source]) -> Answers:
             grammar=grammar,
         )
         if settings.model not in agents:
-            compute = type(recipe.compute)(device=recipe.compute.device, load_in_4bit=recipe.compute.load_in_4bit)
+            compute = ComputeSettings(device=recipe.compute.device, load_in_4bit=recipe.compute.load_in_4bit)
             agents[settings.model] = Agent.load(AgentSpec(name=settings.model, held_out=decoding, compute=compute))
         return (agents[settings.model].with_grammars() if grammar else agents[settings.model]).policy(decoding)
 

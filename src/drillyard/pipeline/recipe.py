@@ -228,7 +228,8 @@ class Recipe(Settings):
 
     def to_toml(self) -> str:
         values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs", "phases", "dpo", "envs"})
-        values["envs"] = [dict(table) | self.members()[table.name]._trl().names() for table in self.envs]
+        members = self.members()
+        values["envs"] = [dict(table) | members[table.name]._trl().names() for table in self.envs]
         stages = {"dpo": _with_names(self.dpo), "phases": [_with_names(phase) for phase in self.phases]}
         return tomli_w.dumps(_storable(values | stages | self._trl().names()))
 

@@ -45,7 +45,7 @@ class LanguageModel:
         self.adapter = adapter
         self.version = 0
         self.plain_reason: str | None = None
-        self.fused = self.flex = self.chunked_head = self.alone = self.suspect = False
+        self.fused = self.flex = self.chunked_head = self.alone = False
         self.fused_update = True
         self.plain_inputs: Callable[[Tensor], dict[str, Any]] = lambda tokens: {"input_ids": tokens}
         self.placeholder: int | None = None

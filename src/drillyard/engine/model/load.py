@@ -23,7 +23,7 @@ from drillyard.engine.cluster import ALONE, Cluster
 from drillyard.engine.model.adapters import add_adapter, base_of, with_saved_adapter
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import choose_budget
-from drillyard.engine.model.paths import choose_paths
+from drillyard.engine.model.paths import choose_paths, failed_check
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.model.sharding import shard
 
@@ -56,7 +56,7 @@ def load_model(
     if compute.device != "auto" or device.type != "mps":
         return load(device)
     try:
-        if not (model := load(device)).suspect:
+        if not failed_check(model := load(device)):
             return model
         why = model.plain_reason
     except (RuntimeError, TypeError) as error:  # An operator or a type that MPS lacks.

@@ -24,7 +24,7 @@ _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
-    """`longest` is the most tokens that an episode may have. A path that fails sets `model.suspect`."""
+    """`longest` is the most tokens that an episode may have."""
     model.alone = longest > (steady := _steady_length(model.config))
     with torch.no_grad():
         if model.alone:
@@ -33,7 +33,6 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
             model.plain_reason = 'compute.path is "plain"' if plain else _why_not_tree(model)
         if model.plain_reason is None and model.adapter and not model.sharded:
             model.plain_reason = _why_no_backward(model)
-        model.suspect = (model.plain_reason or "").startswith("the tree")
         if model.plain_reason:
             _check_causal(model)
             _try_chunked_head(model)
@@ -45,6 +44,11 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
     if model.plain_reason is None and model.trainable() and not model.sharded and _has_tensor_cores(model.device):
         _try_flex(model)
     model.prepare(tree=False, training=False)
+
+
+def failed_check(model: LanguageModel) -> bool:
+    """Whether the tree was tried and was wrong, and not merely unsuited to the model."""
+    return (model.plain_reason or "").startswith("the tree")
 
 
 def _steady_length(config: Any) -> float:
