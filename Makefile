@@ -1,5 +1,6 @@
 PYTHON ?= python3
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+BUILT_FROM = pyproject.toml constraints.txt $(wildcard src/drillyard/engine/kernels/*.[ch])
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 # These two modules run only inside the sandbox's own process.
 ELSEWHERE = .venv/bin/mypy --follow-imports silent --exclude 'sandbox/(confine|server)'
@@ -26,10 +27,10 @@ lint: .venv/.installed-dev
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml constraints.txt | .venv/bin/python
+.venv/.installed: $(BUILT_FROM) | .venv/bin/python
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | .venv/bin/python
+.venv/.installed-dev: $(BUILT_FROM) | .venv/bin/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@

@@ -16,6 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, describe
+from drillyard.engine.kernels.cpu import built_library
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.load import load_model
 from drillyard.engine.model.memory import free_bytes
@@ -32,6 +33,10 @@ T = TypeVar("T")
 _SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 _VOCABULARY, _PROMPT, _REPLY, _EPISODES = 4096, 256, 16, 8
 _PLAIN = 'Set compute.path = "plain", or compute.device = "cpu", and report this.'
+_NO_KERNELS = (
+    "No C kernels were built for this processor, so torch's serve, which is slower. They are built as Drillyard is "
+    "installed, with gcc or Apple's clang, for AVX2, AVX-512 and NEON, and not on Windows."
+)
 
 
 def examine() -> Iterator[Finding]:
@@ -63,10 +68,14 @@ def _model() -> Iterator[Finding]:
     on = {
         "token tree": not model.plain_reason,
         "fused layers": model.fused,
-        "C kernels": model.kernels(),
+        "C kernels": model.fused and model.fused_decoder().kernels.native,
         "FlexAttention": model.flex,
+        "Triton attention": "attention" in model.triton,
+        "Triton head": "head" in model.triton,
     }
     faults = [str(w.message) for w in caught or () if "drillyard" in w.filename] + [model.plain_reason or ""]
+    if model.fused and built_library() is None:
+        faults.append(_NO_KERNELS)
     off = [name for name, used in on.items() if not used]
     message = f"On: {', '.join(name for name in on if name not in off) or 'none'}. Off: {', '.join(off) or 'none'}."
     yield Finding("fast_paths", Status.WARNING if any(faults) else Status.PASS, message, " ".join(faults).strip())

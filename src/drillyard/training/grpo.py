@@ -63,7 +63,8 @@ class Grpo:
             if wanted := settings.tasks_per_step - sum(not _flat(group) for group in groups):
                 tasks = self._draw(self._drawn + len(groups), wanted)
                 seed = derive(self._seed, step, attempt) if attempt else derive(self._seed, step)
-                groups += rollout.groups(tasks, settings.group_size, seed)
+                with self._model.keeping():
+                    groups += rollout.groups(tasks, settings.group_size, seed)
         batch = Batch(groups=groups, metrics=metrics)
         self._watch.see(batch.episodes)
         return batch
@@ -93,6 +94,7 @@ class Grpo:
         updates = [
             self._optimizer.update(step, samples, loss, settings.temperature) for _ in range(settings.num_iterations)
         ]
+        self._model.kept = None
         self._drawn += len(batch.groups)
         if settings.exploration:
             self._endings.see(batch.episodes)

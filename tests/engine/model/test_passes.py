@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from drillyard.engine.model.flex import FlexPass
 from drillyard.engine.model.passes import passes, plain_logprobs, split, tree_logprobs
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import Span, TokenTree
+from drillyard.engine.model.tree import Span, TokenTree, new_positions
 from tests.tiny import FAMILIES, load, relative, save_tiny, take_gradient, torch_threads
 
 NAMES = ("q", "k", "v", "o", "gate", "up", "down")
@@ -58,12 +58,17 @@ def test_tree_and_plain_agree_on_loss_and_gradients(tiny, family, rank, checkpoi
     assert len(runs) == (16 if checkpointing else 8)
 
 
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family):
-    model, generator = load(tiny(family)), torch.Generator().manual_seed(2)
+def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family, rank, native, monkeypatch):
+    if not native:
+        monkeypatch.setattr("drillyard.engine.model.language_model.built_library", lambda: None)
+    model, generator = load(tiny(family), rank), torch.Generator().manual_seed(2)
     for weight in model.module.parameters():  # Norms start at 1 and biases at 0, which would hide a slip in either.
         if weight.ndim == 1:
-            weight += 0.3 * torch.randn(weight.shape, generator=generator)
+            weight.data += 0.3 * torch.randn(weight.shape, generator=generator)
+    model.forget_copies()
     assert model.trains_fused()
     for seed in range(3):
         assert_passes_agree(model, random_tree(seed), temperature=(1.0, 0.7, 1.3)[seed])
@@ -71,15 +76,14 @@ def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family):
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], [f"{name}_proj" for name in NAMES] + ["lm_head"]])
-def test_an_adapter_on_other_layers_trains_in_the_models_own(tiny, targets):
+def test_an_adapter_on_fewer_or_more_layers_trains_fused(tiny, targets):
     model = load(tiny(), target_modules=targets)
-    assert not model.trains_fused()
+    assert model.trains_fused()
     assert_passes_agree(model, random_tree(0))
 
 
-@pytest.mark.parametrize("way", ["layer", "decoder"])
-def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch, way):
-    monkeypatch.setattr(f"drillyard.engine.model.fused.{way}.rotate", lambda inputs, cos, sin, out: out.copy_(inputs))
+def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch):
+    monkeypatch.setattr("drillyard.engine.model.fused.layer.new_positions", lambda spans: 0 * new_positions(spans))
     with pytest.warns(UserWarning, match="fused pass differs"):
         assert not load(tiny()).fused
 

@@ -44,13 +44,13 @@ def converse(sampler, seeds, sampling=Sampling(), turns=3, length=8, stops=STOPS
     return wait_for(together())
 
 
-def watch_passes(monkeypatch, measure=lambda tree, first: len(tree) - first):
+def watch_passes(monkeypatch, measure=lambda tree, nodes: len(nodes)):
     """A list that gets a figure for each pass of the sampler: by default, the number of tokens in it."""
     seen, inputs = [], LanguageModel.inputs
 
-    def watching(model, tree, first=0):
-        seen.append(measure(tree, first))
-        return inputs(model, tree, first)
+    def watching(model, tree, nodes):
+        seen.append(measure(tree, nodes))
+        return inputs(model, tree, nodes)
 
     monkeypatch.setattr(LanguageModel, "inputs", watching)
     return seen
@@ -82,7 +82,7 @@ def test_both_engines_sample_the_same_tokens_with_the_models_own_log_probs(tiny,
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_the_folded_copy_samples_as_the_model_itself_does(tiny, family):
+def test_the_fused_copy_samples_as_the_model_itself_does(tiny, family):
     model = load(tiny(family))
     assert model.fused
     folded = converse(LocalSampler(model), range(4))
@@ -105,7 +105,7 @@ def test_batching_and_memory_do_not_change_an_episode(tiny, decoding):
 
 def test_episodes_wait_for_room_in_the_store(tiny, monkeypatch):
     model = load(tiny())
-    sizes = watch_passes(monkeypatch, lambda tree, first: len(tree))
+    sizes = watch_passes(monkeypatch, lambda tree, nodes: len(tree.tokens))
     converse(LocalSampler(model, "single"), range(24))
     assert max(sizes) > 600
     sizes.clear()

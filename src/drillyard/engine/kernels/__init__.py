@@ -1,1 +1,1 @@
-"""C kernels for the CPU, and the buffers that they work in."""
+"""The fused path's kernels for a CPU, each in C and in torch, and those for a GPU, in Triton."""

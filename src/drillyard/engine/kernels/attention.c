@@ -1,233 +1,263 @@
-/* Attention for the blocks of a token tree, forward and backward. kernels.py builds and calls it.
+/* Attention on a token tree, forward and backward. attention.py calls it, and holds its twin.
  *
  * A row is one query head of one node. Rows lie along the vector lanes and keys are broadcast, so no product packs
  * an operand and the softmax never adds across lanes. A panel of rows meets a chunk of keys at a time, in the cache.
- * The compiler is given WIDTH, the width of a head, which is a multiple of STRIP, and PADDING, which is at least STRIP.
+ *
+ * Going forward, a row adds its keys from the root down, and is rescaled only by powers of two. So its bits do not
+ * depend on where the chunks fall, and sampling leaves exactly what the update would have computed.
  */
 #include <math.h>
-#include <string.h>
 
 #include "tile.h"
 
-#define PANEL (7 * 32)    /* Not a power of two, whose strides would collide in the cache. */
-#define DEALT_PANEL 64    /* Fewer rows, so that there are panels enough for all the threads. */
-#define LINE (WIDTH + 16) /* From one row of [rows, WIDTH] to the next, for the same reason. */
+#define WIDEST 128
+#define PANEL (7 * 32)     /* Not a power of two, whose strides would collide in the cache. */
+#define LINE (WIDEST + 16) /* From one row of [rows, width] to the next, for the same reason. */
 #define CHUNK 96
-#define LOG2_E 1.44269504088896341f
 
-typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
-#define ALIGNED __attribute__((aligned(64)))
+/* `Segments.table` in tree.py. */
+typedef struct {
+    int64_t key, count, position, first, end;
+} Segment;
 
 typedef struct {
-    int64_t nodes, kv_heads, group, keys;
-    const int64_t *key_nodes; /* [keys], places in `kv`. */
-    int64_t clear;            /* Every row sees this many of the first keys. */
-    const float *mask;        /* [keys - clear, nodes * group + PADDING], 0 or minus infinity. */
+    int64_t nodes, segment_count, key_count;
+    const Segment *segments;
+    const int64_t *keys, *positions;
+    int64_t kv_heads, group, width, window;
     float scale;
-} Block;
+} Tree;
 
+/* A thread's memory. Tiles are always whole, so they run over into padding, whose results nothing reads. */
 typedef struct {
-    int64_t head, first; /* The kv head, and the first row of the block's `nodes * group`. */
-    int rows, padded;
+    float asked[LINE][PANEL], mixed[LINE][PANEL], given[LINE][PANEL];
+    float asked_rows[PANEL][LINE], given_rows[PANEL][LINE];
+    float key[CHUNK][LINE], value[CHUNK][LINE], odds[CHUNK][PANEL], of_scores[CHUNK][PANEL];
+    float peaks[PANEL], totals[PANEL];
+    uint32_t positions[PANEL];
+} Work;
+
+/* `rows` from `first` of the `nodes * group` of one kv head, and the chunk that they have reached: `count` keys from
+ * `offset` in `segment`. Rows `low` to `high` see it, and lie in the `lanes` from `lane`.
+ */
+typedef struct {
+    const Tree *tree;
+    Work *work;
+    int64_t head, first, rows;
+    const Segment *segment;
+    int64_t offset, count, low, high, lane, lanes;
 } Panel;
 
-/* c[i][j] = (or +=) the sum over k of a[i * down + k * along] * b[k][j]. `height` is even. */
-static inline __attribute__((always_inline)) void
-product(int height, int columns, int depth, const float *a, int down, int along, const float *b, int b_step, float *c,
-        int c_step, int add) {
-    for (int j = 0; j < columns; j += STRIP) {
-        int i = 0;
-        for (; i + 6 <= height; i += 6)
-            tile(6, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add, 0, 0);
-        if (height - i == 4)
-            tile(4, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add, 0, 0);
-        else if (height - i == 2)
-            tile(2, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add, 0, 0);
-    }
+static Panel begin(const Tree *tree, int64_t head, int64_t first, int64_t size) {
+    static _Thread_local char room[sizeof(Work) + 64];
+    Work *work = (Work *)(room + -(uintptr_t)room % 64);
+    Panel panel = {tree, work, head, first, LEAST(size, tree->nodes * tree->group - first), tree->segments};
+    for (int row = 0; row < panel.rows; row++)
+        work->positions[row] = tree->positions[(first + row) / tree->group];
+    return panel;
 }
 
-/* [keys, WIDTH] x [WIDTH, rows] -> [keys, rows] */
-static void per_key_and_row(Panel panel, int keys, const float *by_key, const float *by_row, float *out) {
-    product(keys + keys % 2, panel.padded, WIDTH, by_key, WIDTH, 1, by_row, PANEL, out, PANEL, 0);
+/* Where a row is in [nodes, heads * width]. */
+static float *row_of(const Panel *panel, Rows tensor, int64_t row, int64_t width) {
+    int64_t at = panel->first + row, group = panel->tree->group;
+    return ROW(tensor, at / group) + (panel->head * group + at % group) * width;
 }
 
-/* [WIDTH, rows] += [keys, WIDTH] transposed x [keys, rows] */
-static void add_per_row(Panel panel, int keys, const float *by_key, const float *weights, float *out) {
-    product(WIDTH, panel.padded, keys, by_key, 1, WIDTH, weights, PANEL, out, PANEL, 1);
+/* Where a key of the chunk is in [slots, 2 * kv heads * width]. Its value is half a row further. */
+static float *key_of(const Panel *panel, Rows kv, int64_t key) {
+    int64_t at = LEAST(panel->segment->key + panel->offset + key, panel->tree->key_count - 1);
+    return ROW(kv, panel->tree->keys[at]) + panel->head * panel->tree->width;
 }
 
-/* [keys, rows] x [rows, WIDTH] -> [keys, WIDTH] */
-static void per_key(Panel panel, int keys, const float *weights, const float *by_row, float *out) {
-    product(keys + keys % 2, WIDTH, panel.rows, weights, PANEL, 1, by_row, LINE, out, WIDTH, 0);
+static int sees_chunk(const Panel *panel, int64_t row) {
+    int64_t distance = panel->work->positions[row] - (panel->segment->position + panel->offset);
+    return distance >= 0 && distance - (panel->count - 1) < panel->tree->window;
 }
 
-static inline Vector larger(Vector a, Vector b) {
-    Bits first = a > b;
-    return (Vector)((first & (Bits)a) | (~first & (Bits)b));
-}
-
-/* 2 to the x, for x up to about 0, to the last bit or two. Under 2 to the -100 it is 0, because denormals are slow. */
-static inline Vector power_of_two(Vector x) {
-    const float rounder = 0x1.8p23f;
-    Vector shifted = x + rounder, f = x - (shifted - rounder);
-    Vector high = ((1.5403530e-4f * f + 1.3333558e-3f) * f + 9.6181291e-3f) * f + 5.5504109e-2f;
-    Vector series = ((high * f + 2.4022651e-1f) * f + 6.9314718e-1f) * f + 1.0f;
-    return (Vector)((Bits)(series * (Vector)(((Bits)shifted + 127) << 23)) & ~(x < -100.0f));
-}
-
-/* The rows of a block are dealt evenly into the fewest panels of `most`. Steps to the next, or returns 0. */
-static int next_panel(const Block *block, int most, Panel *panel) {
-    int64_t all = block->nodes * block->group;
-    panel->first += panel->rows;
-    if (panel->first == all)
-        panel->head++, panel->first = 0;
-    int64_t left = all - panel->first, panels = (left + most - 1) / most;
-    panel->padded = ((left + panels - 1) / panels + STRIP - 1) / STRIP * STRIP;
-    panel->rows = left < panel->padded ? left : panel->padded;
-    return panel->head < block->kv_heads;
-}
-
-/* A row's place in [nodes, heads]. */
-static inline int64_t place(const Block *block, Panel panel, int row) {
-    int64_t at = panel.first + row;
-    return (at / block->group * block->kv_heads + panel.head) * block->group + at % block->group;
-}
-
-/* [nodes, heads, WIDTH] -> [WIDTH, rows], times `factor`, and padded with zeros. */
-static void turn_in(const Block *block, Panel panel, const float *from, float factor, float *to) {
-    for (int row = 0; row < panel.padded; row++) {
-        const float *source = row < panel.rows ? from + place(block, panel, row) * WIDTH : 0;
-        for (int d = 0; d < WIDTH; d++)
-            to[d * PANEL + row] = source ? source[d] * factor : 0;
-    }
-}
-
-/* The place of a key in kv [nodes, 2 * kv heads, WIDTH]. Its value is `kv_heads * WIDTH` further. */
-static inline int64_t kv_place(const Block *block, Panel panel, int64_t key) {
-    return (block->key_nodes[key] * 2 * block->kv_heads + panel.head) * WIDTH;
-}
-
-/* Gather the chunk that begins at key `start`, and return its size. `scores` [keys, rows] are masked, in base 2. */
-static int score(const Block *block, Panel panel, const float *kv, int64_t start, const float *query, float *key,
-                 float *value, float *scores) {
-    int count = block->keys - start < CHUNK ? block->keys - start : CHUNK;
-    for (int k = 0; k < count + count % 2; k++) { /* An odd last key is given twice, and its copy then ignored. */
-        const float *entry = kv + kv_place(block, panel, start + (k < count ? k : k - 1));
-        memcpy(key + k * WIDTH, entry, sizeof(float[WIDTH]));
-        memcpy(value + k * WIDTH, entry + block->kv_heads * WIDTH, sizeof(float[WIDTH]));
-    }
-    per_key_and_row(panel, count, key, query, scores);
-    for (int64_t k = block->clear > start ? block->clear - start : 0; k < count; k++) {
-        const float *mask = block->mask + (start + k - block->clear) * (block->nodes * block->group + PADDING);
-        for (int row = 0; row < panel.padded; row += LANES)
-            AT(scores + k * PANEL + row) += AT(mask + panel.first + row);
-    }
-    return count;
-}
-
-static void attend_panel(const Block *block, Panel panel, const float *query, const float *kv, float *out,
-                         float *log_sums) {
-    ALIGNED float asked[WIDTH * PANEL], mixed[WIDTH * PANEL], key[CHUNK * WIDTH], value[CHUNK * WIDTH];
-    ALIGNED float odds[CHUNK * PANEL], peaks[PANEL], totals[PANEL];
-    turn_in(block, panel, query, block->scale * LOG2_E, asked);
-    for (int d = 0; d < WIDTH; d++)
-        memset(mixed + d * PANEL, 0, panel.padded * sizeof(float));
-    for (int row = 0; row < panel.padded; row++)
-        peaks[row] = -1e30f, totals[row] = 0;
-    for (int64_t start = 0; start < block->keys; start += CHUNK) {
-        int count = score(block, panel, kv, start, asked, key, value, odds);
-        for (int row = 0; row < panel.padded; row += LANES) {
-            Vector peak = AT(peaks + row), total = {0};
-            for (int k = 0; k < count; k++)
-                peak = larger(peak, AT(odds + k * PANEL + row));
-            for (int k = 0; k < count; k++)
-                total += AT(odds + k * PANEL + row) = power_of_two(AT(odds + k * PANEL + row) - peak);
-            Vector shrink = power_of_two(AT(peaks + row) - peak);
-            AT(peaks + row) = peak;
-            AT(totals + row) = AT(totals + row) * shrink + total;
-            for (int d = 0; d < WIDTH; d++)
-                AT(mixed + d * PANEL + row) *= shrink;
+/* Step to the next chunk that any row sees, or return 0. */
+static int next_chunk(Panel *p) {
+    for (p->offset += p->count; p->segment < p->tree->segments + p->tree->segment_count; p->segment++, p->offset = 0) {
+        int64_t low = MOST(p->segment->first * p->tree->group - p->first, 0);
+        int64_t high = LEAST(p->segment->end * p->tree->group - p->first, p->rows);
+        for (; low < high && p->offset < p->segment->count; p->offset += p->count) {
+            p->count = LEAST(p->segment->count - p->offset, CHUNK);
+            for (p->low = low; p->low < high && !sees_chunk(p, p->low);)
+                p->low++;
+            for (p->high = high; p->low < p->high && !sees_chunk(p, p->high - 1);)
+                p->high--;
+            p->lane = p->low / LANES * LANES, p->lanes = PARTS(p->high, LANES) * LANES - p->lane;
+            if (p->low < p->high)
+                return 1;
         }
-        add_per_row(panel, count, value, odds, mixed);
     }
-    for (int row = 0; row < panel.rows; row++) {
-        int64_t at = place(block, panel, row);
-        float share = 1 / totals[row];
-        if (log_sums)
-            log_sums[at] = peaks[row] / LOG2_E + logf(totals[row]);
-        for (int d = 0; d < WIDTH; d++)
-            out[at * WIDTH + d] = mixed[d * PANEL + row] * share;
+    return 0;
+}
+
+INLINE void tile(int vectors, int64_t depth, const float *a, int down, int along, const float *b, int b_step, float *c,
+                 int c_step, int add) {
+    Sums sums = {0};
+    UNROLLED for (int i = 0; i < HEIGHT * add; i++)
+        sums[i][0] = AT(c + i * c_step), sums[i][1] = AT(c + i * c_step + (vectors - 1) * LANES);
+    accumulate(HEIGHT, vectors, 0, sums, depth, a, down, along, b, b_step, 0, 0);
+    UNROLLED for (int i = 0; i < HEIGHT; i++)
+        for (int j = 0; j < vectors; j++)
+            AT(c + i * c_step + j * LANES) = sums[i][j];
+}
+
+/* c[i][j] = (or +=) the sum over k of a[i * down + k * along] * b[k][j]. */
+INLINE void product(int64_t height, int64_t columns, int64_t depth, const float *a, int down, int along, const float *b,
+                    int b_step, float *c, int c_step, int add) {
+    for (int j = 0; j < columns; j += STRIP)
+        for (int i = 0; i < height; i += HEIGHT)
+            if (columns - j > LANES)
+                tile(2, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add);
+            else
+                tile(1, depth, a + i * down, down, along, b + j, b_step, c + i * c_step + j, c_step, add);
+}
+
+/* [keys, width] x [width, rows] -> [keys, rows] */
+static void per_key_and_row(const Panel *p, float by_key[][LINE], float by_row[][PANEL], float out[][PANEL]) {
+    product(p->count, p->lanes, p->tree->width, *by_key, LINE, 1, *by_row + p->lane, PANEL, *out + p->lane, PANEL, 0);
+}
+
+/* [width, rows] += [keys, width] transposed x [keys, rows] */
+static void add_per_row(const Panel *p, float by_key[][LINE], float weights[][PANEL], float out[][PANEL]) {
+    product(p->tree->width, p->lanes, p->count, *by_key, 1, LINE, *weights + p->lane, PANEL, *out + p->lane, PANEL, 1);
+}
+
+/* [keys, rows] x [rows, width] -> [keys, width] */
+static void per_key(const Panel *p, float weights[][PANEL], float by_row[][LINE], float out[][LINE]) {
+    product(p->count, p->tree->width, p->high - p->low, *weights + p->low, PANEL, 1, by_row[p->low], LINE, *out, LINE, 0);
+}
+
+/* [nodes, heads * width] -> [width, rows], times `factor`. */
+static void turn_in(const Panel *panel, Rows from, float factor, float to[][PANEL]) {
+    for (int row = 0; row < panel->rows; row++) {
+        const float *source = row_of(panel, from, row, panel->tree->width);
+        for (int d = 0; d < panel->tree->width; d++)
+            to[d][row] = source[d] * factor;
     }
 }
 
-/* On one thread. `query` and `out` are [nodes, heads, WIDTH]; the softmax's `log_sums`, in base e, [nodes, heads]. */
-void attend(const Block *block, const float *query, const float *kv, float *out, float *log_sums) {
-    for (Panel panel = {0}; next_panel(block, PANEL, &panel);)
-        attend_panel(block, panel, query, kv, out, log_sums);
-}
-
-/* `attend` for consecutive blocks, with their panels dealt among the threads, and nothing kept for going back. */
-void attend_all(int64_t threads, int64_t count, const Block *blocks, const float *query, const float *kv,
-                float *out) {
-#pragma omp parallel num_threads(threads)
-#pragma omp single nowait
-    for (const Block *block = blocks; block < blocks + count; block++) {
-        for (Panel panel = {0}; next_panel(block, DEALT_PANEL, &panel);) {
-#pragma omp task firstprivate(block, panel, query, out)
-            attend_panel(block, panel, query, kv, out, 0);
+/* Gather the chunk, and leave its scores in `odds`, in base 2. Meanwhile the next chunk is fetched into the cache. */
+static void score(const Panel *p, Rows kv) {
+    Work *work = p->work;
+    int64_t width = p->tree->width, to_value = p->tree->kv_heads * width;
+    for (int k = 0; k < p->count; k++) {
+        const float *entry = key_of(p, kv, k), *ahead = key_of(p, kv, k + 16);
+        for (int d = 0; d < width; d += 16)
+            __builtin_prefetch(ahead + d, 0, 2), __builtin_prefetch(ahead + to_value + d, 0, 2);
+        memcpy(work->key[k], entry, width * sizeof(float));
+        memcpy(work->value[k], entry + to_value, width * sizeof(float));
+    }
+    per_key_and_row(p, work->key, work->asked, work->odds);
+    for (int64_t row = p->lane; row < p->lane + p->lanes; row += LANES) {
+        Bits distance, window; /* A later key is at a distance that wraps round, beyond any window. */
+        for (int lane = 0; lane < LANES; lane++) {
+            distance[lane] = work->positions[row + lane] - (p->segment->position + p->offset);
+            window[lane] = p->low <= row + lane && row + lane < p->high ? p->tree->window : 0;
         }
-        int64_t size = block->nodes * block->kv_heads * block->group * WIDTH;
-        query += size, out += size;
+        for (int k = 0; k < p->count; k++, distance -= 1)
+            AT(work->odds[k] + row) = chosen((Bits)(distance < window), AT(work->odds[k] + row), (Vector){0} - INFINITY);
     }
 }
 
-/* On one thread. Turn the `gradient` of `out` into that of `query`, in place, and add to `of_kv`. */
-void attend_back(const Block *block, const float *query, const float *kv, const float *out, const float *log_sums,
-                 float *gradient, float *of_kv) {
-    ALIGNED float asked[WIDTH * PANEL], given[WIDTH * PANEL], of_asked[WIDTH * PANEL];
-    ALIGNED float asked_rows[PANEL * LINE], given_rows[PANEL * LINE];
-    ALIGNED float key[CHUNK * WIDTH], value[CHUNK * WIDTH], odds[CHUNK * PANEL], of_scores[CHUNK * PANEL];
-    for (Panel panel = {0}; next_panel(block, PANEL, &panel);) {
-        ALIGNED float sums[PANEL] = {0}, means[PANEL] = {0};
-        turn_in(block, panel, query, block->scale * LOG2_E, asked);
-        turn_in(block, panel, gradient, 1, given);
-        memset(of_asked, 0, sizeof of_asked);
-        for (int row = 0; row < panel.rows; row++) {
-            int64_t at = place(block, panel, row);
-            Vector mean = {0};
-            for (int d = 0; d < WIDTH; d += LANES) {
-                AT(asked_rows + row * LINE + d) = AT(query + at * WIDTH + d) * block->scale;
-                AT(given_rows + row * LINE + d) = AT(gradient + at * WIDTH + d);
-                mean += AT(gradient + at * WIDTH + d) * AT(out + at * WIDTH + d);
+static void attend_panel(Panel p, Rows query, Rows kv, Rows out, Rows log_sums) {
+    Work *work = p.work;
+    int64_t width = p.tree->width;
+    turn_in(&p, query, p.tree->scale * LOG2_E, work->asked);
+    for (int row = 0; row < p.rows; row += LANES) {
+        AT(work->peaks + row) = (Vector){0} - 1e30f, AT(work->totals + row) = (Vector){0};
+        for (int d = 0; d < width; d++)
+            AT(work->mixed[d] + row) = (Vector){0};
+    }
+    while (next_chunk(&p)) {
+        score(&p, kv);
+        for (int64_t row = p.lane; row < p.lane + p.lanes; row += LANES) {
+            Vector peak = AT(work->peaks + row);
+            for (int k = 0; k < p.count; k++)
+                peak = chosen((Bits)(peak > AT(work->odds[k] + row)), peak, AT(work->odds[k] + row));
+            peak = rounded(peak);
+            Vector shrink = power_of_two(AT(work->peaks + row), peak), total = AT(work->totals + row) * shrink;
+            for (int k = 0; k < p.count; k++)
+                total += AT(work->odds[k] + row) = power_of_two(AT(work->odds[k] + row), peak);
+            AT(work->peaks + row) = peak, AT(work->totals + row) = total;
+            for (int d = 0; d < width; d++)
+                AT(work->mixed[d] + row) *= shrink;
+        }
+        add_per_row(&p, work->value, work->odds, work->mixed);
+    }
+    for (int row = 0; row < p.rows; row++) {
+        float share = 1 / work->totals[row], *to = row_of(&p, out, row, width);
+        *row_of(&p, log_sums, row, 1) = work->peaks[row] / LOG2_E + logf(work->totals[row]);
+        for (int d = 0; d < width; d++)
+            to[d] = work->mixed[d][row] * share;
+    }
+}
+
+static void attend_panel_back(Panel p, Rows query, Rows kv, Rows out, Rows log_sums, Rows gradient, Rows of_kv) {
+    Work *work = p.work;
+    int64_t width = p.tree->width;
+    float *sums = work->peaks, *means = work->totals, (*of_asked)[PANEL] = work->mixed;
+    turn_in(&p, query, p.tree->scale * LOG2_E, work->asked);
+    turn_in(&p, gradient, 1, work->given);
+    memset(of_asked, 0, width * sizeof *of_asked);
+    for (int row = 0; row < p.rows; row++) {
+        float *asked = row_of(&p, query, row, width), *given = row_of(&p, gradient, row, width);
+        float *mixed = row_of(&p, out, row, width), mean = 0;
+#pragma omp simd reduction(+ : mean)
+        for (int d = 0; d < width; d++) {
+            work->asked_rows[row][d] = asked[d] * p.tree->scale, work->given_rows[row][d] = given[d];
+            mean += given[d] * mixed[d];
+        }
+        sums[row] = *row_of(&p, log_sums, row, 1) * LOG2_E, means[row] = mean;
+    }
+    while (next_chunk(&p)) {
+        score(&p, kv);
+        per_key_and_row(&p, work->value, work->given, work->of_scores);
+        for (int k = 0; k < p.count; k++)
+            for (int64_t row = p.lane; row < p.lane + p.lanes; row += LANES) {
+                Vector share = power_of_two(AT(work->odds[k] + row) - AT(sums + row), (Vector){0});
+                AT(work->odds[k] + row) = share;
+                AT(work->of_scores[k] + row) = share * (AT(work->of_scores[k] + row) - AT(means + row));
             }
-            sums[row] = log_sums[at] * LOG2_E;
-            for (int lane = 0; lane < LANES; lane++)
-                means[row] += mean[lane];
-        }
-        for (int64_t start = 0; start < block->keys; start += CHUNK) {
-            int count = score(block, panel, kv, start, asked, key, value, odds);
-            per_key_and_row(panel, count, value, given, of_scores);
-            for (int k = 0; k < count; k++)
-                for (int row = 0; row < panel.padded; row += LANES) {
-                    Vector share = power_of_two(AT(odds + k * PANEL + row) - AT(sums + row));
-                    AT(odds + k * PANEL + row) = share;
-                    AT(of_scores + k * PANEL + row) = share * (AT(of_scores + k * PANEL + row) - AT(means + row));
-                }
-            add_per_row(panel, count, key, of_scores, of_asked);
-            per_key(panel, count, of_scores, asked_rows, key); /* The chunk's gradients take its place. */
-            per_key(panel, count, odds, given_rows, value);
-            for (int k = 0; k < count; k++) {
-                float *of_entry = of_kv + kv_place(block, panel, start + k);
-                for (int d = 0; d < WIDTH; d += LANES) {
-                    AT(of_entry + d) += AT(key + k * WIDTH + d);
-                    AT(of_entry + block->kv_heads * WIDTH + d) += AT(value + k * WIDTH + d);
-                }
-            }
-        }
-        for (int row = 0; row < panel.rows; row++) {
-            float *of_query = gradient + place(block, panel, row) * WIDTH;
-            for (int d = 0; d < WIDTH; d++)
-                of_query[d] = of_asked[d * PANEL + row] * block->scale;
+        add_per_row(&p, work->key, work->of_scores, of_asked);
+        per_key(&p, work->of_scores, work->asked_rows, work->key); /* The chunk's gradients take its place. */
+        per_key(&p, work->odds, work->given_rows, work->value);
+        for (int k = 0; k < p.count; k++) {
+            float *of_key = key_of(&p, of_kv, k), *of_value = of_key + p.tree->kv_heads * width;
+#pragma omp simd
+            for (int d = 0; d < width; d++)
+                of_key[d] += work->key[k][d], of_value[d] += work->value[k][d];
         }
     }
+    for (int row = 0; row < p.rows; row++) {
+        float *of_query = row_of(&p, gradient, row, width);
+        for (int d = 0; d < width; d++)
+            of_query[d] = of_asked[d][row] * p.tree->scale;
+    }
+}
+
+/* The size that deals a head's rows evenly into the fewest panels, or into `wanted` if those fill a strip. */
+static int64_t panel_size(const Tree *tree, int64_t wanted) {
+    int64_t rows = tree->nodes * tree->group, panels = MOST(PARTS(rows, PANEL), LEAST(wanted, PARTS(rows, STRIP)));
+    return PARTS(rows, panels) <= STRIP ? PARTS(rows, panels) : PARTS(rows, panels * STRIP) * STRIP;
+}
+
+void attend(int64_t threads, const Tree *tree, Rows query, Rows kv, Rows out, Rows log_sums) {
+    int64_t size = panel_size(tree, PARTS(3 * (threads - 1) + 1, tree->kv_heads));
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+    for (int64_t first = 0; first < tree->nodes * tree->group; first += size)
+        for (int64_t head = 0; head < tree->kv_heads; head++)
+            attend_panel(begin(tree, head, first, size), query, kv, out, log_sums);
+}
+
+/* A thread takes whole kv heads, since their panels add to the same keys. */
+void attend_back(int64_t threads, const Tree *tree, Rows query, Rows kv, Rows out, Rows log_sums, Rows gradient,
+                 Rows of_kv) {
+    int64_t size = panel_size(tree, 1);
+#pragma omp parallel for num_threads(threads)
+    for (int64_t head = 0; head < tree->kv_heads; head++)
+        for (int64_t first = 0; first < tree->nodes * tree->group; first += size)
+            attend_panel_back(begin(tree, head, first, size), query, kv, out, log_sums, gradient, of_kv);
 }

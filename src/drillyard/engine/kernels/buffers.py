@@ -52,10 +52,6 @@ class Arena:
         start, self._used = self._used, self._used + size + -size % _CACHE_LINE
         return self._chunks[-1][start : start + size].view(shape)
 
-    def zeros(self, *shape: int) -> Tensor:
-        """For a product to add to. It finds these in the cache, and would be a fifth slower on cold memory."""
-        return self.empty(*shape).zero_()
-
     def like(self, tensor: Tensor) -> Tensor:
         return self.empty(*tensor.shape)
 

@@ -1,6 +1,6 @@
 """Attention over a token tree, registered with transformers. Keys and values are kept here, not in its Cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from drillyard.engine.model.tree import Block, Span, plan_blocks
+from drillyard.engine.model.tree import Span, plan_blocks
 
 TREE_ATTENTION = "drillyard_tree"
 # Arguments that reach the attention and do not bear on it, or that `Layer` reads from the config.
@@ -44,17 +44,16 @@ class TreePass(Protocol):
         """query [nodes, heads, width]; kv [nodes, 2 * kv heads, width], keys then values. Shaped as the query."""
 
 
-class Store(Protocol):
-    def write(self, name: object, first: int, rows: Tensor) -> Tensor:
-        """Take the rows of the nodes from `first` on, and return those of all nodes."""
+# Takes a layer's index and the new nodes' kv, and returns that of all nodes.
+Store = Callable[[int, Tensor], Tensor]
 
 
 class BlockPass:
-    """SDPA on each block of relatives, with only their ancestors as keys. Nodes before `first` are in the `store`."""
+    """SDPA on each block of relatives, with only their ancestors as keys. Older nodes are in the `store`."""
 
-    def __init__(self, spans: Sequence[Span], first: int, store: Store | None, device: torch.device) -> None:
-        blocks = blocks_on(device, spans)
-        self._first = first
+    def __init__(self, spans: Sequence[Span], store: Store | None, device: torch.device) -> None:
+        most_queries, call_cost = (128, 1_000) if device.type == "cpu" else (1024, 1_000_000)
+        blocks = plan_blocks(spans, most_queries=most_queries, call_cost=call_cost)
         self._store = store
         self._key_counts = [len(block.keys) for block in blocks]
         self._keys = torch.from_numpy(np.concatenate([block.keys for block in blocks])).to(device)
@@ -66,7 +65,7 @@ class BlockPass:
         kv_heads = kv.shape[1] // 2
         group = query.shape[1] // kv_heads
         if self._store is not None:
-            kv = self._store.write(layer.index, self._first, kv)
+            kv = self._store(layer.index, kv)
         rows, masks = by_kv_head(query, kv_heads), self._masks_for(layer, group, query.dtype)
         # One gather has one cheap backward pass; a gather for each block stays in the processor's cache.
         gathered = (
@@ -89,9 +88,11 @@ class BlockPass:
         return self._masks[window, group, dtype]
 
 
-def blocks_on(device: torch.device, spans: Sequence[Span]) -> list[Block]:
-    most_queries, call_cost = (128, 1_000) if device.type == "cpu" else (1024, 1_000_000)
-    return plan_blocks(spans, most_queries=most_queries, call_cost=call_cost)
+def padded(table: np.ndarray, least: int, growth: int = 4) -> np.ndarray:
+    """With rows of zeros, up to one of a few lengths."""
+    while least < len(table):
+        least *= growth
+    return np.concatenate([table, np.zeros((least - len(table), *table.shape[1:]), table.dtype)])
 
 
 def by_kv_head(query: Tensor, kv_heads: int) -> Tensor:

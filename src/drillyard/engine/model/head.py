@@ -27,14 +27,19 @@ class Head(nn.Module):
     def vocabulary(self) -> int:
         return self.linear.out_features
 
+    @property
+    def is_plain(self) -> bool:
+        """It has no bias or adapter, and is not quantised or sliced."""
+        return type(self.linear) is nn.Linear and type(self.linear.weight) is nn.Parameter and self.linear.bias is None
+
     def forward(self, hidden: Tensor, columns: Tensor | None = None) -> Tensor:
         """[nodes, width] -> fp32 logits [nodes, vocabulary], or only those of the tokens in `columns`."""
         linear = self.linear
         if columns is None:
             logits = linear(hidden).float()
-        elif type(linear) is nn.Linear and type(linear.weight) is nn.Parameter and linear.bias is None:
+        elif self.is_plain:
             logits = nn.functional.linear(hidden, linear.weight.index_select(0, columns)).float()
-        else:  # It has an adapter, or is quantised or sliced.
+        else:
             logits = linear(hidden).index_select(1, columns).float()
         if self.scale != 1.0:
             logits = logits * self.scale

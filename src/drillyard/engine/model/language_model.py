@@ -3,37 +3,36 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from ctypes import CDLL
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from drillyard.core.errors import RunError
 from drillyard.engine.cluster import Cluster
-from drillyard.engine.model.attention import TREE_ATTENTION, BlockPass, Store, TreePass
-from drillyard.engine.model.fused.blocks import checked_kernels
-from drillyard.engine.model.fused.decoder import FusedDecoder, NativePass
-from drillyard.engine.model.fused.packed import PackedLinears
+from drillyard.engine.kernels.attention import WIDEST_HEAD, Attention
+from drillyard.engine.kernels.cpu import built_library, checked_kernels
+from drillyard.engine.kernels.products import Products
+from drillyard.engine.model.attention import TREE_ATTENTION, TreePass
+from drillyard.engine.model.fused.decoder import FusedDecoder
+from drillyard.engine.model.fused.kept import KeptActivations
 from drillyard.engine.model.head import Head
-from drillyard.engine.model.memory import Budget, is_out_of_memory
+from drillyard.engine.model.memory import Budget, free_bytes, is_out_of_memory
 from drillyard.engine.model.sharding import is_sliced, joined, sliced_like
-from drillyard.engine.model.tree import Span, TokenTree
+from drillyard.engine.model.tree import TokenTree
 
 T = TypeVar("T")
-
-# (tokens [nodes], positions [nodes], their attention) -> final hidden states [nodes, width].
-Decoder = Callable[[Tensor, Tensor, TreePass], Tensor]
 
 
 class LanguageModel:
     """`module` is transformers' causal model, with any LoRA layers in place. `version` counts weight changes.
 
     `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
-    `fused` and `flex` are faster ways through the tree, set once they have been seen to agree with the plain one.
+    `fused`, `flex` and the `triton` kernels are faster ways through the tree, set once they agree with the plain one.
     So is `chunked_head`, for the plain path. A model that runs episodes `alone` has one in each pass.
     `plain_inputs` makes the plain path's arguments of its tokens, and reads a sampled image `placeholder` as token 0.
+    While the model `keeps`, the sampler leaves its activations in `kept`, for the update.
     """
 
     def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget, cluster: Cluster) -> None:
@@ -49,7 +48,11 @@ class LanguageModel:
         self.fused_update = True
         self.plain_inputs: Callable[[Tensor], dict[str, Any]] = lambda tokens: {"input_ids": tokens}
         self.placeholder: int | None = None
-        self.sampling_kernels = {"linear", "attention"}
+        self.triton: set[str] = set()
+        self.keeps = False
+        self.kept: KeptActivations | None = None
+        self._fused_decoder: FusedDecoder | None = None
+        self._fused_version: int | None = None
         self.cluster = cluster
         self.sharded = any(map(is_sliced, module.parameters()))
         self.graphs = self.device.type == "cuda" and not self.sharded  # Until a capture fails.
@@ -83,6 +86,7 @@ class LanguageModel:
                     "or set compute.load_in_4bit."
                 )
             self.set_budget(smaller)
+            self.kept = None
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -103,8 +107,8 @@ class LanguageModel:
     def inference(self) -> Iterator[None]:
         """For sampling, on any thread."""
         device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        # FSDP reuses its buffers in the update, where tensors made in inference mode are refused.
-        with torch.no_grad() if self.sharded else torch.inference_mode(), self.autocast(), device:
+        # FSDP and the fused path reuse their buffers in the update, where tensors made in inference mode are refused.
+        with torch.no_grad() if self.sharded or self.fused else torch.inference_mode(), self.autocast(), device:
             yield
 
     def catch_up(self) -> None:
@@ -123,39 +127,47 @@ class LanguageModel:
         if not self._idle:
             self.cluster.anyone(True)
 
-    def inputs(self, tree: TokenTree, first: int = 0) -> tuple[Tensor, Tensor]:
-        """The tokens and positions of the nodes from `first` on."""
-        tokens, positions = torch.tensor([tree.tokens[first:], tree.positions[first:]], device=self.device)
+    def inputs(self, tree: TokenTree, nodes: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Their tokens and positions."""
+        both = [[values[node] for node in nodes] for values in (tree.tokens, tree.positions)]
+        tokens, positions = torch.tensor(both, device=self.device)
         return tokens, positions
 
     def own_decoder(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass) -> Tensor:
-        """The `Decoder` made of the model's own layers."""
+        """tokens and positions [nodes] -> final hidden states [nodes, width], by the model's own layers."""
         arguments = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
         return self.module.get_decoder()(**arguments, tree_pass=tree_pass).last_hidden_state[0]
 
-    def for_sampling(self) -> tuple[Decoder, Head]:
-        """The fastest form of the weights as they are now."""
-        if not self.fused:
-            return self.own_decoder, self.head
-        library = self.kernels() if "linear" in self.sampling_kernels else None
-        head = Head(PackedLinears(self.head.linear, library=library), self.config)
-        return FusedDecoder(self.module.get_decoder(), library), head
+    @torch.no_grad()
+    def fused_decoder(self) -> FusedDecoder:
+        """With the weights as they are now."""
+        if self._fused_decoder is None:
+            kernels = checked_kernels(built_library())
+            if self.module.get_decoder().layers[0].self_attn.head_dim > WIDEST_HEAD:
+                kernels = replace(kernels, attention=Attention)
+            if 4 * sum(weight.nbytes for weight in self.module.parameters()) > free_bytes(self.device):
+                kernels = replace(kernels, products=Products())  # Those in C hold up to two copies of the weights.
+            self._fused_decoder, self._fused_version = FusedDecoder(self.module, kernels), None
+        if self._fused_version != self.version:
+            self._fused_decoder.refresh()
+            self._fused_version = self.version
+        return self._fused_decoder
 
-    def sampling_pass(self, spans: Sequence[Span], first: int, store: Store | None) -> TreePass:
-        """The fastest attention for new nodes that need no gradient."""
-        library = self.kernels() if "attention" in self.sampling_kernels else None
-        return NativePass(spans, first, store, library) if library else BlockPass(spans, first, store, self.device)
-
-    def kernels(self) -> CDLL | None:
-        return checked_kernels(self.module.get_decoder().layers[0].self_attn.head_dim) if self.fused else None
+    def forget_copies(self) -> None:
+        """Call it after changing a weight that does not train."""
+        self._fused_decoder = self.kept = None
 
     def trains_fused(self) -> bool:
-        """That needs an adapter on every linear layer of the decoder, and nothing else to train."""
-        decoder = self.module.get_decoder()
-        if not (self.fused and self.fused_update and self.adapter) or self.budget.checkpointing or self.flex:
-            return False
-        adapted = sum(isinstance(layer, LoraLinear) for layer in decoder.layers.modules())
-        return len(self.trainable()) == 2 * adapted == 14 * len(decoder.layers)
+        return self.fused and self.fused_update and not (self.budget.checkpointing or self.flex)
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """For sampling that an update will follow. Only if that gives the update the bits it would compute itself."""
+        self.keeps = self.trains_fused() and self.fused_decoder().kernels.batch_invariant
+        try:
+            yield
+        finally:
+            self.keeps = False
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
@@ -175,16 +187,18 @@ class LanguageModel:
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Compute with an earlier snapshot, without gradients."""
-        current = self.snapshot()
+        current, kept = self.snapshot(), self.kept
         try:
             self.assign(weights)
             with torch.no_grad():
                 yield
         finally:
             self.assign(current)
+            self.kept = kept
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         """For a while only: `version` stays."""
-        for name, weight in self.trainable().items():
+        self._fused_version = self.kept = None
+        for name, weight in self.trainable().items() if weights else ():
             weight.copy_(sliced_like(weights[name], weight))

@@ -15,11 +15,12 @@ from drillyard.engine.model.settings import ComputeSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """In tokens: of one pass, of one chunk of logits, and of the sampler's cache. None of them changes a result."""
+    """In tokens: of a pass, a chunk of logits, the sampler's cache and its kept activations. None changes a result."""
 
     tokens: int
     head_chunk: int
     cache_tokens: int
+    kept_tokens: int
     checkpointing: bool
 
     def halved(self) -> "Budget | None":
@@ -31,6 +32,7 @@ class Budget:
             tokens=max(self.tokens // 2, 1),
             head_chunk=max(self.head_chunk // 2, min(self.head_chunk, 16)),
             cache_tokens=max(self.cache_tokens // 2, 512),
+            kept_tokens=0,
             checkpointing=self.checkpointing or self.tokens <= 2048,
         )
 
@@ -59,6 +61,7 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
         tokens=settings.token_budget or min(most_tokens, _round_down(room // token_bytes, least=128)),
         head_chunk=settings.head_chunk or _round_down(min(most_logits, free // 128) // config.vocab_size, least=64),
         cache_tokens=_round_down(min(16 * ample, free // 4 // (2 * layers * kv_width * dtype.itemsize)), least=512),
+        kept_tokens=settings.token_budget or min(4 * ample, room // (layers * layer_bytes)),
         checkpointing=checkpointing,
     )
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from drillyard.core.tokenset import TokenSet
 from drillyard.engine.kernels.buffers import BufferPool
-from drillyard.engine.kernels.native import fastest_product
 from drillyard.engine.model.attention import BlockPass
 from drillyard.engine.model.flex import FlexPass
 from drillyard.engine.model.fused.frozen_head import frozen_logprobs
@@ -123,11 +122,15 @@ def _score(
     rows, tokens = torch.tensor([places, [token for _, _, token in queries]], device=model.device)
     states = hidden.index_select(0, torch.tensor([row for row, _ in distinct], device=model.device))
     sets = [allowed for _, allowed in distinct]
-    if model.trains_fused() and not few:
-        weight, product = model.head.linear.weight, fastest_product(model.kernels())
-        return frozen_logprobs(states / (temperature or 1.0), weight, rows, tokens, pool, product, sets)
+    head, arguments = model.head, (rows, tokens, temperature, model.budget.head_chunk, sets)
+    if "head" in model.triton and not few:
+        from drillyard.engine.kernels.gpu.head import logprobs
+
+        return logprobs(head, states.to(model.dtype), *arguments)
+    if model.trains_fused() and not few and head.is_plain and not (weight := head.linear.weight).requires_grad:
+        return frozen_logprobs(states / (temperature or 1.0), weight, rows, tokens, pool, model.fused_decoder(), sets)
     with model.autocast():
-        return model.head.logprobs(states, rows, tokens, temperature, model.budget.head_chunk, sets)
+        return head.logprobs(states, *arguments)
 
 
 def _shared_prefix(model: LanguageModel, samples: Sequence[Sample], pool: BufferPool) -> SharedPrefix | None:
@@ -154,10 +157,15 @@ def _hidden(
     first = len(tree) - sum(span.count for span in spans)
     model.prepare(tree=True, training=torch.is_grad_enabled())
     if model.trains_fused():
-        return fused_hidden(model.module.get_decoder(), model.inputs(tree, first), spans, first, prefix, wanted, pool)
-    tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, first, prefix, model.device)
+        decoder, kept = (
+            model.fused_decoder(),
+            model.kept if model.kept and model.kept.version == model.version else None,
+        )
+        return decoder.own.norm(fused_hidden(decoder, tree, spans, prefix, kept, pool).index_select(0, wanted))
+    store = prefix.write if prefix else None
+    tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, store, model.device)
     with model.autocast():
-        return model.own_decoder(*model.inputs(tree, first), tree_pass).index_select(0, wanted)
+        return model.own_decoder(*model.inputs(tree, range(first, len(tree))), tree_pass).index_select(0, wanted)
 
 
 def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib.util import find_spec
 from random import Random
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from drillyard.core.errors import InputError, describe
 from drillyard.engine.model.attention import Layer
+from drillyard.engine.model.cache import TreeCache
 from drillyard.engine.model.fused.decoder import is_llama_like
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
@@ -38,11 +40,13 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
             _try_chunked_head(model)
         elif _may_fuse(model):
             _try_fused(model)
-            if model.trains_fused() and (fault := _gradient_fault(model)):
+            if model.trains_fused() and model.trainable() and (fault := _gradient_fault(model)):
                 model.fused_update = False
                 warnings.warn(f"This model trains in its own layers, which is slower: the fused {fault}.", stacklevel=1)
     if model.plain_reason is None and model.trainable() and not model.sharded and _has_tensor_cores(model.device):
         _try_flex(model)
+    if model.plain_reason is None and not model.sharded and _has_triton(model.device):
+        _try_triton(model)
     model.prepare(tree=False, training=False)
 
 
@@ -63,6 +67,10 @@ def _steady_length(config: Any) -> float:
 def _has_tensor_cores(device: torch.device) -> bool:
     """Those that FlexAttention's kernels use."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _has_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 5) and bool(find_spec("triton"))
 
 
 def _why_not_tree(model: LanguageModel) -> str | None:
@@ -87,7 +95,8 @@ def _why_no_backward(model: LanguageModel) -> str | None:
 
 def _gradient_fault(model: LanguageModel) -> str | None:
     """With an adapter that is not zero: a new one has no gradient for half of its weights."""
-    samples, before, generator = _small_tree(model, 5), model.snapshot(), torch.Generator().manual_seed(0)
+    samples, generator = _small_tree(model, 5), torch.Generator().manual_seed(0)
+    before = model.snapshot() if model.adapter else {}
 
     def gradient(way: Callable[..., Tensor]) -> Tensor:
         with torch.enable_grad():
@@ -161,26 +170,30 @@ def _may_fuse(model: LanguageModel) -> bool:
 
 def _try_fused(model: LanguageModel) -> None:
     samples = _small_tree(model, 5)
-    tokens = torch.tensor(samples[0].tokens)
-    spans = [Span(path=np.arange(len(tokens)), count=len(tokens))]
 
     def both_ways() -> Tensor:
-        trained = tree_logprobs(model, samples, 1.0)
-        (decoder, head), chain = model.for_sampling(), model.sampling_pass(spans, 0, None)
-        sampled = head(decoder(tokens, torch.arange(len(tokens)), chain)).log_softmax(-1)
-        return torch.cat([trained, sampled[:, :3].flatten()])
+        return torch.cat([tree_logprobs(model, samples, 1.0), _sampled_logprobs(model, samples)])
 
     wanted, model.fused = both_ways(), True
-    kernels, fault = model.sampling_kernels, _fault(both_ways, wanted, _tolerance(model))
-    for wrong in ({"attention"}, {"linear"}, kernels) if fault else ():
-        model.sampling_kernels = kernels - wrong
-        if not _fault(both_ways, wanted, _tolerance(model)):
-            names = " and ".join(sorted(wrong))
-            warnings.warn(f"Sampling is slower without its {names} kernel, with which it {fault}.", stacklevel=1)
-            return
-    if fault:
+    if fault := _fault(both_ways, wanted, _tolerance(model)):
         model.fused = False
+        model.forget_copies()
         warnings.warn(f"This model runs in its own layers, which is slower: the fused pass {fault}.", stacklevel=1)
+
+
+def _sampled_logprobs(model: LanguageModel, samples: Sequence[Sample]) -> Tensor:
+    """Some of those that the sampler would draw from after each sample, whose halves it computes in two passes."""
+    cache, paths = TreeCache(model, fused=model.fused), [list[int]() for _ in samples]
+    model.prepare(tree=True, training=False)
+    with model.autocast():
+        for end in (len(samples[0].tokens) // 2 + 1, None):
+            counts = [
+                cache.tree.extend(path, s.tokens[len(path) : end]) for s, path in zip(samples, paths, strict=True)
+            ]
+            cache.compute(
+                [Span(path=np.array(p), count=count) for p, count in zip(paths, counts, strict=True) if count]
+            )
+        return cache.head(cache.store["hidden"][[path[-1] for path in paths]]).log_softmax(-1)[:, :16].flatten()
 
 
 def _try_flex(model: LanguageModel) -> None:
@@ -201,6 +214,22 @@ def _try_flex(model: LanguageModel) -> None:
             model.flex = False
             warnings.warn(f"This model trains without FlexAttention, which {fault}.", stacklevel=1)
             return
+
+
+def _try_triton(model: LanguageModel) -> None:
+    samples, tolerance = _small_tree(model, 5), _tolerance(model)
+
+    def scored() -> Tensor:
+        logprobs, gradient = _logprobs_and_gradient(model, samples)
+        return torch.cat([logprobs, gradient.flatten() / gradient.abs().mean().clamp(min=1e-20)])
+
+    trials = {"attention": torch.no_grad()(partial(_sampled_logprobs, model, samples))}
+    for kernel, trial in (trials | ({"head": scored} if model.trainable() and model.head.is_plain else {})).items():
+        wanted = trial()
+        model.triton.add(kernel)
+        if fault := _fault(trial, wanted, tolerance):
+            model.triton.remove(kernel)
+            warnings.warn(f"This model is slower without its Triton {kernel} kernel, which {fault}.", stacklevel=1)
 
 
 def _logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:

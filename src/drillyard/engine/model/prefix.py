@@ -14,8 +14,9 @@ class SharedPrefix:
     def __getitem__(self, name: object) -> Tensor:
         return self._kv[name][1]
 
-    def write(self, name: object, first: int, rows: Tensor) -> Tensor:
-        if first:
+    def write(self, name: object, rows: Tensor) -> Tensor:
+        """The first rows under a name are the prefix's own. Later ones are returned behind them."""
+        if name in self._kv:
             return torch.cat([self[name], rows])
         self._kv[name] = rows, rows.detach().requires_grad_(rows.requires_grad)
         return rows

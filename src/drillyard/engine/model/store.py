@@ -1,13 +1,13 @@
 """What the sampler keeps for each node of its tree: every layer's keys and values, and the final hidden state."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
 
 class NodeStore:
-    """Named tensors [capacity, ...] with a row for each node. They stay where they are until `reserve` grows them."""
+    """Named tensors [capacity, ...], paged by the token: a node's number is its row, and the tree has the free list.
+
+    A row never moves, and neither does a tensor until `reserve` grows it.
+    """
 
     def __init__(self) -> None:
         self.capacity = 0
@@ -23,24 +23,17 @@ class NodeStore:
         """
         if nodes > self.capacity:
             self.capacity = 5 << max((nodes - 1) // 5, 255).bit_length()
-            for name, held in self._tensors.items():
-                self._tensors[name] = self._allocate(held)
-                self._tensors[name][: len(held)] = held
+            for name, held in list(self._tensors.items()):
+                del self._tensors[name]
+                self.tensor(name, held)[: len(held)] = held
 
-    def write(self, name: object, first: int, rows: Tensor) -> Tensor:
-        """Store `rows` from node `first` on, and return the whole tensor."""
+    def tensor(self, name: object, like: Tensor) -> Tensor:
+        """The whole tensor, which is made for rows `like` these if it is new."""
         if name not in self._tensors:
-            self._tensors[name] = self._allocate(rows)
-        self._tensors[name][first : first + len(rows)] = rows
+            # Zeros, because a burst reads unused rows under its mask, and a NaN would get through that.
+            self._tensors[name] = like.new_zeros((self.capacity, *like.shape[1:]))
         return self._tensors[name]
 
-    def move(self, nodes: Sequence[int], first: int) -> None:
-        """Renumber: `nodes` become `first`, `first` + 1, ..."""
-        index = None
-        for tensor in self._tensors.values():
-            index = torch.tensor(nodes, dtype=torch.long, device=tensor.device) if index is None else index
-            tensor[first : first + len(nodes)] = tensor[index]
-
-    def _allocate(self, like: Tensor) -> Tensor:
-        # Zeros, because a burst reads unused rows under its mask, and a NaN would get through that.
-        return like.new_zeros((self.capacity, *like.shape[1:]))
+    def write(self, name: object, rows: Tensor, nodes: Tensor) -> Tensor:
+        """Store the nodes' `rows`, and return the whole tensor."""
+        return self.tensor(name, rows).index_copy_(0, nodes, rows)

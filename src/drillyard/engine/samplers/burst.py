@@ -1,7 +1,6 @@
 """Decoding for an accelerator: several tokens at a time with no wait for the device, replayed as a CUDA graph.
 
-Every shape is fixed. Each row attends to the whole store under its own mask, which reads a shared prefix once and
-gathers nothing. A step writes to spare rows past the end of the tree; the tokens that are kept then move onto it.
+Every shape is fixed. Each row is given spare nodes for the whole burst, and those that it keeps then join the tree.
 """
 
 import warnings
@@ -12,65 +11,60 @@ import torch
 from torch import Tensor
 
 from drillyard.core.errors import describe
-from drillyard.engine.model.attention import Layer, additive_mask, attend_by_products, by_kv_head, by_node
-from drillyard.engine.model.head import Head
-from drillyard.engine.model.language_model import Decoder, LanguageModel
+from drillyard.engine.model.cache import DecodingPass, TreeCache
+from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import is_out_of_memory
-from drillyard.engine.model.store import NodeStore
-from drillyard.engine.model.tree import TokenTree
+from drillyard.engine.model.tree import Span
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.choose import exponentials, kept_sets, pick, require_finite
 from drillyard.engine.samplers.row import Row
 
 # A row that ends early wastes the rest of its burst, and an episode that is ready waits for the next.
 BURST_TOKENS = 8
-_UNSEEN = -1
 
 
 class Bursts:
-    def __init__(self, model: LanguageModel, decoder: Decoder, head: Head, store: NodeStore) -> None:
-        self._model = model
-        self._parts = decoder, head, store
-        self._store = store
-        self._steps: dict[tuple[int, int, Sampling], Step] = {}
+    def __init__(self, model: LanguageModel, cache: TreeCache) -> None:
+        self._model, self._cache = model, cache
+        self._steps: dict[object, Step] = {}
         self._capacity = 0
 
-    def run(self, tree: TokenTree, rows: Sequence[Row]) -> None:
+    def run(self, rows: Sequence[Row]) -> None:
         """Add up to `BURST_TOKENS` to each row, all of whose tokens are on the tree and computed."""
-        first, width = len(tree), 1 << max(len(rows) - 1, 3).bit_length()
-        count = min(BURST_TOKENS, max(row.room for row in rows))
-        step = self._step(width, first + width * count, rows[0].request.sampling)
-        padded = [*rows, *[rows[-1]] * (width - len(rows))]
-        step.begin(padded, first)
+        tree, width = self._cache.tree, 1 << max(len(rows) - 1, 3).bit_length()
+        count, padded = min(BURST_TOKENS, max(row.room for row in rows)), [*rows, *[rows[-1]] * (width - len(rows))]
+        spare = np.array([[tree.spare() for _ in range(count)] for _ in padded])
+        spans = [Span(path=np.r_[row.path, own], count=1) for row, own in zip(padded, spare, strict=True)]
+        tables = [torch.from_numpy(table) for table in self._cache.decoding.tables(spans)]
+        step = self._step(width, tables, rows[0].request.sampling)
+        step.begin(padded, tables)
         starts = np.array([len(row.tokens) for row in padded])
         seeds, positions = [row.request.seed for row in padded] * count, (starts + np.arange(count)[:, None]).ravel()
         noise = exponentials(seeds, positions.tolist(), step.vocabulary).to(self._model.device).view(count, width, -1)
         drawn, kept = [], []
-        for one in noise:
+        for one, nodes in zip(noise, torch.from_numpy(spare.T).to(noise.device), strict=True):
             step.noise.copy_(one)
+            step.nodes.copy_(nodes)
             drawn.append(self._take(step).clone())
             kept.append(step.kept[: len(rows)].clone())
         tokens, logprobs = torch.stack(drawn, -1).cpu()  # The one wait.
         sets = [kept_sets(bits) for bits in kept] if step.kept.numel() else None
-        moved = []
-        for number, row in enumerate(rows):
-            for place in range(count):
-                if not row.finished:
-                    require_finite(logprob := logprobs[number, place].item())
-                    row.append(int(tokens[number, place]), logprob, sets[place][number] if sets else None)
-                    if row.finished:
-                        break
-                    if tree.extend(row.path, row.tokens[-1:]):
-                        moved.append(first + place * width + number)
-        self._store.move(moved, first)
+        for (number, place), node in np.ndenumerate(spare):
+            if not (row := padded[number]).finished and number < len(rows):
+                require_finite(logprob := logprobs[number, place].item())
+                row.append(int(tokens[number, place]), logprob, sets[place][number] if sets else None)
+            if row.finished or number >= len(rows):
+                tree.release(int(node))
+            else:
+                tree.adopt(row.path, row.tokens[-1], int(node))
 
-    def _step(self, width: int, end: int, sampling: Sampling) -> "Step":
-        self._store.reserve(end)
-        if self._capacity != self._store.capacity:  # The store has moved, and a graph holds its old address.
-            self._steps, self._capacity = {}, self._store.capacity
-        key = (width, min(1 << max(end - 1, 255).bit_length(), self._capacity), sampling)
-        if key not in self._steps:
-            self._steps[key] = Step(*self._parts, *key)
+    def _step(self, width: int, tables: Sequence[Tensor], sampling: Sampling) -> "Step":
+        store = self._cache.store
+        store.reserve(len(self._cache.tree.tokens))
+        if self._capacity != store.capacity:  # The store has moved, and a graph holds its old address.
+            self._steps, self._capacity = {}, store.capacity
+        if (key := (width, sampling, *(table.shape for table in tables))) not in self._steps:
+            self._steps[key] = Step(self._model, self._cache, width, tables, sampling)
         return self._steps[key]
 
     def _take(self, step: "Step") -> Tensor:
@@ -92,15 +86,14 @@ class Step:
     """Draws a token for each of `width` rows and computes it. Its state is in tensors that never move."""
 
     def __init__(
-        self, decoder: Decoder, head: Head, store: NodeStore, width: int, keys: int, sampling: Sampling
+        self, model: LanguageModel, cache: TreeCache, width: int, tables: Sequence[Tensor], sampling: Sampling
     ) -> None:
-        self._decoder, self._head, self._store, self._sampling = decoder, head, store, sampling
-        like = store["hidden"]
+        self._model, self._store, self._sampling = model, cache.store, sampling
+        like, head = cache.store["hidden"], model.head
         self._rows = torch.arange(width, device=like.device)
         self._hidden = like.new_zeros((width, like.shape[1]))
-        self._positions, self._last_positions, self._slots = like.new_zeros((3, width), dtype=torch.long)
-        self._key_positions = like.new_zeros((width, keys), dtype=torch.long)
-        self._masks: dict[int | None, Tensor] = {}
+        self._positions, self._last_positions, self.nodes = like.new_zeros((3, width), dtype=torch.long)
+        self._pass = DecodingPass(cache, self.nodes, self._positions, [t.to(like.device, copy=True) for t in tables])
         self.vocabulary = head(like[:1]).shape[1]
         self.noise = exponentials([0] * width, [0] * width, self.vocabulary).to(like.device)
         self.drawn = like.new_zeros((2, width), dtype=torch.float32)  # Exact for any vocabulary below 16 million.
@@ -109,40 +102,22 @@ class Step:
         self.taken = 0
         self.replay: Callable[[], None] | None = None
 
-    def begin(self, rows: Sequence[Row], first: int) -> None:
-        key_positions = np.full(self._key_positions.shape, _UNSEEN)
-        for held, row in zip(key_positions, rows, strict=True):
-            held[row.path] = np.arange(len(row.path))
-        self._key_positions.copy_(torch.from_numpy(key_positions))
+    def begin(self, rows: Sequence[Row], tables: Sequence[Tensor]) -> None:
+        for held, table in zip(self._pass.tables, tables, strict=True):
+            held.copy_(table)
         self._hidden.copy_(self._store["hidden"][[row.path[-1] for row in rows]])
         self._positions.copy_(torch.tensor([len(row.tokens) for row in rows]))
         self._last_positions.copy_(torch.tensor([len(row.tokens) + row.room - 1 for row in rows]))
-        self._slots.copy_(self._rows + first)
 
     def compute(self) -> None:
-        tokens, logprobs, kept = pick(self._head(self._hidden), self._rows, self.noise, self._sampling)
+        tokens, logprobs, kept = pick(self._model.head(self._hidden), self._rows, self.noise, self._sampling)
         if kept is not None:
             self.kept.copy_(kept)
         self.drawn.copy_(torch.stack([tokens.float(), logprobs]))
-        self._key_positions.scatter_(1, self._slots[:, None], self._positions[:, None])
-        self._masks.clear()
-        self._hidden.copy_(self._decoder(tokens, self._positions, self))
-        self._store["hidden"].index_copy_(0, self._slots, self._hidden)
+        self._hidden.copy_(self._model.own_decoder(tokens, self._positions, self._pass))
+        self._store.write("hidden", self._hidden, self.nodes)
         # A row that has run out of tokens goes on with the rest, but not past the model's last position.
         self._positions.copy_(torch.minimum(self._positions + 1, self._last_positions))
-        self._slots += len(self._rows)
-
-    def attend(self, layer: Layer, query: Tensor, kv: Tensor) -> Tensor:
-        held = self._store[layer.index].index_copy_(0, self._slots, kv)[: self._key_positions.shape[1]]
-        kv_heads = kv.shape[1] // 2
-        if layer.window not in self._masks:
-            unseen = self._key_positions == _UNSEEN
-            if layer.window is not None:
-                unseen |= self._positions[:, None] - self._key_positions >= layer.window
-            self._masks[layer.window] = additive_mask(unseen, query.shape[1] // kv_heads, query.dtype)
-        # Not SDPA, whose kernels leave most of a GPU idle when there are few queries and many keys.
-        output = attend_by_products(layer, by_kv_head(query, kv_heads), held, self._masks[layer.window])
-        return by_node(output, len(query))
 
 
 def _captured(compute: Callable[[], None]) -> Callable[[], None]:

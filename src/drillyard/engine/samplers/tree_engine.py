@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from drillyard.core.tokenset import TokenSet
+from drillyard.engine.model.cache import TreeCache
 from drillyard.engine.model.head import union
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.store import NodeStore
 from drillyard.engine.model.tree import Span, TokenTree
 from drillyard.engine.samplers.burst import Bursts
 from drillyard.engine.samplers.choose import choose
@@ -21,7 +21,7 @@ _PASS_COST = 14
 
 
 class TreeEngine:
-    """Holds keys, values and the final hidden state of each node, for one version of the weights.
+    """For one version of the weights.
 
     With a `drafter`, a pass also computes the tokens that probably come next. With `bursts`, several tokens are
     drawn without waiting for the device, unless a grammar has to see each.
@@ -29,18 +29,17 @@ class TreeEngine:
 
     def __init__(self, model: LanguageModel, *, drafter: Drafter | None, bursts: bool) -> None:
         self._model = model
-        self._tree = TokenTree()
-        self._store = NodeStore()
-        self._decoder, self._head = model.for_sampling()
+        self._cache = TreeCache(model, fused=model.fused and not bursts)
+        self._tree, self._head = self._cache.tree, self._cache.head
         self._drafter = drafter
-        self._bursts = Bursts(model, self._decoder, self._head, self._store) if bursts else None
+        self._bursts = Bursts(model, self._cache) if bursts else None
 
     def advance(self, rows: Sequence[Row]) -> None:
         self._model.prepare(tree=True, training=False)
         with self._model.inference():
             chains = self._compute(self._admit(rows))
             if self._bursts and not any(row.request.constraint for row in chains):
-                self._bursts.run(self._tree, list(chains))
+                self._bursts.run(list(chains))
             else:
                 self._draw(chains)
 
@@ -65,13 +64,9 @@ class TreeEngine:
 
     def _evict(self, kept: Sequence[Row], rows: Sequence[Row]) -> None:
         """Keep only what the `kept` rows stand on. Any other episode computes its own part again."""
-        tree, nodes, paths = TokenTree(), list[int](), {row: row.path for row in kept}
-        for row in rows:
-            old, row.path = paths.get(row, []), []
-            count = tree.extend(row.path, [self._tree.tokens[node] for node in old])
-            nodes += old[len(old) - count :]
-        self._tree = tree
-        self._store.move(nodes, 0)
+        self._tree.prune({node for row in kept for node in row.path})
+        for row in set(rows) - set(kept):
+            row.path = []
 
     def _compute(self, rows: Sequence[Row]) -> dict[Row, list[Guess]]:
         """Put rows' newest tokens and drafts on the tree until the budget is spent, and compute them."""
@@ -93,9 +88,7 @@ class TreeEngine:
             if len(tree) - first >= self._model.budget.tokens:
                 break
         if spans:
-            self._store.reserve(len(tree))
-            tree_pass = self._model.sampling_pass(spans, first, self._store)
-            self._store.write("hidden", first, self._decoder(*self._model.inputs(tree, first), tree_pass))
+            self._cache.compute(spans)
         return chains
 
     def _draw(self, chains: dict[Row, list[Guess]]) -> None:
@@ -108,7 +101,7 @@ class TreeEngine:
             for (row, length), allowed in zip(draws, sets, strict=True)
         ]
         distinct = [allowed for _, allowed in choices]
-        logits = self._logits(self._store["hidden"][[node for node, _ in choices]], distinct)
+        logits = self._logits(self._cache.store["hidden"][[node for node, _ in choices]], distinct)
         seeds, positions = [row.request.seed for row, _ in draws], [length for _, length in draws]
         drawn = choose(logits, index, seeds, positions, draws[0][0].request.sampling, distinct)
         guesses, seen = {row: iter(chain) for row, chain in chains.items()}, set()

@@ -4,10 +4,10 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from drillyard.engine.model.fused.blocks import TileAttention, checked_kernels
 
 from drillyard.engine.kernels import native as kernels
 from drillyard.engine.model.attention import Layer
-from drillyard.engine.model.fused.blocks import TileAttention, checked_kernels
 from drillyard.engine.model.tree import Span, TokenTree, plan_blocks
 from tests.tiny import relative, torch_threads
 

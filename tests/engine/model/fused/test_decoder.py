@@ -1,11 +1,11 @@
 import pytest
 import torch
+from drillyard.engine.model.fused.packed import PackedLinears
 from torch import nn
 
 from drillyard.engine.kernels import native as kernels
 from drillyard.engine.model.attention import Layer
 from drillyard.engine.model.fused.decoder import NativePass
-from drillyard.engine.model.fused.packed import PackedLinears
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.local import LocalSampler
 from tests.engine.model.fused.test_blocks import by_definition, library_for, random_paths, spoil_sources

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from drillyard.engine.kernels.buffers import Arena, BufferPool
-from drillyard.engine.kernels.native import AddProduct
+from drillyard.engine.model.fused.decoder import FusedDecoder
 from drillyard.engine.model.fused.wavefront import sweep, tile_count
 from drillyard.engine.model.head import Allowed, exclusions
 
@@ -21,12 +21,12 @@ def frozen_logprobs(
     rows: Tensor,
     tokens: Tensor,
     pool: BufferPool,
-    add_product: AddProduct,
-    allowed: Allowed = (),
+    decoder: FusedDecoder,
+    allowed: Allowed,
 ) -> Tensor:
     """hidden [nodes, width], weight [vocabulary, width] -> the log-prob of `tokens[i]` after node `rows[i]`."""
     picked = torch.linalg.vecdot(hidden.index_select(0, rows), weight[tokens])
-    totals = _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pool, add_product, allowed)
+    totals = _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pool, decoder, allowed)
     return picked - totals.index_select(0, rows)
 
 
@@ -40,21 +40,23 @@ class _LogSumExp(torch.autograd.Function):
         weight: Tensor,
         with_gradient: bool,
         pool: BufferPool,
-        add_product: AddProduct,
+        decoder: FusedDecoder,
         allowed: Allowed,
     ) -> Tensor:
         peaks = hidden.new_full((len(hidden), 1), -torch.inf)
         totals, means = torch.zeros_like(peaks), torch.zeros_like(hidden)
         outside, sets = exclusions(allowed, len(weight), hidden.device) if any(allowed) else (None, peaks)
         parts = (whole.tensor_split(tile_count(len(hidden))) for whole in (hidden, peaks, totals, means, sets))
-        tiles, slices = list(zip(*parts, strict=True)), weight.split(_SLICE)
+        tiles, slices = list(zip(*parts, strict=True)), weight.detach().split(_SLICE)
+        matrix, add_product = decoder.head.linears.matrix, decoder.kernels.products.add_product
 
         def work(tile: int, number: int) -> None:
             (states, peak, total, mean, own_sets), words = tiles[tile], slices[number]
+            own = slice(number * _SLICE, (number + 1) * _SLICE)
             with Arena(pool) as scratch:
-                logits = add_product(scratch.zeros(len(states), len(words)), states, words.T)
+                logits = matrix.outputs(own.start, own.stop).multiply(states, scratch.empty(len(states), len(words)))
                 if outside is not None:
-                    logits.masked_fill_(outside[:, number * _SLICE : (number + 1) * _SLICE][own_sets], _RULED_OUT)
+                    logits.masked_fill_(outside[:, own][own_sets], _RULED_OUT)
                 higher = torch.maximum(peak, logits.amax(1, keepdim=True))
                 shrink, odds = (peak - higher).exp_(), logits.sub_(higher).clamp_(min=-60).exp_()  # Denormals are slow.
                 peak.copy_(higher)

@@ -1,133 +1,126 @@
-"""The decoder's pass for training under LoRA: tiles of nodes swept through the layers, as one step of autograd."""
+"""The decoder's pass for training, as one step of autograd. It computes only the nodes that sampling has not kept."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drillyard.engine.kernels.buffers import Arena, BufferPool, fresh
-from drillyard.engine.kernels.native import fastest_product
-from drillyard.engine.model.fused.blocks import TileAttention, checked_kernels
-from drillyard.engine.model.fused.layer import AttentionHalf, MlpHalf, Tile
-from drillyard.engine.model.fused.wavefront import sweep, tile_count
+from drillyard.engine.model.fused.decoder import FusedDecoder
+from drillyard.engine.model.fused.kept import MISSING, KeptActivations
+from drillyard.engine.model.fused.layer import Frame
+from drillyard.engine.model.fused.wavefront import sweep
 from drillyard.engine.model.prefix import SharedPrefix
-from drillyard.engine.model.tree import Block, Span, plan_blocks
-
-# More would waste more scores on the masked triangle; fewer would make each product slower.
-_MOST_QUERIES = 64
+from drillyard.engine.model.tree import Span, TokenTree
 
 
 def fused_hidden(
-    decoder: Any,
-    inputs: tuple[Tensor, Tensor],
+    decoder: FusedDecoder,
+    tree: TokenTree,
     spans: Sequence[Span],
-    first: int,
     prefix: SharedPrefix | None,
-    wanted: Tensor,
+    kept: KeptActivations | None,
     pool: BufferPool,
 ) -> Tensor:
-    """The final states [wanted, width] of the ascending `wanted` among the spans' nodes, whose `inputs` are given.
+    """The last layer's output [nodes, width] for the spans' nodes, which are the tree's last.
 
-    The nodes before `first` are the prefix's. If there are none and there is a `prefix`, the spans' nodes become it.
+    The nodes before them are the prefix's. If there are none and there is a `prefix`, the spans' nodes become it.
     """
-    tokens, positions = inputs
-    embedded = decoder.embed_tokens(tokens).detach()
-    work = _Pass(decoder, spans, first, decoder.rotary_emb(embedded, positions[None]), wanted, pool)
-    before = prefix["layers"] if prefix and first else None
-    hidden, kv = _Step.apply(work, embedded, before, *(f for linears in work.linears for f in linears.factors))
-    if prefix and not first:
-        prefix.write("layers", 0, kv)
-    return decoder.norm(hidden)
+    work = _Pass(decoder, tree, spans, kept, pool)
+    embedded = decoder.own.embed_tokens(torch.tensor(tree.tokens[work.first :]))
+    before = prefix["layers"] if prefix and work.first else None
+    hidden, kv = _Step.apply(work, embedded, before, *(weight for part in work.parts for weight in part.trainable))
+    if prefix and not work.first:
+        prefix.write("layers", kv)
+    return hidden
 
 
 class _Pass:
-    """Nodes are numbered from the root, so a tile attends only to itself and to earlier tiles.
-
-    The tiles go through half a layer at a time. The last half, an MLP, is computed only for the wanted nodes.
-    """
+    """Nodes are numbered from the root, so a tile attends only to itself and to earlier tiles."""
 
     def __init__(
-        self, decoder: Any, spans: Sequence[Span], first: int, turns: Sequence[Tensor], wanted: Tensor, pool: BufferPool
+        self,
+        decoder: FusedDecoder,
+        tree: TokenTree,
+        spans: Sequence[Span],
+        kept: KeptActivations | None,
+        pool: BufferPool,
     ) -> None:
-        config, self._first, self._pool = decoder.config, first, pool
-        library = checked_kernels(turns[0].shape[-1])
-        self._attentions = [AttentionHalf(layer, fastest_product(library)) for layer in decoder.layers]
-        self._mlps = [MlpHalf(layer, fastest_product(library)) for layer in decoder.layers]
-        self.linears = [
-            linears for halves in (self._attentions, self._mlps) for half in halves for linears in half.linears
-        ]
+        self._decoder, self._kept, self._pool = decoder, kept, pool
+        self._size, self.first = len(tree), len(tree) - sum(span.count for span in spans)
+        self.parts = [part for layer in decoder.layers for part in layer.parts]
         self._learning = torch.is_grad_enabled()
-        self._pair_shape = 2 * config.num_key_value_heads, turns[0].shape[-1]
-        self._tiles: list[Tile] = []
-        self._wanted: list[Tensor] = []
-        start = 0
-        for blocks in _deal(plan_blocks(spans, most_queries=_MOST_QUERIES, call_cost=1_000)):
-            attention = TileAttention(blocks, library)
-            end = start + attention.nodes
-            cos, sin = (part[0, start:end, None] for part in turns)
-            self._tiles.append(Tile(nodes=slice(first + start, first + end), cos=cos, sin=sin, attention=attention))
-            self._wanted.append(wanted[(start <= wanted) & (wanted < end)] - start)
-            start = end
-        self._arenas = [Arena(pool) for _ in self._tiles]
-        self._saved: dict[tuple[int, int], Any] = {}
+        places = kept.locate(tree, spans) if kept else np.full(len(tree), MISSING)
+        self._places, dealt = torch.from_numpy(places), decoder.deal(spans)
+        self._tiles = [decoder.tile(own) for own in dealt]
+        missing = [_missing(own, places) for own in dealt]
+        self._computed = {number: decoder.tile(own) for number, own in enumerate(missing) if own}
+        self._arenas = {number: Arena(pool) for number in self._computed}
+        self._saved: dict[tuple[int, int], Tensor] = {}
 
     def forward(self, embedded: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The last layer's output at the wanted nodes, and all kv [layers, nodes, 2 * kv heads, head width]."""
-        kv = self._all_kv()
-        streams = list(embedded.clone().split([tile.attention.nodes for tile in self._tiles]))
+        """The last layer's output, and all kv [layers, nodes, width]."""
+        kv, hidden, first = self._all_kv(), torch.empty_like(embedded), self.first
+        if before is not None:
+            kv[:, :first] = before
+        if kept := self._kept:  # A missing node takes the first's values, until it is computed.
+            places = self._places[first:].clamp(min=0)
+            torch.index_select(kept.store["leaving"], 0, places, out=hidden)
+            for depth, rows in enumerate(kv):
+                torch.index_select(kept.store[depth], 0, places, out=rows[first:])
+        if self._computed:
+            numbers, tiles = list(self._computed), list(self._computed.values())
 
-        def work(number: int, half: int) -> None:
-            depth, tile = half // 2, self._tiles[number]
-            saved: object
-            with Arena(self._pool) as scratch:
-                keep = self._arenas[number] if self._learning else scratch
-                if half % 2:
-                    if depth == len(self._mlps) - 1:
-                        streams[number] = streams[number][self._wanted[number]]
-                    saved = self._mlps[depth].forward(streams[number], scratch, keep)
-                else:
-                    if number == 0 and before is not None:
-                        kv[depth, : self._first] = before[depth]
-                    saved = self._attentions[depth].forward(tile, streams[number], kv[depth], scratch, keep)
-            if self._learning:
-                self._saved[number, half] = saved
+            def keep(order: int, depth: int, rows: Tensor) -> None:
+                self._saved[numbers[order], depth] = self._arenas[numbers[order]].like(rows).copy_(rows)
 
-        sweep(len(self._tiles), 2 * len(self._mlps), work)
-        return torch.cat(streams), kv
+            nodes = torch.cat([tile.nodes for tile in tiles]) - first
+            hidden[nodes] = self._decoder.forward(tiles, embedded[nodes], kv.unbind(), keep if self._learning else None)
+        return hidden, kv
 
-    def backward(self, kv: Tensor, of_hidden: Tensor, of_prefix: Tensor | None) -> Tensor:
-        """Leave the adapters' gradients in `linears`, and return that of the kv before this pass's own."""
-        of_kv, halves = self._all_kv(), 2 * len(self._mlps)
-        gradients = list(of_hidden.clone().split([len(wanted) for wanted in self._wanted]))
+    def backward(self, kv: Tensor, of_hidden: Tensor, of_prefix: Tensor | None, embeds: bool) -> tuple[Tensor, Tensor]:
+        """Leave the weights' gradients in `parts`. Return the embeddings', if `embeds`, and the earlier kv's."""
+        decoder, of_kv = self._decoder, self._all_kv()
+        frames = [decoder.frame(tile) for tile in self._tiles]
+        for frame, rows in zip(frames, of_hidden.split([len(tile.nodes) for tile in self._tiles]), strict=True):
+            frame.entering.copy_(rows)
 
         def work(from_last: int, from_top: int) -> None:
-            number, half = len(self._tiles) - 1 - from_last, halves - 1 - from_top
-            depth, tile, saved = half // 2, self._tiles[number], self._saved.pop((number, half))
+            number, depth = len(frames) - 1 - from_last, len(decoder.layers) - 1 - from_top
+            if from_last == 0:
+                of_kv[depth] = 0 if of_prefix is None else of_prefix[depth]
             with Arena(self._pool) as scratch:
-                if half % 2:
-                    self._mlps[depth].backward(saved, gradients[number], scratch)
-                    if from_top == 0:
-                        gradients[number] = self._spread(number, gradients[number])
-                else:
-                    if from_last == 0:
-                        of_kv[depth] = 0 if of_prefix is None else of_prefix[depth]
-                    self._attentions[depth].backward(tile, saved, gradients[number], kv[depth], of_kv[depth], scratch)
+                at = Frame(decoder.layout, self._activations(number, depth, scratch))
+                decoder.layers[depth].backward(
+                    self._tiles[number], at, frames[number], kv[depth], of_kv[depth], to_inputs=embeds or depth > 0
+                )
 
-        sweep(len(self._tiles), halves, work)
-        for arena in self._arenas:
+        sweep(len(frames), len(decoder.layers), work)
+        for arena in self._arenas.values():
             arena.release()
-        return of_kv[:, : self._first]
+        return torch.cat([frame.entering for frame in frames]), of_kv[:, : self.first]
+
+    def _activations(self, number: int, depth: int, scratch: Arena) -> Tensor:
+        nodes, computed = self._tiles[number].nodes, self._saved.pop((number, depth), None)
+        if computed is not None and len(computed) == len(nodes):
+            return computed
+        assert self._kept
+        rows = scratch.empty(len(nodes), self._decoder.layout.kept)
+        torch.index_select(self._kept.rows[depth], 0, self._places[nodes].clamp(min=0), out=rows)
+        if computed is not None:
+            self._decoder.kernels.elementwise.scatter(computed, self._computed[number].nodes - nodes[0], rows)
+        return rows
 
     def _all_kv(self) -> Tensor:
         # Not from the shared pool: autograd and the prefix decide how long these live.
-        return fresh(len(self._mlps), self._tiles[-1].nodes.stop, *self._pair_shape)
+        return fresh(len(self._decoder.layers), self._size, self._decoder.kv_width)
 
-    def _spread(self, number: int, rows: Tensor) -> Tensor:
-        """From the tile's wanted nodes to all of its nodes."""
-        everywhere = rows.new_zeros(self._tiles[number].attention.nodes, rows.shape[1])
-        return everywhere.index_copy_(0, self._wanted[number], rows)
+
+def _missing(spans: Sequence[Span], places: np.ndarray) -> list[Span]:
+    counts = [int(np.count_nonzero(places[span.path[-span.count :]] == MISSING)) for span in spans]
+    return [Span(path=span.path, count=count) for span, count in zip(spans, counts, strict=True) if count]
 
 
 class _Step(torch.autograd.Function):
@@ -141,17 +134,10 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, of_hidden: Tensor | None, of_kv: Tensor | None) -> tuple[Tensor | None, ...]:
-        (hidden, kv), work = context.saved_tensors, context.work
+        (hidden, kv), work, wanted = context.saved_tensors, context.work, context.needs_input_grad
         del context.work
-        of_before = work.backward(kv, torch.zeros_like(hidden) if of_hidden is None else of_hidden, of_kv)
-        gradients = [gradient for linears in work.linears for gradient in linears.take_gradients()]
-        return None, None, of_before if context.needs_input_grad[2] else None, *gradients
-
-
-def _deal(blocks: Sequence[Block]) -> Iterator[list[Block]]:
-    """Consecutive blocks into tiles of about equal size."""
-    ends = list(accumulate(block.queries for block in blocks))
-    tiles = tile_count(ends[-1])
-    places = [(end - (block.queries + 1) // 2) * tiles // ends[-1] for end, block in zip(ends, blocks, strict=True)]
-    for _, members in groupby(zip(places, blocks, strict=True), key=lambda pair: pair[0]):
-        yield [block for _, block in members]
+        for part in work.parts:  # Those of a pass that ran out of memory.
+            part.forget_gradients()
+        found = work.backward(kv, torch.zeros_like(hidden) if of_hidden is None else of_hidden, of_kv, wanted[1])
+        gradients = [gradient for part in work.parts for gradient in part.take_gradients()]
+        return None, found[0] if wanted[1] else None, found[1] if wanted[2] else None, *gradients

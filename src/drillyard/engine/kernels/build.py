@@ -1,0 +1,41 @@
+"""Compiling the C files beside this one. The package's build runs this file alone, before anything is installed."""
+
+import hashlib
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+HERE = Path(__file__).parent
+_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
+# Either way the kernels find the OpenMP that torch has loaded, and so run on its threads.
+_OPENMP = ["-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-fopenmp"]
+_TARGETS = {
+    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mprefer-vector-width=512"],
+    "avx2": ["-mavx2", "-mfma"],
+    "neon": [],
+}
+
+
+def instruction_sets() -> list[str]:
+    """Those that a processor of this system's kind may have."""
+    machines = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"], "arm64": ["neon"]}
+    return [] if sys.platform == "win32" else machines.get(platform.machine(), [])
+
+
+def library_path(instructions: str, folder: Path = HERE) -> Path:
+    """It is named after its sources, so that a checkout never loads what was built from older ones."""
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.glob("*.[ch]"))))
+    return folder / f"kernels-{instructions}-{digest.hexdigest()[:12]}.so"
+
+
+def build(instructions: str, folder: Path = HERE, compiler: Sequence[str] = ("gcc",)) -> Path:
+    """On macOS `gcc` is Apple's clang. On Linux, clang would bring a second OpenMP, whose threads fight torch's."""
+    library, sources = library_path(instructions, folder), sorted(folder.glob("*.c"))
+    if not library.exists():
+        for old in folder.glob(f"kernels-{instructions}-*.so"):
+            old.unlink()
+        command = [*compiler, *_FLAGS, *_OPENMP, *_TARGETS[instructions], *sources, "-o", library, "-lm"]
+        subprocess.run(list(map(str, command)), check=True)
+    return library
