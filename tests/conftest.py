@@ -1,13 +1,18 @@
+import os
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+if not torch.cuda.is_available():  # Triton reads this when it is first imported, which torch may do in any test.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,8 +36,6 @@ def _no_plots():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family)` is the folder of a small random model, with a byte-level tokenizer."""
-    import torch
-
     from tests.tiny import save_tiny
 
     torch.set_num_threads(1)  # Faster than two at this size.

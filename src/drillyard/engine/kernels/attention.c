@@ -116,8 +116,8 @@ INLINE void product(int64_t height, int64_t columns, int64_t depth, const float 
 }
 
 /* [keys, width] x [width, rows] -> [keys, rows] */
-static void per_key_and_row(const Panel *p, float by_key[][LINE], float by_row[][PANEL], float out[][PANEL]) {
-    product(p->count, p->lanes, p->tree->width, *by_key, LINE, 1, *by_row + p->lane, PANEL, *out + p->lane, PANEL, 0);
+static void per_key_and_row(const Panel *p, int keys, float by_key[][LINE], float by_row[][PANEL], float out[][PANEL]) {
+    product(keys, p->lanes, p->tree->width, *by_key, LINE, 1, *by_row + p->lane, PANEL, *out + p->lane, PANEL, 0);
 }
 
 /* [width, rows] += [keys, width] transposed x [keys, rows] */
@@ -144,13 +144,21 @@ static void score(const Panel *p, Rows kv) {
     Work *work = p->work;
     int64_t width = p->tree->width, to_value = p->tree->kv_heads * width;
     for (int k = 0; k < p->count; k++) {
-        const float *entry = key_of(p, kv, k), *ahead = key_of(p, kv, k + 16);
-        for (int d = 0; d < width; d += 16)
-            __builtin_prefetch(ahead + d, 0, 2), __builtin_prefetch(ahead + to_value + d, 0, 2);
-        memcpy(work->key[k], entry, width * sizeof(float));
-        memcpy(work->value[k], entry + to_value, width * sizeof(float));
+        const float *entry = key_of(p, kv, k);
+        int d = 0;
+        for (; d + LANES <= width; d += LANES)
+            AT(work->key[k] + d) = AT(entry + d), AT(work->value[k] + d) = AT(entry + to_value + d);
+        for (; d < width; d++)
+            work->key[k][d] = entry[d], work->value[k][d] = entry[to_value + d];
     }
-    per_key_and_row(p, work->key, work->asked, work->odds);
+    for (int first = 0; first < p->count; first += HEIGHT) {
+        for (int k = first; k < first + HEIGHT; k++) {
+            const float *ahead = key_of(p, kv, p->count + k);
+            for (int d = 0; d < width; d += 16)
+                __builtin_prefetch(ahead + d, 0, 2), __builtin_prefetch(ahead + to_value + d, 0, 2);
+        }
+        per_key_and_row(p, HEIGHT, work->key + first, work->asked, work->odds + first);
+    }
     for (int64_t row = p->lane; row < p->lane + p->lanes; row += LANES) {
         Bits distance, window; /* A later key is at a distance that wraps round, beyond any window. */
         for (int lane = 0; lane < LANES; lane++) {
@@ -214,7 +222,7 @@ static void attend_panel_back(Panel p, Rows query, Rows kv, Rows out, Rows log_s
     }
     while (next_chunk(&p)) {
         score(&p, kv);
-        per_key_and_row(&p, work->value, work->given, work->of_scores);
+        per_key_and_row(&p, p.count, work->value, work->given, work->of_scores);
         for (int k = 0; k < p.count; k++)
             for (int64_t row = p.lane; row < p.lane + p.lanes; row += LANES) {
                 Vector share = power_of_two(AT(work->odds[k] + row) - AT(sums + row), (Vector){0});

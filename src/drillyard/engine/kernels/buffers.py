@@ -1,67 +1,48 @@
-"""Memory for activations that is used again, because touching a page for the first time costs more than filling it."""
+"""Memory for activations. Touching a page for the first time can cost more than all that is then computed in it."""
 
+from collections.abc import Callable
 from math import prod
-from typing import Self
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# In floats: 64 MiB and 64 bytes.
-_CHUNK = 1 << 24
-_CACHE_LINE = 16
+# In floats.
+CACHE_LINE = 16
 
 
-def fresh(*shape: int) -> Tensor:
-    """fp32, empty, and of no arena. NumPy asks Linux for huge pages, which torch does not."""
+def fresh(*shape: int, make: Callable[..., np.ndarray] = np.empty) -> Tensor:
+    """In fp32. It takes no memory until it is touched. NumPy asks Linux for huge pages, which torch does not."""
     size = prod(shape)
-    room = torch.from_numpy(np.empty(size + _CACHE_LINE, dtype=np.float32))
-    return room[-room.data_ptr() // 4 % _CACHE_LINE :][:size].view(shape)
+    room = torch.from_numpy(make(size + CACHE_LINE, dtype=np.float32))
+    return room[-room.data_ptr() // 4 % CACHE_LINE :][:size].view(shape)
 
 
-class BufferPool:
-    """Chunks of fp32 that are free. They go back to the system with this object. Any thread may use it."""
+class Lease:
+    """The rows from `start` to `end` of each layer of `rows` are its holder's, for as long as it lives."""
 
-    def __init__(self) -> None:
-        self._free: list[Tensor] = []
-
-    def borrow(self, size: int) -> Tensor:
-        try:
-            return self._free.pop() if size <= _CHUNK else fresh(size)
-        except IndexError:
-            return fresh(_CHUNK)
-
-    def give_back(self, chunk: Tensor) -> None:
-        if len(chunk) == _CHUNK:
-            self._free.append(chunk)
+    def __init__(self, rows: Tensor, start: int, end: int) -> None:
+        self.rows, self.start, self.end = rows, start, end
 
 
-class Arena:
-    """Tensors that are given up together. For one thread at a time."""
+class ActivationBuffer:
+    """[layers, capacity, width], used again at every step, and always from its first free row."""
 
-    def __init__(self, pool: BufferPool) -> None:
-        self._pool = pool
-        self._chunks: list[Tensor] = []
-        self._used = 0
+    def __init__(self, layers: int, width: int) -> None:
+        self._rows = fresh(layers, 0, width)
+        self._leases: WeakSet[Lease] = WeakSet()
 
-    def empty(self, *shape: int) -> Tensor:
-        size = prod(shape)
-        if not self._chunks or self._used + size > len(self._chunks[-1]):
-            self._chunks.append(self._pool.borrow(size))
-            self._used = 0
-        start, self._used = self._used, self._used + size + -size % _CACHE_LINE
-        return self._chunks[-1][start : start + size].view(shape)
+    def lease(self, count: int, spare: int) -> Lease:
+        """If there is no room, a new tensor takes over, with `spare` rows for later leases."""
+        start, (layers, capacity, width) = self._first_free(), self._rows.shape
+        if start + count > capacity:
+            self._rows, self._leases, start = fresh(layers, count + spare, width), WeakSet(), 0
+        self._leases.add(lease := Lease(self._rows, start, start + count))
+        return lease
 
-    def like(self, tensor: Tensor) -> Tensor:
-        return self.empty(*tensor.shape)
+    def fits_beside(self, lease: Lease, count: int) -> bool:
+        return lease.rows is self._rows and self._first_free() + count <= self._rows.shape[1]
 
-    def release(self) -> None:
-        """No tensor of this arena may be used afterwards."""
-        while self._chunks:
-            self._pool.give_back(self._chunks.pop())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def _first_free(self) -> int:
+        return max((lease.end for lease in self._leases), default=0)

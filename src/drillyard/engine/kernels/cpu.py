@@ -97,7 +97,7 @@ def _elementwise(kernels: Kernels) -> Tensor:
     steps.norm(inputs, weight, 1e-5, normed)
     steps.norm_back(inputs, weight, 1e-5, gradient, gated)
     steps.rotate(inputs, cos, sin, -1.0)
-    steps.scatter(gated, torch.arange(19).flip(0), moved)
+    steps.scatter(gated, torch.arange(-1, 18).flip(0), moved)
     steps.gate(gate_up, gated)
     steps.gate_back(gate_up, gradient)
     return _joined(gate_up, *rows)

@@ -80,5 +80,5 @@ void gate_back(int64_t threads, int64_t rows, int64_t width, Rows gate_up, Rows 
 }
 
 void scatter(int64_t threads, int64_t rows, int64_t columns, Rows inputs, const int64_t *places, Rows out) {
-    EACH_ROW memcpy(ROW(out, places[row]), ROW(inputs, row), columns * sizeof(float));
+    EACH_ROW if (places[row] >= 0) memcpy(ROW(out, places[row]), ROW(inputs, row), columns * sizeof(float));
 }

@@ -45,7 +45,8 @@ class Elementwise:
         gradient.copy_(result)
 
     def scatter(self, inputs: Tensor, places: Tensor, out: Tensor) -> None:
-        out.index_copy_(0, places, inputs)
+        """Each row to its place in `out`, unless that is negative."""
+        out.index_copy_(0, places[places >= 0], inputs[places >= 0])
 
 
 class NativeElementwise(Elementwise):

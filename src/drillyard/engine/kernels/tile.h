@@ -3,6 +3,8 @@
  * A row's sums are always added in one order. So its result has the same bits whatever rows it is computed with, and
  * on however many threads.
  */
+#pragma once
+
 #include <stdint.h>
 #include <string.h>
 

@@ -33,24 +33,23 @@ class TreeCache:
 
             self.decoding = decode
         self._kept = model.kept = None
+        if self._fused:  # Rows take no memory until they are written, and growing would copy them.
+            self.store.reserve(model.budget.cache_tokens)
         if self._fused and model.keeps and model.budget.kept_tokens:
-            self._kept = KeptActivations(self._fused, model.budget.kept_tokens, self.tree, self.store, model.version)
+            lease = self._fused.activations.lease(model.budget.kept_tokens, spare=model.budget.tokens)
+            self._kept = KeptActivations(lease, self.tree, self.store, model.version)
 
     def compute(self, spans: Sequence[Span]) -> None:
         """Their new nodes, without gradients."""
-        model, numbers = self._model, new_nodes(spans)
+        model, numbers = self._model, new_nodes(spans).tolist()
         model.kept = None  # Until the tree and the store agree again.
         self.store.reserve(len(self.tree.tokens))
-        (tokens, positions), nodes = (
-            model.inputs(self.tree, numbers.tolist()),
-            torch.tensor(numbers, device=model.device),
-        )
+        (tokens, positions), nodes = model.inputs(self.tree, numbers), torch.tensor(numbers, device=model.device)
         if decoder := self._fused:
             tiles, like = [decoder.tile(own) for own in decoder.deal(spans)], torch.empty(0, decoder.kv_width)
             kv = [self.store.tensor(depth, like) for depth in range(len(decoder.layers))]
-            leaving = decoder.forward(
-                tiles, decoder.own.embed_tokens(tokens), kv, self._kept and self._kept.keeper(tiles)
-            )
+            keep = self._kept.rows_for(nodes) if self._kept else None
+            leaving = decoder.forward(tiles, decoder.own.embed_tokens(tokens), kv, keep)
             hidden = decoder.own.norm(leaving)
             if self._kept:
                 self.store.write("leaving", leaving, nodes)

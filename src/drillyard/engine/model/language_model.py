@@ -86,7 +86,7 @@ class LanguageModel:
                     "or set compute.load_in_4bit."
                 )
             self.set_budget(smaller)
-            self.kept = None
+            self.forget_copies()
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -154,7 +154,7 @@ class LanguageModel:
         return self._fused_decoder
 
     def forget_copies(self) -> None:
-        """Call it after changing a weight that does not train."""
+        """Call it after changing a weight that does not train, or to free memory."""
         self._fused_decoder = self.kept = None
 
     def trains_fused(self) -> bool:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from drillyard.core.tokenset import TokenSet
-from drillyard.engine.kernels.buffers import BufferPool
 from drillyard.engine.model.attention import BlockPass
 from drillyard.engine.model.flex import FlexPass
 from drillyard.engine.model.fused.frozen_head import frozen_logprobs
@@ -33,16 +32,14 @@ def passes(
     longest = [max(samples[i : i + together], key=lambda s: s.targets[-1]) for i in range(0, len(samples), together)]
     runs = split(longest, 1 if model.alone else model.budget.tokens // together, shared=on_tree)
     groups = [[run * together + place for run in group for place in range(together)] for group in runs]
-    prefix, pool = None, BufferPool()
+    prefix = None
     # Checkpointing would write the prefix twice, FlexAttention takes only whole trees, and FSDP counts passes.
     if on_tree and len(groups) > 1 and not (model.budget.checkpointing or model.flex or model.sharded):
-        prefix = _shared_prefix(model, samples, pool)
+        prefix = _shared_prefix(model, samples)
     for indices in groups:
         chosen = [samples[index] for index in indices]
         logprobs = (
-            tree_logprobs(model, chosen, temperature, prefix, pool)
-            if on_tree
-            else plain_logprobs(model, chosen, temperature)
+            tree_logprobs(model, chosen, temperature, prefix) if on_tree else plain_logprobs(model, chosen, temperature)
         )
         yield dict(zip(indices, logprobs.split([len(sample.queries) for sample in chosen]), strict=True))
     if prefix:
@@ -80,7 +77,6 @@ def tree_logprobs(
     samples: Sequence[Sample],
     temperature: float,
     prefix: SharedPrefix | None = None,
-    pool: BufferPool | None = None,
 ) -> Tensor:
     """Every sample's log-probs, joined: [queries]. Each distinct token is computed once."""
     tree, spans, paths = TokenTree(), [], [list[int]() for _ in samples]
@@ -94,13 +90,12 @@ def tree_logprobs(
         for target, allowed in sample.queries
     ]
     wanted = {node: place for place, node in enumerate(sorted({node for node, _, _ in queries}))}
-    pool = pool or BufferPool()
-    hidden = _hidden(model, tree, spans, prefix, torch.tensor(list(wanted), device=model.device), pool)
+    hidden = _hidden(model, tree, spans, prefix, torch.tensor(list(wanted), device=model.device))
     kinds: dict[bool, list[int]] = {}
     for number, (_, allowed, _) in enumerate(queries):
         kinds.setdefault(bool(allowed and allowed.few), []).append(number)
     parts = [
-        _score(model, hidden, [(wanted[queries[n][0]], *queries[n][1:]) for n in numbers], temperature, pool, few=few)
+        _score(model, hidden, [(wanted[queries[n][0]], *queries[n][1:]) for n in numbers], temperature, few=few)
         for few, numbers in kinds.items()
     ]
     order = torch.tensor([number for numbers in kinds.values() for number in numbers], device=model.device)
@@ -112,7 +107,6 @@ def _score(
     hidden: Tensor,
     queries: Sequence[tuple[int, TokenSet | None, int]],
     temperature: float,
-    pool: BufferPool,
     *,
     few: bool,
 ) -> Tensor:
@@ -128,12 +122,12 @@ def _score(
 
         return logprobs(head, states.to(model.dtype), *arguments)
     if model.trains_fused() and not few and head.is_plain and not (weight := head.linear.weight).requires_grad:
-        return frozen_logprobs(states / (temperature or 1.0), weight, rows, tokens, pool, model.fused_decoder(), sets)
+        return frozen_logprobs(states / (temperature or 1.0), weight, rows, tokens, model.fused_decoder(), sets)
     with model.autocast():
         return head.logprobs(states, *arguments)
 
 
-def _shared_prefix(model: LanguageModel, samples: Sequence[Sample], pool: BufferPool) -> SharedPrefix | None:
+def _shared_prefix(model: LanguageModel, samples: Sequence[Sample]) -> SharedPrefix | None:
     """It stops short of any node that predicts a target."""
     prompts = [sample.tokens[: sample.targets[0] - 1] for sample in samples]
     if not (length := shared_length(min(prompts), max(prompts))):
@@ -141,7 +135,7 @@ def _shared_prefix(model: LanguageModel, samples: Sequence[Sample], pool: Buffer
     tree, prefix = TokenTree(), SharedPrefix(length)
     tree.extend([], prompts[0][:length])
     chain = Span(path=np.arange(length), count=length)
-    _hidden(model, tree, [chain], prefix, torch.tensor([0], device=model.device), pool)
+    _hidden(model, tree, [chain], prefix, torch.tensor([0], device=model.device))
     return prefix
 
 
@@ -151,17 +145,15 @@ def _hidden(
     spans: list[Span],
     prefix: SharedPrefix | None,
     wanted: Tensor,
-    pool: BufferPool,
 ) -> Tensor:
     """Compute the nodes of the spans, which are the tree's last, and return the final states of those `wanted`."""
     first = len(tree) - sum(span.count for span in spans)
     model.prepare(tree=True, training=torch.is_grad_enabled())
     if model.trains_fused():
-        decoder, kept = (
-            model.fused_decoder(),
-            model.kept if model.kept and model.kept.version == model.version else None,
-        )
-        return decoder.own.norm(fused_hidden(decoder, tree, spans, prefix, kept, pool).index_select(0, wanted))
+        decoder, kept = model.fused_decoder(), model.kept
+        kept = kept if kept and kept.version == model.version else None
+        spare = model.budget.kept_tokens + model.budget.tokens
+        return decoder.own.norm(fused_hidden(decoder, tree, spans, prefix, kept, spare).index_select(0, wanted))
     store = prefix.write if prefix else None
     tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, store, model.device)
     with model.autocast():

@@ -206,7 +206,7 @@ def _try_flex(model: LanguageModel) -> None:
         fault = _fault(
             lambda: _logprobs_and_gradient(model, samples)[1] / size,  # noqa: B023
             gradient / size,
-            1e-2 if model.dtype == torch.float32 else 0.15,
+            _gradient_tolerance(model),
         )
         with torch.no_grad():
             fault = fault or _fault(lambda: tree_logprobs(model, samples, 1.0), logprobs, _tolerance(model))  # noqa: B023
@@ -217,19 +217,21 @@ def _try_flex(model: LanguageModel) -> None:
 
 
 def _try_triton(model: LanguageModel) -> None:
-    samples, tolerance = _small_tree(model, 5), _tolerance(model)
-
-    def scored() -> Tensor:
-        logprobs, gradient = _logprobs_and_gradient(model, samples)
-        return torch.cat([logprobs, gradient.flatten() / gradient.abs().mean().clamp(min=1e-20)])
-
-    trials = {"attention": torch.no_grad()(partial(_sampled_logprobs, model, samples))}
-    for kernel, trial in (trials | ({"head": scored} if model.trainable() and model.head.is_plain else {})).items():
-        wanted = trial()
-        model.triton.add(kernel)
+    samples = _small_tree(model, 5)
+    trials = [("attention", torch.no_grad()(partial(_sampled_logprobs, model, samples)), False)]
+    if model.trainable() and model.head.is_plain:
+        trials.append(("head", torch.no_grad()(partial(tree_logprobs, model, samples, 1.0)), False))
+        trials.append(("head", lambda: _logprobs_and_gradient(model, samples)[1], True))
+    faults: dict[str, str] = {}
+    for kernel, trial, of_gradient in trials:
+        wanted, model.triton = trial(), {kernel}
+        tolerance = wanted.abs().mean().item() * _gradient_tolerance(model) if of_gradient else _tolerance(model)
         if fault := _fault(trial, wanted, tolerance):
-            model.triton.remove(kernel)
-            warnings.warn(f"This model is slower without its Triton {kernel} kernel, which {fault}.", stacklevel=1)
+            faults.setdefault(kernel, fault)
+        model.triton = set()
+    model.triton = {kernel for kernel, _, _ in trials} - faults.keys()
+    for kernel, fault in faults.items():
+        warnings.warn(f"This model is slower without its Triton {kernel} kernel, which {fault}.", stacklevel=1)
 
 
 def _logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
@@ -253,6 +255,11 @@ def _small_tree(model: LanguageModel, length: int) -> list[Sample]:
 
 def _tolerance(model: LanguageModel) -> float:
     return 1e-4 if model.dtype == torch.float32 else 0.4
+
+
+def _gradient_tolerance(model: LanguageModel) -> float:
+    """For the embeddings' gradient, as a share of its size."""
+    return 1e-2 if model.dtype == torch.float32 else 0.15
 
 
 def _fault(fast: Callable[[], Tensor], wanted: Tensor, tolerance: float) -> str | None:

@@ -1,6 +1,10 @@
 """What the sampler keeps for each node of its tree: every layer's keys and values, and the final hidden state."""
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from drillyard.engine.kernels.buffers import fresh
 
 
 class NodeStore:
@@ -31,7 +35,8 @@ class NodeStore:
         """The whole tensor, which is made for rows `like` these if it is new."""
         if name not in self._tensors:
             # Zeros, because a burst reads unused rows under its mask, and a NaN would get through that.
-            self._tensors[name] = like.new_zeros((self.capacity, *like.shape[1:]))
+            shape, lazy = (self.capacity, *like.shape[1:]), like.is_cpu and like.dtype == torch.float32
+            self._tensors[name] = fresh(*shape, make=np.zeros) if lazy else like.new_zeros(shape)
         return self._tensors[name]
 
     def write(self, name: object, rows: Tensor, nodes: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from drillyard.engine.kernels import buffers
-from drillyard.engine.kernels import native as kernels
+from drillyard.engine.kernels.buffers import ActivationBuffer
 from drillyard.engine.model.fused import frozen_head
-from drillyard.engine.model.passes import passes, plain_logprobs
+from drillyard.engine.model.passes import passes, plain_logprobs, tree_logprobs
 from drillyard.engine.model.sample import Sample
 from tests.engine.model.test_passes import assert_passes_agree, random_tree, with_system_prompt
 from tests.tiny import load, relative, take_gradient, torch_threads
@@ -20,18 +19,21 @@ def in_passes(model, samples):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4])
-def test_many_tiles_agree_with_the_plain_pass(wide_heads, threads, monkeypatch):
-    model, native, backward = load(wide_heads), [], kernels.NativeBlock.backward
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
+def test_many_tiles_agree_with_the_plain_pass(tiny, family, threads, monkeypatch):
+    model = load(tiny(family))
     assert model.trains_fused()
     monkeypatch.setattr(frozen_head, "_SLICE", 64)
-    monkeypatch.setattr(kernels.NativeBlock, "backward", lambda *arguments: native.append(backward(*arguments)))
     with torch_threads(threads):
         assert_passes_agree(model, random_tree(1, count=6, longest=260))
-    assert threads == 4 or bool(native) == bool(kernels.compiler())
 
 
-def test_tiles_on_threads_give_the_same_bits_each_time_over_several_passes(wide_heads):
-    model, samples = load(wide_heads, token_budget=1000), with_system_prompt(random_tree(1, 8, 200), length=400)
+@pytest.mark.parametrize("rank", [0, 4])
+def test_tiles_on_threads_give_the_same_bits_each_time_over_several_passes(tiny, rank):
+    model, samples = (
+        load(tiny("qwen3"), rank, token_budget=1000),
+        with_system_prompt(random_tree(1, 8, 200), length=400),
+    )
     plain = plain_logprobs(model, samples, 1.0)
     plain.sum().backward()
     wanted = take_gradient(model)
@@ -48,24 +50,19 @@ def test_a_tile_with_no_target_still_passes_its_gradient_on(tiny):
     assert_passes_agree(load(tiny()), [Sample(tokens=tokens, targets=(1198, 1199))])
 
 
-def test_activations_grow_with_the_depth_and_not_with_its_square(tiny, monkeypatch):
-    model, sizes, empty = load(tiny()), [], buffers.Arena.empty
-
-    def counted(arena, *shape):
-        sizes[-1] += (tensor := empty(arena, *shape)).numel()
-        return tensor
-
-    monkeypatch.setattr(buffers.Arena, "empty", counted)
-    for length in (200, 2000):
-        sizes.append(0)
-        in_passes(model, [Sample(tokens=(5,) * (length + 1), targets=tuple(range(1, length + 1)))])
-    assert sizes[1] == 10 * sizes[0] > 0
+def test_two_passes_may_wait_for_their_backward_pass_together(tiny):
+    model, trees = load(tiny(), token_budget=60), [random_tree(0), random_tree(1, count=2), random_tree(2, count=2)]
+    gradients = []
+    for way in (tree_logprobs, plain_logprobs):
+        sum(way(model, samples, 1.0).sum() for samples in trees).backward()
+        gradients.append(take_gradient(model))
+    assert relative(*gradients) < 1e-4
 
 
-def test_an_arena_hands_out_separate_tensors_and_its_pages_are_used_again(monkeypatch):
-    monkeypatch.setattr(buffers, "_CHUNK", 64)
-    shared, sizes = buffers.BufferPool(), (30, 3, 30, 0, 100, 5)
-    with buffers.Arena(shared) as arena:
-        tensors = [arena.empty(size).fill_(size) for size in sizes]
-        assert all((tensor == len(tensor)).all() for tensor in tensors)
-    assert buffers.Arena(shared).empty(64).data_ptr() == tensors[0].data_ptr()
+def test_leases_never_overlap_and_their_rows_are_used_again():
+    buffer = ActivationBuffer(2, 4)
+    first, second = buffer.lease(3, spare=5), buffer.lease(5, spare=0)
+    assert (first.start, first.end, second.start, second.end) == (0, 3, 3, 8) and second.rows is first.rows
+    del second
+    assert buffer.fits_beside(first, 5) and not buffer.fits_beside(first, 6) and buffer.lease(2, spare=0).start == 3
+    assert buffer.lease(6, spare=0).rows is not first.rows and not buffer.fits_beside(first, 0)

@@ -1,12 +1,12 @@
 """The decoder of the Llama family: the one forward pass that both sampling and the update use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from drillyard.engine.kernels.buffers import fresh
+from drillyard.engine.kernels.buffers import ActivationBuffer, fresh
 from drillyard.engine.kernels.cpu import Kernels
 from drillyard.engine.model.fused.layer import Frame, FusedLayer, Tile
 from drillyard.engine.model.fused.linears import Linears
@@ -14,9 +14,6 @@ from drillyard.engine.model.fused.wavefront import sweep, tile_count
 from drillyard.engine.model.tree import Span, deal
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-
-# Is given a tile's number, a layer's, and the activations [the tile's nodes, kept] that its backward pass needs.
-Keep = Callable[[int, int, Tensor], object]
 
 
 def is_llama_like(config: Any) -> bool:
@@ -33,6 +30,7 @@ class FusedDecoder:
         if any(layer.layout.columns != self.layout.columns for layer in self.layers):
             raise NotImplementedError("its layers are not adapted alike")
         self.kv_width = self.layout.columns["kv"][1]
+        self.activations = ActivationBuffer(len(self.layers), self.layout.kept)
         self.head = FusedHead(module.get_output_embeddings(), kernels)
 
     def refresh(self) -> None:
@@ -48,18 +46,24 @@ class FusedDecoder:
     def frame(self, tile: Tile) -> Frame:
         return Frame(self.layout, fresh(len(tile.nodes), self.layout.width))
 
-    def forward(self, tiles: Sequence[Tile], embedded: Tensor, kv: Sequence[Tensor], keep: Keep | None) -> Tensor:
-        """The tiles' nodes [nodes, width], through all but the final norm. A tile's ancestors come before it."""
-        frames = [self.frame(tile) for tile in tiles]
-        for frame, rows in zip(frames, embedded.split([len(tile.nodes) for tile in tiles]), strict=True):
+    def forward(
+        self, tiles: Sequence[Tile], embedded: Tensor, kv: Sequence[Tensor], keep: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        """The tiles' nodes [nodes, width], through all but the final norm. A tile's ancestors come before it.
+
+        `keep` is rows [layers, capacity, kept] for what the backward pass needs, and each node's place there, or -1.
+        """
+        frames, sizes = [self.frame(tile) for tile in tiles], [len(tile.nodes) for tile in tiles]
+        for frame, rows in zip(frames, embedded.split(sizes), strict=True):
             frame.leaving.copy_(rows)
+        layers, places = (keep[0].unbind(), keep[1].split(sizes)) if keep else ((), ())
 
         def work(number: int, depth: int) -> None:
             frame = frames[number]
             frame.entering.copy_(frame.leaving)
             self.layers[depth].forward(tiles[number], frame, kv[depth])
             if keep:
-                keep(number, depth, frame.kept)
+                self.kernels.elementwise.scatter(frame.kept, places[number], layers[depth])
 
         sweep(len(tiles), len(self.layers), work)
         return torch.cat([frame.leaving for frame in frames])

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.engine.kernels.buffers import Arena, BufferPool
 from drillyard.engine.model.fused.decoder import FusedDecoder
 from drillyard.engine.model.fused.wavefront import sweep, tile_count
 from drillyard.engine.model.head import Allowed, exclusions
@@ -20,13 +19,12 @@ def frozen_logprobs(
     weight: Tensor,
     rows: Tensor,
     tokens: Tensor,
-    pool: BufferPool,
     decoder: FusedDecoder,
     allowed: Allowed,
 ) -> Tensor:
     """hidden [nodes, width], weight [vocabulary, width] -> the log-prob of `tokens[i]` after node `rows[i]`."""
     picked = torch.linalg.vecdot(hidden.index_select(0, rows), weight[tokens])
-    totals = _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), pool, decoder, allowed)
+    totals = _LogSumExp.apply(hidden, weight, torch.is_grad_enabled(), decoder, allowed)
     return picked - totals.index_select(0, rows)
 
 
@@ -39,30 +37,28 @@ class _LogSumExp(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         with_gradient: bool,
-        pool: BufferPool,
         decoder: FusedDecoder,
         allowed: Allowed,
     ) -> Tensor:
         peaks = hidden.new_full((len(hidden), 1), -torch.inf)
         totals, means = torch.zeros_like(peaks), torch.zeros_like(hidden)
         outside, sets = exclusions(allowed, len(weight), hidden.device) if any(allowed) else (None, peaks)
-        parts = (whole.tensor_split(tile_count(len(hidden))) for whole in (hidden, peaks, totals, means, sets))
-        tiles, slices = list(zip(*parts, strict=True)), weight.detach().split(_SLICE)
-        matrix, add_product = decoder.head.linears.matrix, decoder.kernels.products.add_product
+        wholes = hidden, peaks, totals, means, sets, hidden.new_empty(len(hidden), _SLICE)
+        tiles = list(zip(*(whole.tensor_split(tile_count(len(hidden))) for whole in wholes), strict=True))
+        slices, matrix = weight.detach().split(_SLICE), decoder.head.linears.matrix
 
         def work(tile: int, number: int) -> None:
-            (states, peak, total, mean, own_sets), words = tiles[tile], slices[number]
+            (states, peak, total, mean, own_sets, room), words = tiles[tile], slices[number]
             own = slice(number * _SLICE, (number + 1) * _SLICE)
-            with Arena(pool) as scratch:
-                logits = matrix.outputs(own.start, own.stop).multiply(states, scratch.empty(len(states), len(words)))
-                if outside is not None:
-                    logits.masked_fill_(outside[:, own][own_sets], _RULED_OUT)
-                higher = torch.maximum(peak, logits.amax(1, keepdim=True))
-                shrink, odds = (peak - higher).exp_(), logits.sub_(higher).clamp_(min=-60).exp_()  # Denormals are slow.
-                peak.copy_(higher)
-                total.mul_(shrink).add_(odds.sum(1, keepdim=True))
-                if with_gradient:
-                    add_product(mean.mul_(shrink), odds, words)
+            logits = matrix.outputs(own.start, own.stop).multiply(states, room[:, : len(words)])
+            if outside is not None:
+                logits.masked_fill_(outside[:, own][own_sets], _RULED_OUT)
+            higher = torch.maximum(peak, logits.amax(1, keepdim=True))
+            shrink, odds = (peak - higher).exp_(), logits.sub_(higher).clamp_(min=-60).exp_()  # Denormals are slow.
+            peak.copy_(higher)
+            total.mul_(shrink).add_(odds.sum(1, keepdim=True))
+            if with_gradient:
+                decoder.kernels.products.add_product(mean.mul_(shrink), odds, words)
 
         sweep(len(tiles), len(slices), work)
         context.save_for_backward(means.div_(totals))
@@ -70,4 +66,4 @@ class _LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient[:, None] * context.saved_tensors[0], None, None, None, None, None
+        return gradient[:, None] * context.saved_tensors[0], None, None, None, None

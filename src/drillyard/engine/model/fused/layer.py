@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drillyard.engine.kernels.buffers import CACHE_LINE
 from drillyard.engine.kernels.cpu import Kernels
 from drillyard.engine.model.attention import Layer
 from drillyard.engine.model.fused.linears import Linears
 from drillyard.engine.model.tree import Span, new_nodes, new_positions
 
-_CACHE_LINE = 16
 _LINEARS = ("qkv", "out", "gate_up", "down")
 
 
@@ -32,8 +32,8 @@ class Layout:
     """Where each activation lies in a node's row. The backward pass needs the first `kept` columns."""
 
     def __init__(self, widths: Mapping[str, int], query: int) -> None:
-        starts = [0, *accumulate(width + -width % _CACHE_LINE for width in widths.values())]
-        self.width = starts[-1] | _CACHE_LINE  # Rows that are a power of two apart would collide in the cache.
+        starts = [0, *accumulate(width + -width % CACHE_LINE for width in widths.values())]
+        self.width = starts[-1] | CACHE_LINE  # Rows that are a power of two apart would collide in the cache.
         self.columns = {name: (start, widths[name]) for name, start in zip(widths, starts, strict=False)}
         start, kv = self.columns["qkv"][0], widths["qkv"] - query
         self.kept = start + query

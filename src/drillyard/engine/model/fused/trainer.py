@@ -1,13 +1,14 @@
 """The decoder's pass for training, as one step of autograd. It computes only the nodes that sampling has not kept."""
 
 from collections.abc import Sequence
+from threading import local
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drillyard.engine.kernels.buffers import Arena, BufferPool, fresh
+from drillyard.engine.kernels.buffers import fresh
 from drillyard.engine.model.fused.decoder import FusedDecoder
 from drillyard.engine.model.fused.kept import MISSING, KeptActivations
 from drillyard.engine.model.fused.layer import Frame
@@ -22,13 +23,14 @@ def fused_hidden(
     spans: Sequence[Span],
     prefix: SharedPrefix | None,
     kept: KeptActivations | None,
-    pool: BufferPool,
+    spare: int,
 ) -> Tensor:
     """The last layer's output [nodes, width] for the spans' nodes, which are the tree's last.
 
     The nodes before them are the prefix's. If there are none and there is a `prefix`, the spans' nodes become it.
+    `spare` is the most nodes that later passes are expected to have.
     """
-    work = _Pass(decoder, tree, spans, kept, pool)
+    work = _Pass(decoder, tree, spans, kept, spare)
     embedded = decoder.own.embed_tokens(torch.tensor(tree.tokens[work.first :]))
     before = prefix["layers"] if prefix and work.first else None
     hidden, kv = _Step.apply(work, embedded, before, *(weight for part in work.parts for weight in part.trainable))
@@ -41,85 +43,68 @@ class _Pass:
     """Nodes are numbered from the root, so a tile attends only to itself and to earlier tiles."""
 
     def __init__(
-        self,
-        decoder: FusedDecoder,
-        tree: TokenTree,
-        spans: Sequence[Span],
-        kept: KeptActivations | None,
-        pool: BufferPool,
+        self, decoder: FusedDecoder, tree: TokenTree, spans: Sequence[Span], kept: KeptActivations | None, spare: int
     ) -> None:
-        self._decoder, self._kept, self._pool = decoder, kept, pool
         self._size, self.first = len(tree), len(tree) - sum(span.count for span in spans)
         self.parts = [part for layer in decoder.layers for part in layer.parts]
-        self._learning = torch.is_grad_enabled()
-        places = kept.locate(tree, spans) if kept else np.full(len(tree), MISSING)
-        self._places, dealt = torch.from_numpy(places), decoder.deal(spans)
-        self._tiles = [decoder.tile(own) for own in dealt]
-        missing = [_missing(own, places) for own in dealt]
-        self._computed = {number: decoder.tile(own) for number, own in enumerate(missing) if own}
-        self._arenas = {number: Arena(pool) for number in self._computed}
-        self._saved: dict[tuple[int, int], Tensor] = {}
+        sampled = kept.locate(tree, spans) if kept else np.full(len(tree), MISSING)
+        if kept and not decoder.activations.fits_beside(kept.lease, int(np.sum(sampled[self.first :] == MISSING))):
+            kept, sampled[:] = None, MISSING
+        count = int(np.sum(sampled[self.first :] == MISSING))
+        self._lease = decoder.activations.lease(count, spare) if torch.is_grad_enabled() else None
+        self._decoder, self._kept, self._sampled = decoder, kept, torch.from_numpy(sampled[self.first :])
+        self._tiles = [decoder.tile(own) for own in decoder.deal(spans)]
+        self._to_compute = self._tiles
+        if kept:
+            missing = _missing(spans, sampled)
+            self._to_compute = [decoder.tile(own) for own in decoder.deal(missing)] if missing else []
+        self._places = self._sampled + (kept.lease.start if kept else 0)
 
     def forward(self, embedded: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
         """The last layer's output, and all kv [layers, nodes, width]."""
-        kv, hidden, first = self._all_kv(), torch.empty_like(embedded), self.first
+        kv, hidden, missing, keep = self._all_kv(), torch.empty_like(embedded), self._sampled == MISSING, None
         if before is not None:
-            kv[:, :first] = before
-        if kept := self._kept:  # A missing node takes the first's values, until it is computed.
-            places = self._places[first:].clamp(min=0)
-            torch.index_select(kept.store["leaving"], 0, places, out=hidden)
+            kv[:, : self.first] = before
+        if kept := self._kept:
+            nodes = self._sampled.clamp(min=0)  # A missing node takes the first's values, until it is computed.
+            torch.index_select(kept.store["leaving"], 0, nodes, out=hidden)
             for depth, rows in enumerate(kv):
-                torch.index_select(kept.store[depth], 0, places, out=rows[first:])
-        if self._computed:
-            numbers, tiles = list(self._computed), list(self._computed.values())
-
-            def keep(order: int, depth: int, rows: Tensor) -> None:
-                self._saved[numbers[order], depth] = self._arenas[numbers[order]].like(rows).copy_(rows)
-
-            nodes = torch.cat([tile.nodes for tile in tiles]) - first
-            hidden[nodes] = self._decoder.forward(tiles, embedded[nodes], kv.unbind(), keep if self._learning else None)
+                torch.index_select(kept.store[depth], 0, nodes, out=rows[self.first :])
+        if lease := self._lease:
+            self._places[missing] = torch.arange(lease.start, lease.end)
+            keep = lease.rows, self._places[missing]
+        if self._to_compute:
+            hidden[missing] = self._decoder.forward(self._to_compute, embedded[missing], kv.unbind(), keep)
         return hidden, kv
 
     def backward(self, kv: Tensor, of_hidden: Tensor, of_prefix: Tensor | None, embeds: bool) -> tuple[Tensor, Tensor]:
         """Leave the weights' gradients in `parts`. Return the embeddings', if `embeds`, and the earlier kv's."""
-        decoder, of_kv = self._decoder, self._all_kv()
-        frames = [decoder.frame(tile) for tile in self._tiles]
-        for frame, rows in zip(frames, of_hidden.split([len(tile.nodes) for tile in self._tiles]), strict=True):
-            frame.entering.copy_(rows)
+        assert self._lease
+        decoder, of_kv, rows = self._decoder, self._all_kv(), self._lease.rows
+        frames, sizes = [decoder.frame(tile) for tile in self._tiles], [len(tile.nodes) for tile in self._tiles]
+        for frame, given in zip(frames, of_hidden.split(sizes), strict=True):
+            frame.entering.copy_(given)
+        places, scratch = self._places.split(sizes), local()
 
         def work(from_last: int, from_top: int) -> None:
             number, depth = len(frames) - 1 - from_last, len(decoder.layers) - 1 - from_top
             if from_last == 0:
                 of_kv[depth] = 0 if of_prefix is None else of_prefix[depth]
-            with Arena(self._pool) as scratch:
-                at = Frame(decoder.layout, self._activations(number, depth, scratch))
-                decoder.layers[depth].backward(
-                    self._tiles[number], at, frames[number], kv[depth], of_kv[depth], to_inputs=embeds or depth > 0
-                )
+            if not hasattr(scratch, "rows"):
+                scratch.rows = fresh(max(sizes), decoder.layout.kept)
+            own = torch.index_select(rows[depth], 0, places[number], out=scratch.rows[: sizes[number]])
+            tile, at, to_inputs = self._tiles[number], Frame(decoder.layout, own), embeds or depth > 0
+            decoder.layers[depth].backward(tile, at, frames[number], kv[depth], of_kv[depth], to_inputs=to_inputs)
 
         sweep(len(frames), len(decoder.layers), work)
-        for arena in self._arenas.values():
-            arena.release()
         return torch.cat([frame.entering for frame in frames]), of_kv[:, : self.first]
 
-    def _activations(self, number: int, depth: int, scratch: Arena) -> Tensor:
-        nodes, computed = self._tiles[number].nodes, self._saved.pop((number, depth), None)
-        if computed is not None and len(computed) == len(nodes):
-            return computed
-        assert self._kept
-        rows = scratch.empty(len(nodes), self._decoder.layout.kept)
-        torch.index_select(self._kept.rows[depth], 0, self._places[nodes].clamp(min=0), out=rows)
-        if computed is not None:
-            self._decoder.kernels.elementwise.scatter(computed, self._computed[number].nodes - nodes[0], rows)
-        return rows
-
     def _all_kv(self) -> Tensor:
-        # Not from the shared pool: autograd and the prefix decide how long these live.
         return fresh(len(self._decoder.layers), self._size, self._decoder.kv_width)
 
 
-def _missing(spans: Sequence[Span], places: np.ndarray) -> list[Span]:
-    counts = [int(np.count_nonzero(places[span.path[-span.count :]] == MISSING)) for span in spans]
+def _missing(spans: Sequence[Span], sampled: np.ndarray) -> list[Span]:
+    counts = [int(np.count_nonzero(sampled[span.path[-span.count :]] == MISSING)) for span in spans]
     return [Span(path=span.path, count=count) for span, count in zip(spans, counts, strict=True) if count]
 
 

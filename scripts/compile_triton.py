@@ -1,0 +1,68 @@
+"""Compiles the Triton kernels for a T4, an A100 and an H100, with no GPU, within their shared memory."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from drillyard.engine.kernels.gpu import decode, head
+
+# The most that a block may have, in KiB, and the types that `compute.dtype = "auto"` may choose. A T4 has no bf16.
+CARDS = {75: (64, ("fp16", "fp32")), 80: (163, ("bf16",)), 90: (227, ("bf16",))}
+# Heads, kv heads, their width, and whether scores are soft-capped: SmolLM2-135M, Qwen3-0.6B and Gemma 2.
+SHAPES = ((9, 3, 64, False), (16, 8, 128, False), (8, 4, 256, True))
+
+
+def variants(kind: str) -> Iterator[tuple[Any, list[str], dict[str, Any]]]:
+    """Each kernel, the types of its arguments, and its options."""
+    size, own = 4 if kind == "fp32" else 2, f"*{kind}"
+    for heads, kv_heads, width, capped in SHAPES:
+        types = [own, own, "*i64", "*i64", "*i64", "*fp32", "*fp32", "fp32", "fp32", "i32"]
+        yield decode.attend_chain, types, decode.chain_options(heads, kv_heads, width, size, capped=capped)
+    yield decode.merge, ["*fp32", "*fp32", "*i64", "*i64", own], decode.merge_options(16, 128)
+    for back in (False, True):
+        types = [
+            own,
+            "*u8",
+            own,
+            "*i64",
+            "*i64",
+            "*fp32",
+            "*fp32",
+            own if back else "*fp32",
+            "i32",
+            "i32",
+            *["fp32"] * 3,
+        ]
+        yield head.head_tile, types, head.options(1024, size, masked=True, capped=True, back=back)
+
+
+def shared_kib(capability: int, kernel: Any, types: list[str], options: dict[str, Any]) -> float:
+    constants = {name: value for name, value in options.items() if name in kernel.arg_names}
+    signature = dict(itertools.zip_longest(kernel.arg_names, types, fillvalue="constexpr"))
+    # A launch finds its tensors aligned, and only then are loads staged through shared memory.
+    aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(types) if kind.startswith("*")}
+    launch = {name: value for name, value in options.items() if name not in constants}
+    source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32)
+    compiled = triton.compile(source, target, launch)
+    assert compiled.asm["cubin"]
+    return compiled.metadata.shared / 1024
+
+
+def main() -> None:
+    for capability in map(int, sys.argv[1:]) if sys.argv[1:] else CARDS:
+        limit, kinds = CARDS[capability]
+        for kind in kinds:
+            for kernel, types, options in variants(kind):
+                needed = shared_kib(capability, kernel, types, options)
+                print(f"sm_{capability} {kind} {kernel.__name__}: {needed:g} of {limit} KiB", flush=True)
+                if needed > limit:
+                    sys.exit(f"That does not fit, with {options}.")
+
+
+if __name__ == "__main__":
+    main()
