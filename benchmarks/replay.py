@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from speed.shaped import QWEN3, save_shaped
+from speed.shaped import save_shaped
 
 from drillyard.core.background import wait_for
 from drillyard.engine.agent import Agent
@@ -79,12 +79,13 @@ def measure(model: str, device: str, path: str, tasks: int) -> dict[str, Any]:
     agent = Agent.load(resolve(load_recipe({"model": model, "env": "ops", "compute": compute})).agent)
     episodes = fixed_episodes(agent, tasks)
     facts = {"device": str(agent.model.device), "dtype": str(agent.model.dtype), "flex": agent.model.flex}
+    facts["triton"] = sorted(agent.model.triton)
     return facts | {"sampling": timed(agent, sample_turns, episodes), "update": timed(agent, update, episodes)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", type=Path, default=QWEN3 / "config.json", help="Qwen3's, beside its tokenizer.")
+    parser.add_argument("--config", type=Path, help="A model's config.json. Default: the shape of Qwen3-0.6B.")
     parser.add_argument("--layers", type=int, help="Fewer than the config's, for a quick run on a CPU.")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--tasks", type=int, default=4, help="Groups of 8.")

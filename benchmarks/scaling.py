@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 from speed.machine import alone
 from speed.ours import first_stage
-from speed.shaped import QWEN3, save_shaped
+from speed.shaped import save_shaped
 from speed.workloads import GROUP_SIZE
 
 from drillyard.training.stage import Batch
@@ -23,14 +23,14 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "
 SHAPE |= {"num_key_value_heads": 2, "head_dim": 64}
 
 
-def length(completions: list[str], **_: Any) -> list[float]:
-    return [float(len(text)) for text in completions]
+def arbitrary(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [float(ids[0]) for ids in completion_ids]
 
 
 def recipe(model: str, tasks: int) -> dict[str, Any]:
     rows = [{"prompt": " ".join(map(str, Random(number).choices(range(10), k=50)))} for number in range(tasks)]
     grpo = {"tasks_per_step": tasks, "group_size": GROUP_SIZE, "max_turn_tokens": 128}
-    return {"model": model, "train_dataset": rows, "reward_funcs": length, "grpo": grpo}
+    return {"model": model, "train_dataset": rows, "reward_funcs": arbitrary, "grpo": grpo}
 
 
 def sample(model: str, tasks: int) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def measure(model: str, tasks: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", type=Path, default=QWEN3 / "config.json", help="Qwen3's, beside its tokenizer.")
+    parser.add_argument("--config", type=Path, help="A model's config.json. Default: the shape of Qwen3-0.6B.")
     parser.add_argument("--tasks", type=int, default=2, help="Groups of 8 in the smaller step.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

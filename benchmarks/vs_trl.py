@@ -1,106 +1,122 @@
 """Whole training steps in Drillyard and in TRL, side by side, on the CPU. docs/performance.md gives the method.
 
-Each step runs in a process of its own, one at a time, so that each has the machine and its own peak memory.
+Each run has a process of its own, one at a time, so that each has the machine and its own peak memory.
 """
 
 import argparse
 import json
+import shutil
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any
 
 from speed.machine import alone, matrix_rate
-from speed.workloads import WORKLOADS
+from speed.workloads import Workload, warm_up, workloads
 
-# Ample for a process to import TRL and load the model.
-START_SECONDS = 30
-RATES = ("matrix_gflops", "threads", "update_share", "sampling_share")
-
-
-def prepare(name: str, cache: Path) -> dict[str, Any]:
-    return {"model": WORKLOADS[name].model(cache)}
+# Ample for a process to import TRL and load the model, and for vLLM to start.
+START_SECONDS = {"continuous_batching": 15, "vllm": 300}
+SPIDER = Path(__file__).parents[2] / "shared" / "data" / "spider"
 
 
-def our_step(name: str, model: str, tasks: int) -> dict[str, Any]:
-    from speed.ours import step
-
-    return step(WORKLOADS[name], model, tasks)
-
-
-def trl_step(name: str, model: str, tasks: int, micro_batch: int, continuous_batching: bool) -> dict[str, Any]:
-    from speed.theirs import step
-
-    return step(WORKLOADS[name], model, tasks, micro_batch, continuous_batching=continuous_batching)
+def warmed(name: str, workload: Workload, cache: Path) -> Workload:
+    if not workload.warmup_steps:
+        return workload
+    if not (folder := cache / f"{name}-{workload.warmup_steps}").exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        alone(warm_up, workload, folder)
+    return replace(workload, model=str(folder))
 
 
-def our_rated_step(name: str, model: str, tasks: int) -> dict[str, Any]:
-    # A shared machine's rate drifts by a tenth within a minute, so it is taken on both sides of the step.
-    before, ours, after = alone(matrix_rate), alone(our_step, name, model, tasks), alone(matrix_rate)
-    if ours.get("flat_groups"):
-        raise SystemExit(f"{name} had a flat group, which Drillyard skips and TRL does not. The work is not the same.")
-    if not WORKLOADS[name].text_grpo:  # The operations of a vision tower or a reference pass are not counted.
-        return ours
-    flops = (before["gflops"] + after["gflops"]) / 2 * 1e9
-    return ours | {
-        "matrix_gflops": flops / 1e9,
-        "threads": before["threads"],
-        "update_share": ours["update_flop"] / (ours["seconds"] - ours["sampling_seconds"]) / flops,
-        "sampling_share": ours["sampling_flop"] / ours["sampling_seconds"] / flops,
-    }
+def our_figures(workload: Workload, runs: list[dict[str, Any]], gflops: float) -> dict[str, Any]:
+    """The shares of the matrix rate are those of the last step."""
+    found = {"drillyard": runs[0]["steps"][0], "drillyard_runs": runs, "matrix_gflops": gflops}
+    last = [run["steps"][-1] for run in runs]
+    if any(step.get("flat_groups") for run in runs for step in run["steps"]):
+        raise SystemExit("A group was flat. Drillyard skips it and TRL does not, so the work is not the same.")
+    if workload.text_grpo:  # The operations of a vision tower or a reference pass are not counted.
+        found["update_share"] = (
+            fmean(s["update_flop"] / (s["seconds"] - s["sampling_seconds"]) for s in last) / gflops / 1e9
+        )
+        found["sampling_share"] = fmean(s["sampling_flop"] / s["sampling_seconds"] for s in last) / gflops / 1e9
+    return found | {"sharing": last[0]["unshared_tokens"] / last[0]["update_tokens"]}
 
 
-def summary(steps: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each rate is a median, and `drillyard` is the step of the median time."""
-    rates = {key: median(step[key] for step in steps) for key in RATES if key in steps[0]}
-    middle = sorted(steps, key=lambda step: step["seconds"])[len(steps) // 2]
-    return rates | {"drillyard": middle, "drillyard_steps": steps}
+def other_samplers(workload: Workload, to_beat: float) -> dict[str, float | None]:
+    """The seconds of TRL's other ways to sample. None for one that fails, or is stopped once it has clearly lost."""
+    found: dict[str, float | None] = {}
+    for sampler in ["continuous_batching", *["vllm"] * bool(find_spec("vllm"))]:
+        try:
+            run = alone("speed.theirs:sampling", workload, sampler, seconds=to_beat + START_SECONDS[sampler])
+        except SystemExit:
+            run = {}
+        found[sampler] = run["steps"][0]["sampling_seconds"] if run else None
+    return found
 
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    """Drillyard's step is short enough to fall in one slow spell, so it is timed before, between and after TRL's."""
-    work = name, alone(prepare, name, options.cache)["model"], options.tasks
-    first = our_rated_step(*work)
-    if options.no_trl:
-        return summary([first])
-    theirs, second = alone(trl_step, *work, options.trl_batch, False), our_rated_step(*work)
-    # TRL gets the faster of its two ways to sample. The second is stopped once it has clearly lost.
-    batching = None
-    if WORKLOADS[name].text_grpo:  # It takes no images.
-        patience = theirs["sampling_seconds"] + START_SECONDS
-        batching = alone(trl_step, *work, options.trl_batch, True, seconds=patience).get("sampling_seconds")
-    saved = max(theirs["sampling_seconds"] - batching, 0) if batching else 0
-    result = summary([first, second, our_rated_step(*work)])
-    ratios = {
-        "speedup": (theirs["seconds"] - saved) / result["drillyard"]["seconds"],
-        "memory_ratio": result["drillyard"]["peak_gib"] / theirs["peak_gib"],
-    }
-    return ratios | result | {"trl": theirs, "trl_continuous_batching_seconds": batching}
+def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
+    """A shared machine has slow spells, so Drillyard and the matrix rate are timed both before TRL and after."""
+    rates, ours = [alone(matrix_rate)["gflops"]], [alone("speed.ours:run", workload)]
+    theirs = {} if options.no_trl else alone("speed.theirs:fastest", workload, options.trl_batch)
+    if theirs and not options.quick:
+        rates, ours = [*rates, alone(matrix_rate)["gflops"]], [*ours, alone("speed.ours:run", workload)]
+    turns, *_ = [run.pop("turns") for run in ours]
+    found = our_figures(workload, ours, fmean(rates))
+    if workload.text_grpo and options.llama_server:
+        found["llama_server"] = alone("speed.llama:sampling", options.llama_server, workload.model, turns)[
+            "sampling_seconds"
+        ]
+        found["sampling_speedup"] = found["llama_server"] / fmean(run["steps"][-1]["sampling_seconds"] for run in ours)
+    if not theirs:
+        return found
+    others, saved = {}, 0.0
+    if workload.text_grpo and not options.quick:  # TRL is credited with its fastest way to sample.
+        others = other_samplers(workload, generate := theirs["steps"][0]["sampling_seconds"])
+        saved = 1 - min([generate, *filter(None, others.values())]) / generate
+    for key, (number, step) in zip(("speedup", "later_speedup"), enumerate(theirs["steps"]), strict=False):
+        seconds = step["seconds"] - saved * step.get("sampling_seconds", 0)
+        found[key] = seconds / fmean(run["steps"][number]["seconds"] for run in ours)
+    peaks = {"drillyard": ours[0]["peak_gib"], "drillyard_lean": alone("speed.ours:run", workload, True)["peak_gib"]}
+    peaks |= {"trl": theirs["peak_gib"], "trl_lean": alone("speed.theirs:leanest", workload)["peak_gib"]}
+    found["memory_ratio"] = peaks["drillyard"] / peaks["trl_lean"]
+    found["lean_memory_ratio"] = peaks["drillyard_lean"] / peaks["trl_lean"]
+    return found | {"peak_gib": peaks, "trl": theirs["steps"][0], "trl_run": theirs, "trl_samplers": others}
 
 
 def show(name: str, result: dict[str, Any]) -> str:
-    runs = [("drillyard", step) for step in result["drillyard_steps"]]
-    runs += [("trl", result["trl"])] if "trl" in result else []
-    return "\n".join([f"{name}: {_figures(result)}", *(f"  {label}: {_figures(run)}" for label, run in runs)])
+    runs = [("drillyard", run) for run in result["drillyard_runs"]] + [("trl", result.get("trl_run", {"steps": []}))]
+    rows = [(f"{label} step {n}", step) for label, run in runs for n, step in enumerate(run["steps"], 1)]
+    rows += [(key, result[key]) for key in ("peak_gib", "trl_samplers") if result.get(key)]
+    return "\n".join([f"{name}: {_figures(result)}", *(f"  {label}: {_figures(row)}" for label, row in rows)])
 
 
 def _figures(row: dict[str, Any]) -> str:
-    shown = {key: value for key, value in row.items() if isinstance(value, int | float) and not key.endswith("flop")}
-    return ", ".join(f"{key} {round(value, 3)}" for key, value in shown.items())
+    shown = {key: value for key, value in row.items() if isinstance(value, int | float | None) and "_flop" not in key}
+    return ", ".join(f"{key} {value and round(value, 3)}" for key, value in shown.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="Default: all.")
-    parser.add_argument("--tasks", type=int, default=2, help="Groups in a step. With more, a run may pass an hour.")
+    parser.add_argument("--workload", action="append", choices=list(workloads("")), help="Default: all.")
+    parser.add_argument("--quick", action="store_true", help="One step of one group of 4, which has less to share.")
+    parser.add_argument("--tasks", type=int, help="Groups in a step. Default: 2.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
     parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard, once.")
-    parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="Where the warmed model is kept.")
+    parser.add_argument("--spider", type=Path, default=SPIDER, help="That data set's folder.")
+    parser.add_argument("--llama-server", default=shutil.which("llama-server"), help="Default: the one on the PATH.")
+    parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="Where warmed models are kept.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    results = {}
-    for name in options.workload or WORKLOADS:
-        results[name] = measure(name, options)
+    known, results = workloads(str(options.spider.absolute())), {}
+    for name in options.workload or known:
+        if name == "spider" and not options.spider.is_dir():
+            print("spider: skipped. Give the data set's folder with --spider.", file=sys.stderr)
+            continue
+        workload = known[name].quick() if options.quick else known[name]
+        workload = replace(warmed(name, workload, options.cache), tasks=options.tasks or workload.tasks)
+        results[name] = measure(workload, options)
         print(show(name, results[name]), file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(results, indent=2))

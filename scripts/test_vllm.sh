@@ -19,4 +19,4 @@ fi
 
 export VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1 VLLM_CPU_KVCACHE_SPACE=1
 "$python" -c "import vllm"  # Without it the tests would be skipped, and that would look like a pass.
-exec "$python" -m pytest tests/samplers/test_vllm*.py "$@"
+exec "$python" -m pytest tests/engine/samplers/test_vllm*.py "$@"

@@ -7,13 +7,18 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from timeit import repeat
 from typing import Any
 
 
-def alone(work: Callable[..., dict[str, Any]], *arguments: Any, seconds: float | None = None) -> dict[str, Any]:
-    """The result of `work` in a new process, with that process's `peak_gib`. Empty if it takes over `seconds`."""
-    context = multiprocessing.get_context("spawn")
+def alone(work: Callable[..., dict[str, Any]] | str, *arguments: Any, seconds: float | None = None) -> dict[str, Any]:
+    """The result of `work` in a new process, with that process's `peak_gib`. Empty if it takes over `seconds`.
+
+    Given as `module:function`, it is imported only there.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["peft", "transformers.models.llama.modeling_llama"])  # Both trainers need them.
     results, sender = context.Pipe(duplex=False)
     process = context.Process(target=_measure, args=(sender, work, *arguments))
     process.start()
@@ -21,7 +26,7 @@ def alone(work: Callable[..., dict[str, Any]], *arguments: Any, seconds: float |
     try:
         return results.recv() if results.poll(seconds) else {}
     except EOFError:
-        raise SystemExit(f"{work.__name__} failed, or was killed for its memory.") from None
+        raise SystemExit(f"{work} failed, or was killed for its memory.") from None
     finally:
         process.kill()
         process.join()
@@ -33,18 +38,21 @@ def peak_gib() -> float:
 
 
 def matrix_rate() -> dict[str, float]:
-    """The best rate of a large fp32 product, by whichever of torch's two CPU libraries is faster here."""
+    """The best rate of a large fp32 product, by the fastest here of torch's two CPU libraries and our kernel."""
     import torch
+
+    from drillyard.engine.kernels.cpu import built_library, checked_kernels
 
     size = 2048
     left, right = torch.randn(2, size, size)
-    products = [partial(torch.mm, left, right)]
+    ours = checked_kernels(built_library()).products.matrix(right)
+    products = [partial(torch.mm, left, right), partial(ours.multiply, left, torch.empty(size, size))]
     if torch.backends.mkldnn.is_available():
         products.append(partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))
-    seconds = min(min(repeat(product, number=1, repeat=10)) for product in products)
+    seconds = min(min(repeat(product, number=1, repeat=6)) for product in products)
     return {"gflops": 2 * size**3 / seconds / 1e9, "threads": torch.get_num_threads()}
 
 
-def _measure(results: Connection, work: Callable[..., dict[str, Any]], *arguments: Any) -> None:
+def _measure(results: Connection, work: Callable[..., dict[str, Any]] | str, *arguments: Any) -> None:
     with redirect_stdout(sys.stderr):
-        results.send(work(*arguments) | {"peak_gib": peak_gib()})
+        results.send((resolve_name(work) if isinstance(work, str) else work)(*arguments) | {"peak_gib": peak_gib()})

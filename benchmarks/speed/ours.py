@@ -1,4 +1,4 @@
-"""One whole step in Drillyard, and the operations that its distinct tokens need."""
+"""Whole steps in Drillyard, and the operations that their distinct tokens need."""
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter
@@ -13,15 +13,18 @@ from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import check_inputs
 from drillyard.pipeline.stages import plan_stages
 from drillyard.runs.records import episode_metrics
-from drillyard.training.advantages import is_flat
 from drillyard.training.samples import sample_of
-from drillyard.training.stage import Stage
-from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, SEEING, Workload
+from drillyard.training.stage import Batch, Stage
+from speed.tool_envs import MAX_TURNS
+from speed.workloads import LEARNING_RATE, LORA_RANK, SEEING, Workload
+
+# The tokens in a pass when memory matters more than speed.
+LEAN_TOKENS = 256
 
 
 def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
     """A recipe's first stage, as a run would begin it, on the CPU in fp32."""
-    compute = {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False}
+    compute = {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False} | values.get("compute", {})
     recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK, "eval.episodes": 0, "check": False})
     recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"grammar": False})})  # TRL has none.
     agent = Agent.load((parts := resolve(recipe)).agent)
@@ -29,56 +32,57 @@ def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
     return agent, plans[0].begin()
 
 
-def begin(workload: Workload, model: str, tasks: int) -> tuple[Agent, Stage]:
+def begin(workload: Workload, **compute: Any) -> tuple[Agent, Stage]:
+    recipe, rows = {"model": workload.model, "compute": compute}, workload.rows()
+    learning = {"steps": workload.steps, "learning_rate": LEARNING_RATE}
     if workload.reward is None:
-        pairs = workload.rows(tasks)
-        dpo = {"steps": 1, "data": pairs, "pairs_per_step": len(pairs), "learning_rate": LEARNING_RATE}
-        return first_stage({"model": model, "dpo": dpo})
-    grpo = {"steps": 1, "tasks_per_step": tasks, "group_size": GROUP_SIZE, "learning_rate": LEARNING_RATE}
+        return first_stage(recipe | {"dpo": learning | {"data": rows, "pairs_per_step": len(rows)}})
+    grpo = learning | {"tasks_per_step": workload.tasks, "group_size": workload.group_size}
     grpo |= {"max_turn_tokens": workload.max_tokens, "max_turns": MAX_TURNS if workload.env else 1}
-    inputs = {"env": workload.env, "train_dataset": workload.rows(tasks), "reward_funcs": workload.reward}
-    return first_stage({"model": model, "grpo": grpo} | inputs)
+    return first_stage(
+        recipe | {"grpo": grpo, "env": workload.env, "train_dataset": rows, "reward_funcs": workload.rewards}
+    )
 
 
-def step(workload: Workload, model: str, tasks: int) -> dict[str, Any]:
-    agent, stage = begin(workload, model, tasks)
-    if model == SEEING:  # TRL too loads its processor before the step.
+def run(workload: Workload, lean: bool = False) -> dict[str, Any]:
+    """Each step's figures, and for `llama-server` the turns of the last."""
+    agent, stage = begin(workload, **({"token_budget": LEAN_TOKENS} if lean else {}))
+    if workload.model == SEEING:  # TRL too loads its processor before the step.
         agent.vision.load()
-    started = perf_counter()
-    batch = stage.gather(1)
-    agent.sampler.release()
-    sampled = perf_counter()
-    learned = stage.learn(1, batch)
-    ended = perf_counter()
-    if workload.reward is None:
-        prompts = sum(sample.targets[0] for sample in batch.samples)
-        tokens = _operations(agent.model, batch.samples, update=True)[0]
-        return {"seconds": ended - started, "prompt_tokens": prompts, "update_tokens": tokens, "loss": learned["loss"]}
+    steps = []
+    for step in range(1, 2 if lean else workload.steps + 1):
+        started = perf_counter()
+        batch = stage.gather(step)
+        agent.sampler.release()
+        sampled, kept = perf_counter(), agent.model.kept is not None
+        learned = stage.learn(step, batch)
+        times = {"seconds": perf_counter() - started, "sampling_seconds": sampled - started}
+        steps.append(times | _work(agent.model, batch, learned, kept))
+    turns = [[(turn.context_tokens, len(turn.sampled_tokens)) for turn in e.turns] for e in batch.episodes]
+    return {"steps": steps, "turns": turns}
 
+
+def _work(model: LanguageModel, batch: Batch, learned: Mapping[str, Any], kept: bool) -> dict[str, Any]:
+    samples = batch.samples or [sample_of(episode) for episode in batch.episodes]
+    tokens, update = _operations(model, samples, backward=True, forward=not kept)
+    found = {"update_tokens": tokens, "unshared_tokens": sum(len(sample.inputs) for sample in samples)}
+    if batch.samples:
+        return found | {"loss": learned["loss"]}
     played = episode_metrics(batch.episodes)
-    taught = [group for group in batch.groups if not is_flat([e.score.reward for e in group.episodes if e.score])]
-    tokens, update = _operations(agent.model, [sample_of(e) for group in taught for e in group.episodes], update=True)
-    return {
-        "seconds": ended - started,
-        "sampling_seconds": sampled - started,
-        "prompt_tokens": sum(len(episode.turns[0].context_tokens) for episode in batch.episodes),
-        "sampled_tokens": played["sampled_tokens"],
-        "update_tokens": tokens,
-        "reward": played["reward"],
-        "flat_groups": learned["flat_groups"],
-        "turns": played["turns"],
-        "logprob_gap_max": learned["logprob_gap_max"],
+    found |= {key: played[key] for key in ("sampled_tokens", "reward", "turns")}
+    found |= {key: learned[key] for key in ("flat_groups", "logprob_gap_max")}
+    return found | {
         "update_flop": update,
-        "sampling_flop": _operations(agent.model, [sample_of(e) for e in batch.episodes], update=False)[1],
+        "sampling_flop": _operations(model, samples, backward=False, forward=True)[1],
     }
 
 
-def _operations(model: LanguageModel, samples: Sequence[Sample], *, update: bool) -> tuple[int, int]:
+def _operations(model: LanguageModel, samples: Sequence[Sample], *, forward: bool, backward: bool) -> tuple[int, int]:
     """Distinct tokens, and the floating-point operations of their matrix products. Nothing recomputed is counted.
 
-    A frozen weight costs 2 a token going forward and 2 going back, an adapter's 2 and 4, attention 2 and 4. Sampling
-    needs no adapter, which can be folded. A token that predicts nothing needs only its key and value in the last layer,
-    and no gradient has to reach the embeddings.
+    A frozen weight costs 2 a token going forward and 2 going back, an adapter's 2 and 4, attention 2 and 4. The head
+    always goes forward, since logits are not kept. Sampling's adapter is not counted, as it could be folded. A token
+    that predicts nothing needs only its key and value in the last layer, and no gradient has to reach the embeddings.
     """
     tree, targets = TokenTree(), set()
     for sample in samples:
@@ -87,13 +91,13 @@ def _operations(model: LanguageModel, samples: Sequence[Sample], *, update: bool
     layers = model.module.get_decoder().layers
 
     def cost(*modules: Any) -> int:
-        sizes = [(w.numel(), w.requires_grad) for module in modules for w in module.parameters() if w.ndim == 2]
-        return sum(size * ((6 if trains else 4) if update else (0 if trains else 2)) for size, trains in sizes)
+        frozen, adapter = 2 * (forward + backward), (2 * forward + 4) * backward
+        weights = [weight for module in modules for weight in module.parameters() if weight.ndim == 2]
+        return sum(weight.numel() * (adapter if weight.requires_grad else frozen) for weight in weights)
 
     attention = layers[0].self_attn
-    keys = cost(attention.k_proj, attention.v_proj)
-    unneeded = sum(2 * getattr(attention, f"{name}_proj").weight.numel() for name in "qkv") if update else 0
-    products = len(tree) * (cost(*layers[:-1]) + keys - unneeded)
-    products += len(targets) * (cost(layers[-1], model.module.get_output_embeddings()) - keys)
+    keys, head = cost(attention.k_proj, attention.v_proj), model.head.linear.weight.numel() * (2 + 2 * backward)
+    unneeded = sum(2 * getattr(attention, f"{name}_proj").weight.numel() for name in "qkv") * backward
+    products = len(tree) * (cost(*layers[:-1]) + keys - unneeded) + len(targets) * (cost(layers[-1]) + head - keys)
     pairs = (len(layers) - 1) * sum(p + 1 for p in tree.positions) + sum(tree.positions[n] + 1 for n in targets)
-    return len(tree), products + pairs * 2 * attention.q_proj.out_features * (6 if update else 2)
+    return len(tree), products + pairs * 2 * attention.q_proj.out_features * (2 * forward + 4 * backward)

@@ -1,5 +1,6 @@
-"""One whole step in TRL, and its sampling again by continuous batching."""
+"""Whole steps in TRL at its fastest, its other ways to sample, and TRL at its leanest."""
 
+from contextlib import suppress
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
@@ -9,12 +10,12 @@ from peft import LoraConfig
 from transformers import AutoProcessor, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from speed.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MAX_TURNS, SEEING, Workload
+from speed.tool_envs import MAX_TURNS
+from speed.workloads import LEARNING_RATE, LORA_RANK, SEEING, Workload
 
 _SETTINGS = {
-    "max_steps": 1,
     "learning_rate": LEARNING_RATE,
-    "gradient_checkpointing": False,
+    "lr_scheduler_type": "constant",
     "model_init_kwargs": {"dtype": "float32"},
     "use_cpu": True,
     "bf16": False,
@@ -23,80 +24,110 @@ _SETTINGS = {
     "report_to": "none",
     "disable_tqdm": True,
 }
+_SAMPLERS = {
+    "generate": {},
+    "continuous_batching": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {"page_size": 16},
+    },
+    "vllm": {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048},
+}
+
+
+class _Enough(Exception):
+    pass
 
 
 class _Clock(TrainerCallback):
+    """It notes each step's figures, and can end the run `after` its first sampling or its first pass."""
+
+    def __init__(self, after: str | None) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self._after = after
+
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.started = perf_counter()
+        self.steps.append({})
+        self._started = perf_counter()
+
+    def sampled(self, figures: dict[str, Any]) -> None:
+        self.steps[-1] |= figures
+        if self._after == "sampling":
+            raise _Enough
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        if self._after == "pass":
+            raise _Enough
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.ended = perf_counter()
+        self.steps[-1]["seconds"] = perf_counter() - self._started
 
-
-class _Sampled(Exception):
-    pass
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        self.steps[-1] |= {key: logs[key] for key in ("reward", "loss") if key in logs}
 
 
 class _Observed(GRPOTrainer):
     """Notes what was sampled, and changes nothing."""
 
+    clock: _Clock
+
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         started = perf_counter()
         batch = super()._generate_and_score_completions(inputs)
         completions = batch["completion_mask"]
-        self.seen = {
-            "sampling_seconds": perf_counter() - started,
-            "prompt_tokens": int(batch["prompt_mask"].sum()),
-            "sampled_tokens": int((completions * batch.get("tool_mask", 1)).sum()),
-            "update_tokens": int(batch["prompt_mask"].sum() + completions.sum()),
-        }
-        if self.args.use_transformers_continuous_batching:
-            raise _Sampled
+        self.clock.sampled(
+            {
+                "sampling_seconds": perf_counter() - started,
+                "sampled_tokens": int((completions * batch.get("tool_mask", 1)).sum()),
+                "update_tokens": int(batch["prompt_mask"].sum() + completions.sum()),
+            }
+        )
         return batch
 
 
-def step(workload: Workload, model: str, tasks: int, micro_batch: int, *, continuous_batching: bool) -> dict[str, Any]:
-    """With `continuous_batching` the step ends once it has sampled, because the update would be the same."""
+def fastest(workload: Workload, micro_batch: int) -> dict[str, Any]:
+    return _run(workload, micro_batch, {"gradient_checkpointing": False}, _Clock(None))
+
+
+def sampling(workload: Workload, sampler: str) -> dict[str, Any]:
+    """It ends once it has sampled, because the update would be the same."""
+    return _run(workload, 1, {"gradient_checkpointing": False} | _SAMPLERS[sampler], _Clock("sampling"))
+
+
+def leanest(workload: Workload) -> dict[str, Any]:
+    """One group is sampled at a time, and one episode learned from, with checkpointing. It ends after the first."""
+    one_group = {"generation_batch_size": workload.group_size} if workload.reward else {}
+    return _run(workload, 1, {"gradient_checkpointing": True} | one_group, _Clock("pass"))
+
+
+def _run(workload: Workload, micro_batch: int, settings: dict[str, Any], clock: _Clock) -> dict[str, Any]:
     # As in Drillyard, the vision tower is frozen, and an image that fits one tile is not enlarged into seventeen.
-    sees, clock = model == SEEING, _Clock()
+    model, rows, sees = workload.model, workload.rows(), workload.model == SEEING
     targets = r".*text_model.*_proj" if sees else "all-linear"
     parts = {
-        "train_dataset": Dataset.from_list(workload.rows(tasks)),
+        "train_dataset": Dataset.from_list(rows),
         "peft_config": LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules=targets),
-        "processing_class": AutoProcessor.from_pretrained(model, do_image_splitting=False, padding_side="left")
-        if sees
-        else None,
         "callbacks": [clock],
     }
-    with TemporaryDirectory() as scratch:
-        settings = _SETTINGS | {"gradient_accumulation_steps": tasks * GROUP_SIZE // micro_batch}
+    if sees:
+        parts["processing_class"] = AutoProcessor.from_pretrained(model, do_image_splitting=False, padding_side="left")
+    size, total = (
+        (micro_batch, len(rows) * workload.group_size) if workload.reward else (-(-micro_batch // 2), len(rows))
+    )
+    settings |= _SETTINGS | {"max_steps": workload.steps, "per_device_train_batch_size": min(size, total)}
+    settings["gradient_accumulation_steps"] = max(total // size, 1)
+    with TemporaryDirectory() as scratch, suppress(_Enough):
         if workload.reward is None:
-            pairs = max(1, micro_batch // 2)
-            settings["gradient_accumulation_steps"] = len(parts["train_dataset"]) // pairs
-            trainer = DPOTrainer(model, args=DPOConfig(scratch, per_device_train_batch_size=pairs, **settings), **parts)
-            trainer.train()
-            logged = trainer.state.log_history[0]
-            return {
-                "seconds": clock.ended - clock.started,
-                "update_tokens": logged["num_tokens"],
-                "loss": logged["loss"],
-            }
-        config = GRPOConfig(
-            scratch,
-            num_generations=GROUP_SIZE,
-            per_device_train_batch_size=micro_batch,
-            max_completion_length=workload.max_tokens,
-            max_tool_calling_iterations=MAX_TURNS - 1,
-            loss_type="dapo",
-            use_transformers_continuous_batching=continuous_batching,
-            transformers_continuous_batching_config={"page_size": 16} if continuous_batching else None,
-            **settings,
-        )
-        trainer = _Observed(model, workload.reward, config, environment_factory=workload.env, **parts)
-        try:
-            trainer.train()
-        except _Sampled:
-            return trainer.seen
-    logged = trainer.state.log_history[0]
-    outcome = {"reward": logged["reward"], "flat_groups": logged["frac_reward_zero_std"]}
-    return {"seconds": clock.ended - clock.started} | trainer.seen | outcome
+            trainer = DPOTrainer(model, args=DPOConfig(scratch, **settings), **parts)
+        else:
+            config = GRPOConfig(
+                scratch,
+                num_generations=workload.group_size,
+                max_completion_length=workload.max_tokens,
+                max_tool_calling_iterations=MAX_TURNS - 1,
+                loss_type="dapo",
+                **settings,
+            )
+            trainer = _Observed(model, workload.rewards, config, environment_factory=workload.env, **parts)
+            trainer.clock = clock
+        trainer.train()
+    return {"steps": clock.steps}

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from random import Random
@@ -12,102 +13,30 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 import drillyard
-from drillyard.core.episode import Task
-from drillyard.envs.ops.env import Ops
 from drillyard.pipeline.load import load_recipe
-from drillyard.rollout.loop import Rollout
-from drillyard.rollout.scripted import ScriptedPolicy
+from speed import tool_envs
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUP_SIZE = 8
 LORA_RANK = 16
 LEARNING_RATE = 1e-5
-MAX_TURNS = 6
 
+_NOISE = Random(0)
 _WARMUP = load_recipe("ops").warmup
 _THINGS = ["lighthouse", "violin", "glacier", "locksmith", "orchard", "submarine", "comet", "bakery", "falcon", "mill"]
 _PLACES = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Tbilisi", "Dakar", "Cusco", "Hanoi", "Split"]
 
 
-class Triage:
-    """Easy `ops` with all its tools but `finish`: a reply ends the episode, because that is how TRL's loop ends.
-
-    The tools have no return types. TRL would add those to their schemas, and so have longer prompts than Drillyard.
-    """
-
-    max_turns = MAX_TURNS
-
-    def reset(self, seed: int, **_: Any) -> str:
-        self._ops = Ops()
-        return self._ops.reset(Task(id=str(seed), seed=seed))
-
-    def read_runbook(self):
-        """Read the team's conventions."""
-        return self._ops.read_runbook()
-
-    def list_channels(self):
-        """List the chat channels."""
-        return self._ops.list_channels()
-
-    def list_tickets(self):
-        """List the open tickets."""
-        return self._ops.list_tickets()
-
-    def list_commits(self, service: str):
-        """List a service's commits.
-
-        Args:
-            service: The service.
-        """
-        return self._ops.list_commits(str(service))
-
-    def page(self, person: str, commit: str):
-        """Page someone about a commit.
-
-        Args:
-            person: The person.
-            commit: The commit.
-        """
-        return self._ops.page(str(person), str(commit))
-
-    def create_ticket(self, service: str, label: str, priority: str, owner: str):
-        """File a bug ticket.
-
-        Args:
-            service: The service.
-            label: The label.
-            priority: The priority.
-            owner: The owner.
-        """
-        return self._ops.create_ticket(str(service), str(label), str(priority), str(owner))
-
-    def post_message(self, channel: str, text: str):
-        """Post in a channel.
-
-        Args:
-            channel: The channel.
-            text: The message.
-        """
-        return self._ops.post_message(str(channel), str(text))
-
-    def _score(self) -> float:
-        self._ops.finish()
-        return sum(self._ops.reward().values())
-
-
-def triage_reward(environments: list[Triage], **_: Any) -> list[float]:
-    return [environment._score() for environment in environments]
+def jitter(completions: list[Any], **_: Any) -> list[float]:
+    """So that no group is flat. Drillyard would skip such a group and TRL would not, and the work would differ."""
+    return [1e-3 * _NOISE.random() for _ in completions]
 
 
 def variety(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
-    """The share of a reply's words that differ: cheap, and never flat."""
+    """The share of a reply's words that differ: a reward that costs nothing."""
     replies = [completion[0]["content"].split() for completion in completions]
     return [len(set(words)) / max(len(words), 1) for words in replies]
-
-
-def _triage_row(number: int) -> dict[str, Any]:
-    return {"prompt": [{"role": "system", "content": Ops.system}, {"role": "user", "content": ""}], "seed": number}
 
 
 def _log_row(number: int) -> dict[str, Any]:
@@ -134,9 +63,8 @@ def _picture_row(number: int) -> dict[str, Any]:
 
 
 def names_colour(completions: list[list[dict[str, str]]], colour: list[str], **_: Any) -> list[float]:
-    """A little is taken off for each character, so that a group is seldom flat."""
     replies = [completion[0]["content"].lower() for completion in completions]
-    return [(right in reply) - len(reply) / 1000 for reply, right in zip(replies, colour, strict=True)]
+    return [float(right in reply) for reply, right in zip(replies, colour, strict=True)]
 
 
 def _pair_row(number: int) -> dict[str, Any]:
@@ -156,57 +84,81 @@ class Workload:
     reward: Callable[..., list[float]] | None = None
     max_tokens: int = 0
     env: type | None = None
-    base: str = BASE
+    demonstrations: Callable[[int], list[tool_envs.Conversation]] | None = None
+    warmup_steps: int = 0
+    model: str = BASE
+    tasks: int = 2
+    group_size: int = GROUP_SIZE
+    steps: int = 2
 
     @property
     def text_grpo(self) -> bool:
-        return self.reward is not None and self.base == BASE
+        return self.reward is not None and self.model != SEEING
 
-    def rows(self, tasks: int) -> list[dict[str, Any]]:
-        return [self.row(number) for number in range(tasks if self.reward else tasks * GROUP_SIZE // 2)]
+    @property
+    def rewards(self) -> list[Callable[..., list[float]]]:
+        return [self.reward, jitter] if self.reward else []
 
-    def model(self, cache: Path) -> str:
-        return self.base if self.env is None else str(_warmed(cache / "warmed"))
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of one step. Every step has the same, so that the two trainers meet the same tasks in each."""
+        return [self.row(number) for number in range(self.tasks if self.reward else self.tasks * self.group_size // 2)]
 
-
-WORKLOADS = {
-    "multi_turn": Workload(row=_triage_row, reward=triage_reward, max_tokens=320, env=Triage),
-    "long_prompt": Workload(row=_log_row, reward=variety, max_tokens=64),
-    "long_reply": Workload(row=_story_row, reward=variety, max_tokens=256),
-    "image": Workload(row=_picture_row, reward=names_colour, max_tokens=16, base=SEEING),
-    "dpo": Workload(row=_pair_row),
-}
+    def quick(self) -> "Workload":
+        return replace(self, tasks=1, group_size=4, steps=1, warmup_steps=self.warmup_steps // 2)
 
 
-def _warmed(folder: Path) -> Path:
-    """The base model after the quickstart's warm-up, in Qwen2.5's template. Made once, from tasks not timed."""
-    if not folder.exists():
-        from drillyard.pipeline.trained import trained_agent
-        from drillyard.runs.folder import RunFolder
+def workloads(spider: str) -> dict[str, Workload]:
+    """`spider` is that data set's folder."""
+    calls = partial(Workload, reward=tool_envs.score, max_tokens=320)
+    return {
+        "multi_turn": calls(
+            row=tool_envs.triage_row,
+            env=tool_envs.Triage,
+            demonstrations=tool_envs.triage_demonstrations,
+            warmup_steps=_WARMUP.steps,
+        ),
+        "two_tools": calls(
+            row=tool_envs.switchboard_row,
+            env=tool_envs.Switchboard,
+            demonstrations=tool_envs.switchboard_demonstrations,
+            warmup_steps=24,
+        ),
+        "spider": calls(
+            row=partial(tool_envs.spider_row, spider),
+            env=tool_envs.Spider,
+            demonstrations=partial(tool_envs.spider_demonstrations, spider),
+            warmup_steps=24,
+        ),
+        "long_prompt": Workload(row=_log_row, reward=variety, max_tokens=64),
+        "long_reply": Workload(row=_story_row, reward=variety, max_tokens=256),
+        "image": Workload(row=_picture_row, reward=names_colour, max_tokens=16, model=SEEING),
+        "dpo": Workload(row=_pair_row),
+    }
 
-        with TemporaryDirectory() as scratch:
-            data = Path(scratch, "novice.jsonl")
-            data.write_text("".join(json.dumps(messages) + "\n" for messages in _demonstrations()), encoding="utf-8")
-            run = drillyard.train(
-                out=Path(scratch, "run"),
-                model=BASE,
-                env=Triage,
-                train_dataset=WORKLOADS["multi_turn"].rows(4),
-                reward_funcs=triage_reward,
-                check=False,
-                chat_template=str(files("trl") / "chat_templates" / "qwen2_5.jinja"),
-                warmup=_WARMUP.model_dump() | {"data": str(data)},
-                grpo={"steps": 0},
-                eval={"episodes": 0},
-            )
-            trained_agent(RunFolder(run.folder)).save(folder, merge=True)
-    return folder
 
+def warm_up(workload: Workload, folder: Path) -> dict[str, Any]:
+    """Save the base model, once it has been taught the workload's calls in Qwen2.5's template."""
+    from drillyard.pipeline.trained import trained_agent
+    from drillyard.runs.folder import RunFolder
 
-def _demonstrations() -> list[list[dict[str, Any]]]:
-    plays = [
-        (task, task.seed) for task in Ops().tasks("train")[1000 : 1000 + _WARMUP.steps * _WARMUP.episodes_per_step]
-    ]
-    episodes = Rollout(make_env=Ops, policy=ScriptedPolicy("novice")).episodes(plays)
-    # The last two messages are the call of `finish` and its result.
-    return [[*episode.messages()[:-2], {"role": "assistant", "content": "Done."}] for episode in episodes]
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        shown, data = (
+            workload.demonstrations(workload.warmup_steps * _WARMUP.episodes_per_step),
+            Path(scratch, "shown.jsonl"),
+        )
+        data.write_text("".join(json.dumps(messages) + "\n" for messages in shown), encoding="utf-8")
+        run = drillyard.train(
+            out=Path(scratch, "run"),
+            model=BASE,
+            env=workload.env,
+            train_dataset=workload.rows(),
+            reward_funcs=workload.reward,
+            check=False,
+            chat_template=str(files("trl") / "chat_templates" / "qwen2_5.jinja"),
+            warmup=_WARMUP.model_dump() | {"data": str(data), "steps": workload.warmup_steps},
+            grpo={"steps": 0},
+            eval={"episodes": 0},
+        )
+        trained_agent(RunFolder(run.folder)).save(Path(scratch, "model"), merge=True)
+        Path(scratch, "model").rename(folder)
+    return {}

@@ -6,6 +6,7 @@ import torch
 import drillyard
 from benchmarks.speed.shaped import save_shaped
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.model.paths import _has_tensor_cores
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.runs.folder import RunFolder
@@ -27,6 +28,11 @@ def small(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("small"), "qwen3", head_dim=64, hidden_size=64, initializer_range=0.05)
 
 
+def skip_bf16_on_a_t4(device, dtype):
+    if (device, dtype) == ("cuda", "bfloat16") and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this card has no bf16")
+
+
 def assert_close(model, samples, tolerance):
     fast, plain = (loss_and_gradient(model, way, samples, 1.0) for way in (tree_logprobs, plain_logprobs))
     assert (fast[0] - plain[0]).abs().mean() < tolerance and relative(fast[2], plain[2]) < 4 * tolerance
@@ -35,8 +41,9 @@ def assert_close(model, samples, tolerance):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2.5e-5), ("bfloat16", 0.03)])
 def test_the_update_agrees_with_the_plain_one(small, device, dtype, tolerance, checkpointing):
+    skip_bf16_on_a_t4(device, dtype)
     model = load(small, device=device, dtype=dtype, gradient_checkpointing=checkpointing)
-    assert model.flex == (device == "cuda")
+    assert model.flex == ("head" in model.triton) == _has_tensor_cores(model.device)
     assert_close(model, random_tree(0, count=6, longest=200), tolerance)
 
 
@@ -48,16 +55,17 @@ def test_bursts_sample_what_single_tokens_do(small, device):
 
 @pytest.mark.parametrize("compute", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"load_in_4bit": True}])
 def test_a_run_takes_steps(small, device, compute, tmp_path):
+    skip_bf16_on_a_t4(device, compute.get("dtype"))
     grpo = {"steps": 2, "tasks_per_step": 2, "max_turn_tokens": 8}
     recipe = {"model": small, "env": "tests.toys:Letters", "grpo": grpo, "eval": {"episodes": 2}}
     drillyard.train(recipe, out=tmp_path, compute=compute | {"device": device})
     assert all(row["grad_norm"] > 0 and row["logprob_gap"] < 0.05 for row in RunFolder(tmp_path).metrics())
 
 
-def test_a_model_of_qwen3s_shape(shared_data, device, tmp_path):
+def test_a_model_of_qwen3s_shape(device, tmp_path):
     changes = {} if device == "cuda" else {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
-    model = load(save_shaped(tmp_path, shared_data / "qwen3-0.6b" / "config.json", **changes), device=device)
+    model = load(save_shaped(tmp_path, **changes), device=device)
     model.restore({name: 0.05 * weight for name, weight in model.snapshot().items()})
-    assert model.plain_reason is None
+    assert model.plain_reason is None and ("attention" in model.triton) == (device == "cuda")
     assert_close(model, random_tree(1), 0.05)
     assert gap(model, converse(LocalSampler(model, "bursts"), range(4), Sampling(), turns=2)) < 0.25

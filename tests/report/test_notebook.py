@@ -4,6 +4,7 @@ from html import escape
 import pytest
 
 import drillyard
+from drillyard.engine.kernels.cpu import built_library
 from drillyard.pipeline.train import Run
 from drillyard.report.notebook import Evaluation
 from tests.cli.kit import ROOT, environment
@@ -11,13 +12,22 @@ from tests.report.kit import HOSTILE, learned_run
 
 
 @pytest.mark.slow
-def test_the_example_runs_in_a_real_kernel_with_one_view_that_updates_in_place(tiny, tmp_path):
+def test_the_example_goes_from_install_to_report_with_one_view_that_updates_in_place(tiny, tmp_path):
     nbclient, nbformat, _ = map(pytest.importorskip, ("nbclient", "nbformat", "ipykernel"))
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
-    settings, _, training, rewards, comparison = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    settings, install, doctor, _, training, rewards, comparison, report = code
+    (site := tmp_path / "site").mkdir()
+    settings.source += f"\nSOURCE = {str(ROOT)!r}"
+    install.source += f" --no-deps --target {site}"
+    training.source = f"assert drillyard.__file__.startswith({str(site)!r})\n{training.source}"
     settings.source += f"\nMODEL, WARMUP_STEPS, GRPO_STEPS, EPISODES = {tiny()!r}, 2, 2, 3"
     settings.source += "\nimport asyncio; assert asyncio.get_running_loop()"
-    nbclient.NotebookClient(notebook, timeout=600).execute(cwd=str(tmp_path), env=environment())
+    variables = environment(PYTHONPATH=str(site), COLUMNS="300")
+    nbclient.NotebookClient(notebook, timeout=600).execute(cwd=str(tmp_path), env=variables)
+    said = "".join(output.get("text", "") for output in doctor.outputs)
+    assert "token tree" in said and ("No C kernels" in said) == (built_library() is None)
+    assert "<iframe" in (frame := report.outputs[0]["data"]["text/html"]) and "&lt;svg" in frame
     pages = [output["data"]["text/html"] for output in training.outputs if "data" in output]
     (view,) = [page for page in pages if 'data-chart="reward"' in page]
     assert view.count("<circle") == 6 and "Sample from step" in view and "<progress" not in view

@@ -89,7 +89,8 @@ class Agent:
         if model.cluster.size > 1:
             notes.append(f"{model.cluster.size} processes{', each with a slice of the model' * model.sharded}.")
         if model.plain_reason:
-            notes.append(f"This model takes the plain path, which is slower: {model.plain_reason}.")
+            shares = " It still computes a shared prefix once." * bool(model.forks)
+            notes.append(f"This model takes the plain path, which is slower: {model.plain_reason}.{shares}")
         if self.repaired:
             notes.append(
                 f"This model never learned the template's tokens {', '.join(self.repaired)}, so they were given new "

@@ -164,6 +164,8 @@ class Recipe(Settings):
             raise ValueError("eval_dataset needs a train_dataset")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
             raise ValueError(f"reward_weights needs one weight for each of the {len(self.reward_funcs)} reward_funcs")
+        if self.vllm.lag and not all(phase.vllm_importance_sampling_correction for phase in self.grpo_phases()):
+            raise ValueError("vllm.lag needs grpo.vllm_importance_sampling_correction, which corrects for it")
         names = ["baseline", "warmup", *(phase.name.lower() for phase in self.phases)]
         names += [phase.name for phase in phases if not any(phase is own for own in self.phases)]
         if repeated := next((name for name in names if names.count(name) > 1), None):

@@ -11,6 +11,7 @@ from drillyard.core.seeds import derive
 from drillyard.engine.agent import Agent
 from drillyard.engine.model.settings import ComputeSettings
 from drillyard.engine.policy import ModelPolicy
+from drillyard.engine.samplers.vllm.sampler import VllmSampler
 from drillyard.engine.spec import AgentSpec, Decoding
 from drillyard.evaluation.held_out import Evaluator, HeldOut
 from drillyard.evaluation.plays import choose_plays
@@ -26,6 +27,7 @@ from drillyard.rollout.policy import Policy
 from drillyard.runs.folder import RunFolder
 from drillyard.training.dpo import Dpo
 from drillyard.training.grpo import Grpo
+from drillyard.training.overlap import Overlap
 from drillyard.training.pair_batches import Tokenized, data_batches, episode_batches, tokenize_pair
 from drillyard.training.pairs import Pair
 from drillyard.training.settings import SELF
@@ -79,7 +81,10 @@ def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan],
         credit = ("turn" if guided else "episode") if phase.credit == "auto" else phase.credit
         settings = phase.model_copy(update={"credit": credit, "exploration": phase.exploration if guided else 0.0})
         playing = rollout(own, policy, phase.max_turns)
-        return Grpo(agent.model, playing, own.tasks("train"), settings, derive(parts.seed, phase.name))
+        overlap = (
+            Overlap(agent.sampler.holding) if isinstance(agent.sampler, VllmSampler) and agent.spec.vllm.lag else None
+        )
+        return Grpo(agent.model, playing, own.tasks("train"), settings, derive(parts.seed, phase.name), overlap)
 
     def evaluator(count: int | Literal["all"]) -> Evaluator:
         if source := inputs.source:

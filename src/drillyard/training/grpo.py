@@ -7,6 +7,7 @@ a KL term an episode with no advantage needs no pass at all.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from drillyard.training.curriculum import SuccessRates
 from drillyard.training.draws import draw
 from drillyard.training.losses import format_losses, token_losses
 from drillyard.training.optimizer import Optimizer
+from drillyard.training.overlap import Overlap
 from drillyard.training.samples import samples_by_group
 from drillyard.training.settings import GrpoSettings
 from drillyard.training.stage import Batch, FailureWatch
@@ -36,8 +38,15 @@ _EXPLORING = 0.75
 
 class Grpo:
     def __init__(
-        self, model: LanguageModel, rollout: Rollout, tasks: Sequence[Task], settings: GrpoSettings, seed: int
+        self,
+        model: LanguageModel,
+        rollout: Rollout,
+        tasks: Sequence[Task],
+        settings: GrpoSettings,
+        seed: int,
+        overlap: Overlap | None = None,
     ) -> None:
+        self._overlap = overlap
         self._model = model
         self._rollout = rollout
         self._tasks = tasks
@@ -51,6 +60,27 @@ class Grpo:
         self._endings = Endings()
 
     def gather(self, step: int) -> Batch:
+        batch = (self._overlap and self._overlap.take()) or self._play(step, self._drawn)
+        self._watch.see(batch.episodes)
+        return batch
+
+    def learn(self, step: int, batch: Batch) -> dict[str, Any]:
+        settings, drawn, update = self._settings, self._drawn + len(batch.groups), partial(self._update, step, batch)
+        versions = [turn.policy_version for episode in batch.episodes for turn in episode.turns]
+        lag = max((self._model.version - version for version in versions if version is not None), default=0)
+        if self._overlap and step < settings.steps:
+            metrics = self._overlap.together(update, partial(self._play, step + 1, drawn))
+        else:
+            metrics = update()
+        self._drawn = drawn
+        if settings.exploration:
+            self._endings.see(batch.episodes)
+        if settings.task_sampling == "learnable":
+            for group in batch.groups:
+                self._success.see(group)
+        return metrics | _flat_shares(batch.groups) | {"policy_lag": lag}
+
+    def _play(self, step: int, drawn: int) -> Batch:
         settings, groups = self._settings, list[Group]()
         rollout, metrics = self._rollout, {}
         if settings.exploration and isinstance(rollout.policy, ModelPolicy):
@@ -61,15 +91,13 @@ class Grpo:
             rollout = replace(rollout, policy=policy)
         for attempt in range(1 + settings.max_redraws):
             if wanted := settings.tasks_per_step - sum(not _flat(group) for group in groups):
-                tasks = self._draw(self._drawn + len(groups), wanted)
+                tasks = self._draw(drawn + len(groups), wanted)
                 seed = derive(self._seed, step, attempt) if attempt else derive(self._seed, step)
                 with self._model.keeping():
                     groups += rollout.groups(tasks, settings.group_size, seed)
-        batch = Batch(groups=groups, metrics=metrics)
-        self._watch.see(batch.episodes)
-        return batch
+        return Batch(groups=groups, metrics=metrics)
 
-    def learn(self, step: int, batch: Batch) -> dict[str, Any]:
+    def _update(self, step: int, batch: Batch) -> dict[str, Any]:
         settings = self._settings
         # Redraws take the places of flat groups.
         kept = sorted(batch.groups, key=_flat)[: settings.tasks_per_step] if settings.max_redraws else batch.groups
@@ -95,14 +123,8 @@ class Grpo:
             self._optimizer.update(step, samples, loss, settings.temperature) for _ in range(settings.num_iterations)
         ]
         self._model.kept = None
-        self._drawn += len(batch.groups)
-        if settings.exploration:
-            self._endings.see(batch.episodes)
-        if settings.task_sampling == "learnable":
-            for group in batch.groups:
-                self._success.see(group)
         metrics = updates[-1] | {"skipped_update": any(update["skipped_update"] for update in updates)}
-        return metrics | _flat_shares(batch.groups) | agreement(self._model.cluster, old, sampled, reference)
+        return metrics | agreement(self._model.cluster, old, sampled, reference)
 
     def state(self) -> dict[str, Any]:
         state = {"optimizer": self._optimizer.state(), "reference": self._reference, "endings": self._endings.lead}

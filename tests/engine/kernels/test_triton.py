@@ -74,7 +74,7 @@ def test_the_head_kernel_gives_the_plain_log_probs_and_gradients(softcap, temper
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, tiny):
-    monkeypatch.setattr(paths, "_has_triton", lambda device: True)
+    monkeypatch.setattr(paths, "_triton_kernels", lambda device: {"attention", "head"})
     return lambda: load(tiny("gemma2"), device=DEVICE, dtype="float32")
 
 

@@ -181,3 +181,15 @@ def test_training_takes_steps_and_its_run_plays_without_vllm(recipe, rank, tmp_p
     assert all(row["grad_norm"] > 0 and row["logprob_gap_max"] < CLOSE for row in run.metrics())
     monkeypatch.setattr("drillyard.engine.agent.VllmSampler.__init__", None)
     assert drillyard.evaluate("tests.toys:Letters", run.path, episodes=2)["results"][0]["episodes"] == 2
+
+
+def test_while_it_holds_its_weights_the_trainers_may_change(recipe):
+    agent = Agent.load(resolve(load_recipe(recipe, {"lora.rank": 4})).agent)
+    change_weights(agent.model, 1)
+    (before,) = sample(agent, request())
+    with agent.sampler.holding():
+        change_weights(agent.model, 2)
+        (held,) = sample(agent, request())
+    (after,) = sample(agent, request())
+    assert (held.tokens, held.policy_version) == (before.tokens, 1) and after.policy_version == 2
+    assert gap(agent, after) < CLOSE < gap(agent, held)

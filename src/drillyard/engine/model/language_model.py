@@ -30,7 +30,7 @@ class LanguageModel:
 
     `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
     `fused`, `flex` and the `triton` kernels are faster ways through the tree, set once they agree with the plain one.
-    So is `chunked_head`, for the plain path. A model that runs episodes `alone` has one in each pass.
+    So are `chunked_head` and `forks`, for the plain path. A model that runs episodes `alone` has one in each pass.
     `plain_inputs` makes the plain path's arguments of its tokens, and reads a sampled image `placeholder` as token 0.
     While the model `keeps`, the sampler leaves its activations in `kept`, for the update.
     """
@@ -49,6 +49,7 @@ class LanguageModel:
         self.plain_inputs: Callable[[Tensor], dict[str, Any]] = lambda tokens: {"input_ids": tokens}
         self.placeholder: int | None = None
         self.triton: set[str] = set()
+        self.forks: set[str] = set()
         self.keeps = False
         self.kept: KeptActivations | None = None
         self._fused_decoder: FusedDecoder | None = None

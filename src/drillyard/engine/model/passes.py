@@ -11,6 +11,7 @@ from torch import Tensor
 from drillyard.core.tokenset import TokenSet
 from drillyard.engine.model.attention import BlockPass
 from drillyard.engine.model.flex import FlexPass
+from drillyard.engine.model.forks import after_prefix, shared_prompt, split_by_prompt
 from drillyard.engine.model.fused.frozen_head import frozen_logprobs
 from drillyard.engine.model.fused.trainer import fused_hidden
 from drillyard.engine.model.head import masked, pick_logprobs
@@ -30,7 +31,9 @@ def passes(
     """
     on_tree = model.plain_reason is None
     longest = [max(samples[i : i + together], key=lambda s: s.targets[-1]) for i in range(0, len(samples), together)]
-    runs = split(longest, 1 if model.alone else model.budget.tokens // together, shared=on_tree)
+    budget = 1 if model.alone else model.budget.tokens // together
+    forks = "update" in model.forks and not model.budget.checkpointing  # Which turns the cache off.
+    runs = split_by_prompt(longest, budget) if forks else split(longest, budget, shared=on_tree)
     groups = [[run * together + place for run in group for place in range(together)] for group in runs]
     prefix = None
     # Checkpointing would write the prefix twice, FlexAttention takes only whole trees, and FSDP counts passes.
@@ -39,7 +42,9 @@ def passes(
     for indices in groups:
         chosen = [samples[index] for index in indices]
         logprobs = (
-            tree_logprobs(model, chosen, temperature, prefix) if on_tree else plain_logprobs(model, chosen, temperature)
+            tree_logprobs(model, chosen, temperature, prefix)
+            if on_tree
+            else plain_logprobs(model, chosen, temperature, shared_prompt(chosen) if forks else 0)
         )
         yield dict(zip(indices, logprobs.split([len(sample.queries) for sample in chosen]), strict=True))
     if prefix:
@@ -160,8 +165,8 @@ def _hidden(
         return model.own_decoder(*model.inputs(tree, range(first, len(tree))), tree_pass).index_select(0, wanted)
 
 
-def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float) -> Tensor:
-    """The same from the model's own attention, with a padded row for each sample."""
+def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float, prefix: int = 0) -> Tensor:
+    """The same from the model's own attention, with a padded row for each sample after their `prefix`."""
     if model.alone and len(samples) > 1:
         return torch.cat([plain_logprobs(model, [sample], temperature) for sample in samples])
     length = max(len(sample.inputs) for sample in samples)
@@ -169,13 +174,15 @@ def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature:
     real = torch.arange(length) < torch.tensor([[len(sample.inputs)] for sample in samples])
     model.prepare(tree=False, training=torch.is_grad_enabled())
     queries = [(row, target, allowed) for row, sample in enumerate(samples) for target, allowed in sample.queries]
-    places = torch.tensor([row * length + target - 1 for row, target, _ in queries], device=model.device)
+    places = torch.tensor(
+        [row * (length - prefix) + target - 1 - prefix for row, target, _ in queries], device=model.device
+    )
     wanted = torch.tensor([samples[row].tokens[target] for row, target, _ in queries], device=model.device)
     rows, sets = torch.arange(len(places), device=model.device), [allowed for _, _, allowed in queries]
     with model.autocast():
-        with _head_input(model) as hidden:
+        with after_prefix(model, samples[0].tokens[:prefix], len(samples)) as cached, _head_input(model) as hidden:
             mask = real.long().to(model.device)
-            logits = model.module(**model.plain_inputs(tokens), attention_mask=mask, use_cache=False).logits
+            logits = model.module(**model.plain_inputs(tokens[:, prefix:]), attention_mask=mask, **cached).logits
         if hidden:
             states = hidden[0].flatten(0, 1).index_select(0, places)
             return model.head.logprobs(states, rows, wanted, temperature, model.budget.head_chunk, sets)

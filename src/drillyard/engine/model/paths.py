@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from random import Random
@@ -16,6 +17,7 @@ from torch import Tensor
 from drillyard.core.errors import InputError, describe
 from drillyard.engine.model.attention import Layer
 from drillyard.engine.model.cache import TreeCache
+from drillyard.engine.model.forks import going_on_from, prefilled
 from drillyard.engine.model.fused.decoder import is_llama_like
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
@@ -38,6 +40,8 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
         if model.plain_reason:
             _check_causal(model)
             _try_chunked_head(model)
+            if not (plain or model.alone or model.sharded) and _stateful_layers(model):
+                _try_forks(model)
         elif _may_fuse(model):
             _try_fused(model)
             if model.trains_fused() and model.trainable() and (fault := _gradient_fault(model)):
@@ -45,8 +49,8 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
                 warnings.warn(f"This model trains in its own layers, which is slower: the fused {fault}.", stacklevel=1)
     if model.plain_reason is None and model.trainable() and not model.sharded and _has_tensor_cores(model.device):
         _try_flex(model)
-    if model.plain_reason is None and not model.sharded and _has_triton(model.device):
-        _try_triton(model)
+    if model.plain_reason is None and not model.sharded and (kernels := _triton_kernels(model.device)):
+        _try_triton(model, kernels)
     model.prepare(tree=False, training=False)
 
 
@@ -65,16 +69,23 @@ def _steady_length(config: Any) -> float:
 
 
 def _has_tensor_cores(device: torch.device) -> bool:
-    """Those that FlexAttention's kernels use."""
+    """Those that Triton's kernels use, and so FlexAttention's."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _has_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 5) and bool(find_spec("triton"))
+def _triton_kernels(device: torch.device) -> set[str]:
+    """Triton leaves a T4's tensor cores unused. Decoding does not need them, but the head is faster in torch."""
+    if not (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 5) and find_spec("triton")):
+        return set()
+    return {"attention", "head"} if _has_tensor_cores(device) else {"attention"}
+
+
+def _stateful_layers(model: LanguageModel) -> set[str]:
+    return set(getattr(model.config, "layer_types", None) or ()) - _TREE_LAYERS
 
 
 def _why_not_tree(model: LanguageModel) -> str | None:
-    if others := set(getattr(model.config, "layer_types", None) or ()) - _TREE_LAYERS:
+    if others := _stateful_layers(model):
         return f"its {', '.join(sorted(others))} layers would carry state across branches"
     if not model.module.is_backend_compatible():
         return "its attention cannot be replaced"
@@ -93,9 +104,11 @@ def _why_no_backward(model: LanguageModel) -> str | None:
     return (fault := _gradient_fault(model)) and f"the tree's {fault}"
 
 
-def _gradient_fault(model: LanguageModel) -> str | None:
+def _gradient_fault(
+    model: LanguageModel, fast: Callable[..., Tensor] = tree_logprobs, samples: Sequence[Sample] = ()
+) -> str | None:
     """With an adapter that is not zero: a new one has no gradient for half of its weights."""
-    samples, generator = _small_tree(model, 5), torch.Generator().manual_seed(0)
+    samples, generator = samples or _small_tree(model, 5), torch.Generator().manual_seed(0)
     before = model.snapshot() if model.adapter else {}
 
     def gradient(way: Callable[..., Tensor]) -> Tensor:
@@ -110,9 +123,7 @@ def _gradient_fault(model: LanguageModel) -> str | None:
         wanted = gradient(plain_logprobs)
         if not 0 < (size := wanted.abs().mean()) < math.inf:  # In fp16, with no loss scaling.
             return None
-        fault = _fault(
-            lambda: gradient(tree_logprobs) / size, wanted / size, 1e-2 if model.dtype == torch.float32 else 0.7
-        )
+        fault = _fault(lambda: gradient(fast) / size, wanted / size, 1e-2 if model.dtype == torch.float32 else 0.7)
         return fault and f"backward pass {fault}"
     finally:
         model.module.zero_grad()
@@ -161,6 +172,29 @@ def _try_chunked_head(model: LanguageModel) -> None:
     wanted, model.chunked_head = plain_logprobs(model, samples, 1.0), not model.sharded
     tolerance = 1e-4 if model.dtype == torch.float32 else 0.02
     model.chunked_head &= not _fault(lambda: plain_logprobs(model, samples, 1.0), wanted, tolerance)
+
+
+def _try_forks(model: LanguageModel) -> None:
+    samples = [replace(sample, targets=sample.targets[5:]) for sample in _small_tree(model, 5)]
+    uneven = [sample.tokens[: 7 + number] for number, sample in enumerate(samples)]
+    wanted = plain_logprobs(model, [Sample(tokens=(*each, 0), targets=(len(each),)) for each in uneven], 1.0)
+
+    def sampled() -> Tensor:
+        lengths = torch.tensor([[len(each)] for each in uneven], device=model.device)
+        real = torch.arange(int(lengths.max()), device=model.device).flip(0) < lengths
+        last = torch.tensor([each[-1:] for each in uneven], device=model.device)
+        with model.autocast():
+            cached = going_on_from(model, prefilled(model, [each[:-1] for each in uneven]))
+            found = model.module(last, attention_mask=real.long(), position_ids=lengths - 1, **cached)
+        return found.logits[:, -1].float().log_softmax(-1)[:, 0]
+
+    forked = partial(plain_logprobs, prefix=4)
+    if not _fault(sampled, wanted, _tolerance(model)):
+        model.forks.add("sampling")
+    if not _fault(lambda: forked(model, samples, 1.0), plain_logprobs(model, samples, 1.0), _tolerance(model)):
+        learns = model.trainable() and not model.budget.checkpointing
+        if learns and not _gradient_fault(model, forked, samples):
+            model.forks.add("update")
 
 
 def _may_fuse(model: LanguageModel) -> bool:
@@ -216,10 +250,10 @@ def _try_flex(model: LanguageModel) -> None:
             return
 
 
-def _try_triton(model: LanguageModel) -> None:
+def _try_triton(model: LanguageModel, kernels: set[str]) -> None:
     samples = _small_tree(model, 5)
     trials = [("attention", torch.no_grad()(partial(_sampled_logprobs, model, samples)), False)]
-    if model.trainable() and model.head.is_plain:
+    if "head" in kernels and model.trainable() and model.head.is_plain:
         trials.append(("head", torch.no_grad()(partial(tree_logprobs, model, samples, 1.0)), False))
         trials.append(("head", lambda: _logprobs_and_gradient(model, samples)[1], True))
     faults: dict[str, str] = {}

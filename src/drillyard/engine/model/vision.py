@@ -111,6 +111,7 @@ class Vision:
         if "mm_encoder_outputs" not in inspect.signature(model.module.forward).parameters:
             raise InputError(f"Images for a {self._config.model_type} model need transformers 5.27: upgrade it.")
         model.chunked_head |= model.plain_reason is None  # The tree's check has vouched for it.
+        model.forks.clear()
         model.plain_inputs, model.placeholder = self._plain_inputs, self._config.image_token_id
         model.plain_reason = f"its image tokens {_PLAIN[self._config.model_type]}"
         warnings.warn(f"This model takes the plain path, which is slower: {model.plain_reason}.", stacklevel=1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from drillyard.engine.model.forks import going_on_from, prefilled, worth_forking
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.samplers.choose import choose
 from drillyard.engine.samplers.row import Row
@@ -49,8 +50,11 @@ class PlainEngine:
         stored, module.generation_config = module.generation_config, GenerationConfig()
         try:
             with model.inference():
+                known = [tuple(row.tokens[:-1]) for row in rows]
+                forks = "sampling" in model.forks and worth_forking(known, model.device)
                 module.generate(
                     **model.plain_inputs(tokens),
+                    **(going_on_from(model, prefilled(model, known)) if forks else {}),
                     attention_mask=real.long().to(model.device),
                     generation_config=GenerationConfig(
                         max_new_tokens=max(row.room for row in rows), do_sample=False, pad_token_id=0

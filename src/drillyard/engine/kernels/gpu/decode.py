@@ -43,11 +43,11 @@ def attend(layer: Layer, query: Tensor, kv: Tensor, positions: Tensor, *tables: 
     partials = query.new_empty((len(order), heads, width), dtype=torch.float32)
     log_sums, out = partials.new_empty((len(order), heads)), query.new_empty(query.shape)
     numbers = layer.scale, layer.softcap or 0.0, layer.window or _NO_WINDOW
-    attend_chain[len(chains), kv_heads](
-        *(query.contiguous(), kv, positions, chains, keys, partials, log_sums, *numbers),
-        **chain_options(heads, kv_heads, width, kv.element_size(), capped=bool(layer.softcap)),
-    )
-    merge[queries, heads](partials, log_sums, order, starts, out, **merge_options(heads, width))
+    chosen = chain_options(heads, kv_heads, width, kv.element_size(), capped=bool(layer.softcap))
+    with torch.cuda.device_of(kv):
+        given = query.contiguous(), kv, positions, chains, keys
+        attend_chain[len(chains), kv_heads](*given, partials, log_sums, *numbers, **chosen)
+        merge[queries, heads](partials, log_sums, order, starts, out, **merge_options(heads, width))
     return out
 
 

@@ -71,10 +71,10 @@ class _Logprobs(torch.autograd.Function):
 def _launch(weight: Tensor, outside: Tensor | None, numbers: tuple[float, ...], *by_row: Tensor, back: bool) -> None:
     rows, (vocabulary, width) = len(by_row[0]), weight.shape
     bytes_outside = weight.new_empty(1, dtype=torch.uint8) if outside is None else outside.view(torch.uint8)
-    head_tile[triton.cdiv(rows, _ROWS), triton.cdiv(vocabulary, _TOKENS)](
-        *(weight, bytes_outside, *by_row, rows, vocabulary, *numbers),
-        **options(width, weight.element_size(), masked=outside is not None, capped=bool(numbers[1]), back=back),
-    )
+    chosen = options(width, weight.element_size(), masked=outside is not None, capped=bool(numbers[1]), back=back)
+    grid = triton.cdiv(rows, _ROWS), triton.cdiv(vocabulary, _TOKENS)
+    with torch.cuda.device_of(weight):
+        head_tile[grid](weight, bytes_outside, *by_row, rows, vocabulary, *numbers, **chosen)
 
 
 @triton.jit(do_not_specialize=["rows"])

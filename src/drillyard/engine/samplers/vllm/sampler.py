@@ -3,8 +3,8 @@
 import asyncio
 import math
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from random import Random
@@ -51,6 +51,7 @@ class VllmSampler:
         self._model = model
         self._scratch = _scratch(settings.sync_dir)
         self._version: int | None = None
+        self._held: int | None = None
         self._syncing: asyncio.Task[None] | None = None
         folder = Path(self._scratch.name)
         self._backend: Backend
@@ -65,6 +66,11 @@ class VllmSampler:
                 "is slightly off-policy."
             )
         if not all(gives_logprobs(self._backend.logprobs_mode, sampling) for sampling in samplings):
+            if settings.lag:
+                raise InputError(
+                    "vllm.lag needs vLLM's log-probs, and it gives none at a temperature other than 1 together with "
+                    "top_k or top_p."
+                )
             self.notes.append(
                 "vLLM gives no log-probs over the whole vocabulary at a temperature other than 1 together with top_k "
                 "or top_p. Steps that lack them are not corrected for its mismatch with the trainer."
@@ -76,10 +82,7 @@ class VllmSampler:
         self.release()
 
     async def sample(self, request: Request) -> Completion:
-        while self._version != self._model.version:
-            if self._syncing is None or self._syncing.done():
-                self._syncing = asyncio.create_task(self._sync())
-            await asyncio.shield(self._syncing)  # One cancelled episode must not leave the weights half sent.
+        version = await self._synced() if self._held is None else self._held
         tokens, given = await self._backend.generate(request)
         if not 0 < len(tokens) == len(given) <= request.max_tokens:
             raise RunError(
@@ -87,10 +90,26 @@ class VllmSampler:
             )
         usable = gives_logprobs(self._backend.logprobs_mode, request.sampling)
         logprobs = tuple(value if usable and value is not None else math.nan for value in given)
-        return Completion(tokens=tuple(tokens), logprobs=logprobs, policy_version=self._model.version, exact=False)
+        return Completion(tokens=tuple(tokens), logprobs=logprobs, policy_version=version, exact=False)
 
     def release(self) -> None:
         self._backend.release()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Sample from the weights as they are now, whatever becomes of the trainer's."""
+        self._held = wait_for(self._synced())
+        try:
+            yield
+        finally:
+            self._held = None
+
+    async def _synced(self) -> int:
+        while self._version != self._model.version:
+            if self._syncing is None or self._syncing.done():
+                self._syncing = asyncio.create_task(self._sync())
+            await asyncio.shield(self._syncing)  # One cancelled episode must not leave the weights half sent.
+        return self._model.version
 
     async def _sync(self) -> None:
         version = self._model.version

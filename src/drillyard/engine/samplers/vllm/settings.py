@@ -35,6 +35,9 @@ class VllmSettings(Settings):
     sleep: bool = Field(True, description="Colocated: give that memory back during each update.")
     engine_args: dict[str, Any] = Field({}, description="Colocated: more of vLLM's arguments, such as `enforce_eager`.")
     url: str | None = Field(None, description="The server, as `http://host:port`.")
+    lag: Literal[0, 1] = Field(
+        0, description="Server: 1 plays the next GRPO step during this one's update, so with weights one step old."
+    )
     sync_dir: str | None = Field(
         None, description="Where weights are put for vLLM to read, by the same path. Default: the temporary folder."
     )
@@ -67,4 +70,6 @@ class VllmSettings(Settings):
     def _has_url(self) -> "VllmSettings":
         if self.mode == "server" and self.url is None:
             raise ValueError('mode "server" needs a url')
+        if self.lag and self.mode == "colocate":
+            raise ValueError("lag needs a server: in the training process, vLLM and the update share one device")
         return self
