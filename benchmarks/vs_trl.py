@@ -59,7 +59,8 @@ def other_samplers(workload: Workload, to_beat: float) -> dict[str, float | None
 def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
     """A shared machine has slow spells, so Drillyard and the matrix rate are timed both before TRL and after."""
     rates, ours = [alone(matrix_rate)["gflops"]], [alone("speed.ours:run", workload)]
-    theirs = {} if options.no_trl else alone("speed.theirs:fastest", workload, options.trl_batch)
+    lean = replace(workload, max_tokens=4) if options.quick else workload  # Which can only lower TRL's peak.
+    theirs = {} if options.no_trl else alone("speed.theirs:run", workload, options.trl_batch, lean)
     if theirs and not options.quick:
         rates, ours = [*rates, alone(matrix_rate)["gflops"]], [*ours, alone("speed.ours:run", workload)]
     turns, *_ = [run.pop("turns") for run in ours]
@@ -78,10 +79,11 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
     for key, (number, step) in zip(("speedup", "later_speedup"), enumerate(theirs["steps"]), strict=False):
         seconds = step["seconds"] - saved * step.get("sampling_seconds", 0)
         found[key] = seconds / fmean(run["steps"][number]["seconds"] for run in ours)
-    peaks = {"drillyard": ours[0]["peak_gib"], "drillyard_lean": alone("speed.ours:run", workload, True)["peak_gib"]}
-    peaks |= {"trl": theirs["peak_gib"], "trl_lean": alone("speed.theirs:leanest", workload)["peak_gib"]}
+    peaks = {"drillyard": ours[0]["peak_gib"], "trl": theirs["peak_gib"], "trl_lean": theirs["lean_peak_gib"]}
     found["memory_ratio"] = peaks["drillyard"] / peaks["trl_lean"]
-    found["lean_memory_ratio"] = peaks["drillyard_lean"] / peaks["trl_lean"]
+    if not options.quick:
+        peaks["drillyard_lean"] = alone("speed.ours:run", workload, True)["peak_gib"]
+        found["lean_memory_ratio"] = peaks["drillyard_lean"] / peaks["trl_lean"]
     return found | {"peak_gib": peaks, "trl": theirs["steps"][0], "trl_run": theirs, "trl_samplers": others}
 
 
@@ -100,8 +102,9 @@ def _figures(row: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=list(workloads("")), help="Default: all.")
-    parser.add_argument("--quick", action="store_true", help="One step of one group of 4, which has less to share.")
+    parser.add_argument("--quick", action="store_true", help="One step of 4 short episodes, which have less to share.")
     parser.add_argument("--tasks", type=int, help="Groups in a step. Default: 2.")
+    parser.add_argument("--steps", type=int, choices=(1, 2), help="Default: 2, the first and a later one.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
     parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard, once.")
     parser.add_argument("--spider", type=Path, default=SPIDER, help="That data set's folder.")
@@ -116,7 +119,7 @@ def main() -> None:
             continue
         workload = known[name].quick() if options.quick else known[name]
         workload = replace(warmed(name, workload, options.cache), tasks=options.tasks or workload.tasks)
-        results[name] = measure(workload, options)
+        results[name] = measure(replace(workload, steps=options.steps or workload.steps), options)
         print(show(name, results[name]), file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(results, indent=2))

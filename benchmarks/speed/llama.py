@@ -18,6 +18,18 @@ from drillyard.pipeline.export.gguf import FILE, write_gguf
 
 # Each turn's new context, and how many tokens were sampled after it.
 Turns = Sequence[tuple[Sequence[int], int]]
+# fp32 throughout. On a CPU it is faster without flash attention, and without handing products to a BLAS.
+_FLAGS = (
+    "--cache-type-k",
+    "f32",
+    "--cache-type-v",
+    "f32",
+    "--flash-attn",
+    "off",
+    "--device",
+    "none",
+    "--no-op-offload",
+)
 
 
 def sampling(program: str, model: str, episodes: Sequence[Turns]) -> dict[str, Any]:
@@ -30,9 +42,8 @@ def sampling(program: str, model: str, episodes: Sequence[Turns]) -> dict[str, A
         probe.close()
         options = {"model": Path(folder, FILE), "host": "127.0.0.1", "port": port, "threads": torch.get_num_threads()}
         options |= {"parallel": len(episodes), "ctx-size": len(episodes) * (longest + 8)}
-        options |= {"cache-type-k": "f32", "cache-type-v": "f32"}
         command = [program, *(str(part) for name, value in options.items() for part in (f"--{name}", value))]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        with subprocess.Popen([*command, *_FLAGS], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
             try:
                 return {"sampling_seconds": _seconds(f"http://127.0.0.1:{port}", episodes)}
             finally:
@@ -46,7 +57,9 @@ def _seconds(url: str, episodes: Sequence[Turns]) -> float:
             tokens += context
             body = {"prompt": tokens, "n_predict": count, "ignore_eos": True, "cache_prompt": True, "id_slot": slot}
             body |= {"samplers": ["temperature"], "temperature": 1.0, "seed": slot, "return_tokens": True}
-            tokens += client.post("/completion", json=body).raise_for_status().json()["tokens"]
+            answer = client.post("/completion", json=body)
+            # It refuses to send a reply that is not UTF-8, after it has done the work.
+            tokens += [0] * count if "Failed to parse" in answer.text else answer.raise_for_status().json()["tokens"]
 
     with (
         httpx.Client(base_url=url, timeout=1800, trust_env=False) as client,

@@ -1,6 +1,8 @@
 """What the machine can do, and what a process has used of it."""
 
+import ctypes
 import multiprocessing
+import platform
 import resource
 import sys
 from collections.abc import Callable
@@ -35,6 +37,14 @@ def alone(work: Callable[..., dict[str, Any]] | str, *arguments: Any, seconds: f
 def peak_gib() -> float:
     """The most memory that this process has held. macOS counts it in bytes, Linux in KiB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand large tensors back to the system, and touching new pages can take a quarter of TRL's update."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
 
 
 def matrix_rate() -> dict[str, float]:

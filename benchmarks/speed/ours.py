@@ -15,7 +15,6 @@ from drillyard.pipeline.stages import plan_stages
 from drillyard.runs.records import episode_metrics
 from drillyard.training.samples import sample_of
 from drillyard.training.stage import Batch, Stage
-from speed.tool_envs import MAX_TURNS
 from speed.workloads import LEARNING_RATE, LORA_RANK, SEEING, Workload
 
 # The tokens in a pass when memory matters more than speed.
@@ -38,7 +37,7 @@ def begin(workload: Workload, **compute: Any) -> tuple[Agent, Stage]:
     if workload.reward is None:
         return first_stage(recipe | {"dpo": learning | {"data": rows, "pairs_per_step": len(rows)}})
     grpo = learning | {"tasks_per_step": workload.tasks, "group_size": workload.group_size}
-    grpo |= {"max_turn_tokens": workload.max_tokens, "max_turns": MAX_TURNS if workload.env else 1}
+    grpo |= {"max_turn_tokens": workload.max_tokens, "max_turns": workload.max_turns if workload.env else 1}
     return first_stage(
         recipe | {"grpo": grpo, "env": workload.env, "train_dataset": rows, "reward_funcs": workload.rewards}
     )

@@ -1,5 +1,6 @@
 """Whole steps in TRL at its fastest, its other ways to sample, and TRL at its leanest."""
 
+import gc
 from contextlib import suppress
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -10,7 +11,7 @@ from peft import LoraConfig
 from transformers import AutoProcessor, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from speed.tool_envs import MAX_TURNS
+from speed.machine import keep_freed_memory, peak_gib
 from speed.workloads import LEARNING_RATE, LORA_RANK, SEEING, Workload
 
 _SETTINGS = {
@@ -84,19 +85,23 @@ class _Observed(GRPOTrainer):
         return batch
 
 
-def fastest(workload: Workload, micro_batch: int) -> dict[str, Any]:
-    return _run(workload, micro_batch, {"gradient_checkpointing": False}, _Clock(None))
+def run(workload: Workload, micro_batch: int, lean: Workload) -> dict[str, Any]:
+    """At its leanest TRL samples a group at a time, and learns from one episode at a time with checkpointing.
+
+    That is stopped after the first episode, and its peak noted. Then come whole steps at its fastest.
+    """
+    one_group = {"generation_batch_size": lean.group_size} if lean.reward else {}
+    _run(lean, 1, {"gradient_checkpointing": True} | one_group, _Clock("pass"))
+    found = {"lean_peak_gib": peak_gib()}
+    gc.collect()
+    keep_freed_memory()
+    return found | _run(workload, micro_batch, {"gradient_checkpointing": False}, _Clock(None))
 
 
 def sampling(workload: Workload, sampler: str) -> dict[str, Any]:
     """It ends once it has sampled, because the update would be the same."""
+    keep_freed_memory()
     return _run(workload, 1, {"gradient_checkpointing": False} | _SAMPLERS[sampler], _Clock("sampling"))
-
-
-def leanest(workload: Workload) -> dict[str, Any]:
-    """One group is sampled at a time, and one episode learned from, with checkpointing. It ends after the first."""
-    one_group = {"generation_batch_size": workload.group_size} if workload.reward else {}
-    return _run(workload, 1, {"gradient_checkpointing": True} | one_group, _Clock("pass"))
 
 
 def _run(workload: Workload, micro_batch: int, settings: dict[str, Any], clock: _Clock) -> dict[str, Any]:
@@ -123,7 +128,7 @@ def _run(workload: Workload, micro_batch: int, settings: dict[str, Any], clock: 
                 scratch,
                 num_generations=workload.group_size,
                 max_completion_length=workload.max_tokens,
-                max_tool_calling_iterations=MAX_TURNS - 1,
+                max_tool_calling_iterations=workload.max_turns - 1,
                 loss_type="dapo",
                 **settings,
             )

@@ -83,6 +83,7 @@ class Workload:
     row: Callable[[int], dict[str, Any]]
     reward: Callable[..., list[float]] | None = None
     max_tokens: int = 0
+    max_turns: int = tool_envs.MAX_TURNS
     env: type | None = None
     demonstrations: Callable[[int], list[tool_envs.Conversation]] | None = None
     warmup_steps: int = 0
@@ -104,7 +105,8 @@ class Workload:
         return [self.row(number) for number in range(self.tasks if self.reward else self.tasks * self.group_size // 2)]
 
     def quick(self) -> "Workload":
-        return replace(self, tasks=1, group_size=4, steps=1, warmup_steps=self.warmup_steps // 2)
+        shorter = {"max_turns": 2, "max_tokens": self.max_tokens if self.env else min(self.max_tokens, 64)}
+        return replace(self, tasks=1, group_size=4, steps=1, warmup_steps=min(self.warmup_steps, 10), **shorter)
 
 
 def workloads(spider: str) -> dict[str, Workload]:

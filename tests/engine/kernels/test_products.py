@@ -25,7 +25,6 @@ def test_a_packed_matrix_is_a_linear_layer_and_no_row_depends_on_the_others(nati
     assert relative(whole, inputs.double() @ weight.double().T + low @ up.T + base) < 1e-5
     with torch_threads(3):
         assert all(torch.equal(first(rows), whole[:rows]) for rows in (*range(18), 49, 131))
-        assert relative(matrix.transposed.multiply(base, torch.empty(131, depth)), base @ weight) < 1e-5
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -3,7 +3,6 @@
 import ctypes
 from copy import copy
 from ctypes import c_int64, c_void_p
-from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -19,10 +18,6 @@ class Matrix:
 
     def __init__(self, *parts: Tensor) -> None:
         self._weight = _joined(parts)
-
-    @cached_property
-    def transposed(self) -> "Matrix":
-        return Matrix(self._weight.T)
 
     def outputs(self, start: int, stop: int) -> "Matrix":
         """`start` is a multiple of 32."""
@@ -54,9 +49,8 @@ class PackedMatrix(Matrix):
     If they do so exactly they are held in it, and the product, still in fp32, has half as much to read.
     """
 
-    def __init__(self, library: Library, parts: tuple[Tensor, ...], *, frozen: bool, turned: bool = False) -> None:
-        self._library, self._parts, self._frozen = library, parts, frozen
-        weight = _joined(parts).T if turned else _joined(parts)
+    def __init__(self, library: Library, parts: tuple[Tensor, ...], *, frozen: bool) -> None:
+        self._library, weight = library, _joined(parts)
         (outputs, depth), half = weight.shape, library.strip // 2
         bf16 = frozen and not (weight.view(torch.int32) & 0xFFFF).any()
         if spare := -outputs % library.strip:
@@ -66,10 +60,6 @@ class PackedMatrix(Matrix):
             low, high = strips.view(torch.int32).split(half, -1)
             strips = (low >> 16).bitwise_and_(0xFFFF).bitwise_or_(high).view(torch.float32)
         self._hold(fresh(*strips.shape).copy_(strips), outputs, depth, bf16)
-
-    @cached_property
-    def transposed(self) -> Matrix:
-        return PackedMatrix(self._library, self._parts, frozen=self._frozen, turned=True)
 
     def outputs(self, start: int, stop: int) -> Self:
         part, whole = copy(self), self._packed.contents

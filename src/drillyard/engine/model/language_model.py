@@ -146,8 +146,8 @@ class LanguageModel:
             kernels = checked_kernels(built_library())
             if self.module.get_decoder().layers[0].self_attn.head_dim > WIDEST_HEAD:
                 kernels = replace(kernels, attention=Attention)
-            if 4 * sum(weight.nbytes for weight in self.module.parameters()) > free_bytes(self.device):
-                kernels = replace(kernels, products=Products())  # Those in C hold up to two copies of the weights.
+            if 3 * sum(weight.nbytes for weight in self.module.parameters()) > free_bytes(self.device):
+                kernels = replace(kernels, products=Products())  # Those in C hold a copy of all weights.
             self._fused_decoder, self._fused_version = FusedDecoder(self.module, kernels), None
         if self._fused_version != self.version:
             self._fused_decoder.refresh()

@@ -41,8 +41,10 @@ class Linears:
             ups = self._ups[0].new_zeros(self.width, self.rank)
             for up, columns, ranks in zip(self._ups, self._columns, self._ranks, strict=True):
                 ups[columns, ranks] = up
-            scaled = [down * scale for down, scale in zip(self._downs, self._scales, strict=True)]
-            self._down, self._up = self._products.matrix(*scaled), self._products.matrix(ups)
+            downs = torch.cat([down * scale for down, scale in zip(self._downs, self._scales, strict=True)])
+            self._down, self._up, self._down_back, self._up_back = map(
+                self._products.matrix, (downs, ups, downs.T, ups.T)
+            )
 
     def forward(self, inputs: Tensor, out: Tensor, low: Tensor, base: Tensor | None = None) -> Tensor:
         """Fill `low`, and `out` with the outputs plus `base`."""
@@ -51,9 +53,12 @@ class Linears:
 
     def pass_back(self, of_out: Tensor, of_low: Tensor, of_inputs: Tensor | None) -> None:
         """Fill the gradients of `low` and of the inputs."""
-        lora = (self._up.transposed.multiply(of_out, of_low), self._down.transposed) if self.rank else None
+        if self.rank:
+            self._up_back.multiply(of_out, of_low)
         if of_inputs is not None:
-            self.matrix.transposed.multiply(of_out, of_inputs, None, lora)
+            of_inputs = self._down_back.multiply(of_low, of_inputs) if self.rank else of_inputs.zero_()
+            for base, part in zip(self._bases, of_out.split(self._widths, 1), strict=True):
+                self._products.add_product(of_inputs, part, base.weight.detach())
 
     def add_gradients(self, inputs: Tensor, low: Tensor, of_out: Tensor, of_low: Tensor) -> None:
         add_product, depth = self._products.add_product, inputs.shape[1]
