@@ -1,6 +1,6 @@
 PYTHON ?= python3
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
-BUILT_FROM = pyproject.toml constraints.txt $(wildcard src/drillyard/engine/kernels/*.[ch])
+BUILT_FROM = pyproject.toml constraints.txt $(wildcard src/drillyard/engine/kernels/*.[ch]) src/drillyard/engine/kernels/build.py
 PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 # These two modules run only inside the sandbox's own process.
 ELSEWHERE = .venv/bin/mypy --follow-imports silent --exclude 'sandbox/(confine|server)'

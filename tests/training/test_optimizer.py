@@ -24,10 +24,10 @@ def allow_only(monkeypatch, nodes):
     """Make any pass of more nodes than this run out of memory, as the allocator reports it."""
     inputs = LanguageModel.inputs
 
-    def limited(model, tree, first):
+    def limited(model, tree, new):
         if len(tree) > nodes:
             torch.empty(1 << 60, dtype=torch.uint8)
-        return inputs(model, tree, first)
+        return inputs(model, tree, new)
 
     monkeypatch.setattr(LanguageModel, "inputs", limited)
 

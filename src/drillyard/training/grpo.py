@@ -6,6 +6,7 @@ a KL term an episode with no advantage needs no pass at all.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -93,7 +94,7 @@ class Grpo:
             if wanted := settings.tasks_per_step - sum(not _flat(group) for group in groups):
                 tasks = self._draw(drawn + len(groups), wanted)
                 seed = derive(self._seed, step, attempt) if attempt else derive(self._seed, step)
-                with self._model.keeping():
+                with nullcontext() if self._overlap else self._model.keeping():  # Then the model is the update's.
                     groups += rollout.groups(tasks, settings.group_size, seed)
         return Batch(groups=groups, metrics=metrics)
 

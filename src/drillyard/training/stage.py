@@ -23,7 +23,7 @@ class Batch:
 
 
 class Stage(Protocol):
-    """Steps count from 1. `gather` changes nothing, so it may be interrupted; `learn` changes the weights."""
+    """Steps count from 1. `gather` changes nothing that is saved, so it may be interrupted. `learn` may not."""
 
     def gather(self, step: int) -> Batch: ...
 

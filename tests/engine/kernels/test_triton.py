@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,6 +34,7 @@ pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 @pytest.mark.parametrize(("group", "width", "window", "softcap"), [(3, 16, None, None), (1, 24, 40, 1.5)])
 def test_decoding_attends_as_the_definition_says(monkeypatch, way, group, width, window, softcap, dtype, tolerance):
     monkeypatch.setattr(decode, "_MOST_KEYS", 48)
+    monkeypatch.setattr(decode, "_MOST_QUERIES", 13)
     (whole, nodes), generator = random_paths(group), torch.Generator().manual_seed(0)
     query, pairs = (torch.randn(nodes, heads, width, generator=generator).to(dtype) for heads in (2 * group, 4))
     layer = Layer(index=0, scale=0.3, softcap=softcap, window=window)
@@ -93,7 +95,8 @@ def test_a_model_samples_and_learns_the_same_on_the_kernels(as_on_a_gpu):
 @pytest.mark.parametrize(("broken", "left"), [("attention", "head"), ("head", "attention")])
 def test_a_kernel_that_fails_turns_off_only_itself(as_on_a_gpu, monkeypatch, broken, left):
     if broken == "attention":
-        monkeypatch.setattr(decode, "attend", lambda *_: 1 / 0)
+        tables = decode.tables  # It forgets the root of a long path.
+        monkeypatch.setattr(decode, "tables", lambda spans: tables([replace(s, path=s.path[-256:]) for s in spans]))
     else:  # It is right going forward.
         backward = head._Logprobs.backward
         monkeypatch.setattr(head._Logprobs, "backward", lambda context, given: backward(context, 2 * given))

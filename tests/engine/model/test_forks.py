@@ -69,3 +69,9 @@ def test_passes_end_between_tasks_and_keep_to_their_budget():
     samples = [Sample(tokens=(task,) * 90 + (n,) * 11, targets=(90, 100)) for task in (20, 21) for n in range(4)]
     assert forks.split_by_prompt(samples, 1000) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert forks.split_by_prompt(samples, 115) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+def test_in_16_bits_only_the_families_tested_here_fork(folder, monkeypatch):
+    assert load(folder, dtype="bfloat16").forks == {"sampling", "update"}
+    monkeypatch.setattr("drillyard.engine.model.paths._KNOWN_TO_FORK", ())
+    assert not load(folder, dtype="bfloat16").forks and load(folder).forks

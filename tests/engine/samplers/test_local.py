@@ -170,3 +170,19 @@ def test_sampler_and_trainer_agree_on_the_real_model():
     with torch.no_grad():
         for way in (tree_logprobs, plain_logprobs):
             assert (way(agent.model, [sample_of(e) for e in episodes], 1.0) - sampled).abs().max() < 1e-3
+
+
+def test_a_row_that_waits_for_others_with_another_temperature_survives_their_eviction(tiny):
+    model = load(tiny())
+    model.set_budget(replace(model.budget, cache_tokens=90))
+    asked = [(1, 2, 1.0), (2, 50, 0.5), (3, 9, 1.0)]
+    requests = [
+        Request(tokens=[seed] * 30, max_tokens=count, stop_ids=set(), seed=seed, sampling=Sampling(temperature=heat))
+        for seed, count, heat in asked
+    ]
+
+    async def together(sampler, requests):
+        return [completion.tokens for completion in await asyncio.gather(*map(sampler.sample, requests))]
+
+    alone = [wait_for(together(LocalSampler(model, "single"), [request]))[0] for request in requests]
+    assert wait_for(together(LocalSampler(model, "single"), requests)) == alone

@@ -25,8 +25,9 @@ def instruction_sets() -> list[str]:
 
 
 def library_path(instructions: str, folder: Path = HERE) -> Path:
-    """It is named after its sources, so that a checkout never loads what was built from older ones."""
+    """It is named after its sources and system, so that a checkout never loads what was built from or for others."""
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.glob("*.[ch]"))))
+    digest.update(repr((sys.platform, _FLAGS, _TARGETS)).encode())
     return folder / f"kernels-{instructions}-{digest.hexdigest()[:12]}.so"
 
 

@@ -36,16 +36,17 @@ class TreeCache:
         if self._fused:  # Rows take no memory until they are written, and growing would copy them.
             self.store.reserve(model.budget.cache_tokens)
         if self._fused and model.keeps and model.budget.kept_tokens:
-            lease = self._fused.activations.lease(model.budget.kept_tokens, spare=model.budget.tokens)
+            lease = self._fused.activations.lease(model.budget.kept_tokens, spare=model.budget.kept_tokens)
             self._kept = KeptActivations(lease, self.tree, self.store, model.version)
 
     def compute(self, spans: Sequence[Span]) -> None:
         """Their new nodes, without gradients."""
         model, numbers = self._model, new_nodes(spans).tolist()
-        model.kept = None  # Until the tree and the store agree again.
+        model.kept = None  # If this fails, the tree has nodes that the store has not.
         self.store.reserve(len(self.tree.tokens))
         (tokens, positions), nodes = model.inputs(self.tree, numbers), torch.tensor(numbers, device=model.device)
         if decoder := self._fused:
+            model.fused_decoder()  # It may have been lent other weights since.
             tiles, like = [decoder.tile(own) for own in decoder.deal(spans)], torch.empty(0, decoder.kv_width)
             kv = [self.store.tensor(depth, like) for depth in range(len(decoder.layers))]
             keep = self._kept.rows_for(nodes) if self._kept else None

@@ -70,7 +70,8 @@ def worth_forking(sequences: Sequence[Tokens], device: torch.device) -> bool:
 
 def prefilled(model: LanguageModel, sequences: Sequence[Tokens]) -> Any:
     """The cache of a batch of these, padded on the left. Without gradients."""
-    caches, pending = {}, [(sorted(set(sequences)), 0, None)]
+    caches: dict[Tokens, Any] = {}
+    pending = [(sorted(set(sequences)), 0, None)]
     while pending:
         members, depth, cache = pending.pop()
         end = shared_length(members[0], members[-1])

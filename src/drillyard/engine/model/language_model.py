@@ -50,7 +50,7 @@ class LanguageModel:
         self.placeholder: int | None = None
         self.triton: set[str] = set()
         self.forks: set[str] = set()
-        self.keeps = False
+        self.keeps = self._swapped = False
         self.kept: KeptActivations | None = None
         self._fused_decoder: FusedDecoder | None = None
         self._fused_version: int | None = None
@@ -147,7 +147,7 @@ class LanguageModel:
             if self.module.get_decoder().layers[0].self_attn.head_dim > WIDEST_HEAD:
                 kernels = replace(kernels, attention=Attention)
             if 3 * sum(weight.nbytes for weight in self.module.parameters()) > free_bytes(self.device):
-                kernels = replace(kernels, products=Products())  # Those in C hold a copy of all weights.
+                kernels = replace(kernels, products=Products())  # These copy fewer of the weights.
             self._fused_decoder, self._fused_version = FusedDecoder(self.module, kernels), None
         if self._fused_version != self.version:
             self._fused_decoder.refresh()
@@ -170,6 +170,10 @@ class LanguageModel:
         finally:
             self.keeps = False
 
+    def reusable(self) -> KeptActivations | None:
+        """What was kept, if these are the weights that computed it."""
+        return self.kept if self.kept and self.kept.version == self.version and not self._swapped else None
+
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
@@ -188,18 +192,18 @@ class LanguageModel:
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Compute with an earlier snapshot, without gradients."""
-        current, kept = self.snapshot(), self.kept
+        current, self._swapped = self.snapshot(), True
         try:
             self.assign(weights)
             with torch.no_grad():
                 yield
         finally:
             self.assign(current)
-            self.kept = kept
+            self._swapped = False
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         """For a while only: `version` stays."""
-        self._fused_version = self.kept = None
+        self._fused_version = None
         for name, weight in self.trainable().items() if weights else ():
             weight.copy_(sliced_like(weights[name], weight))

@@ -61,7 +61,7 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
         tokens=settings.token_budget or min(most_tokens, _round_down(room // token_bytes, least=128)),
         head_chunk=settings.head_chunk or _round_down(min(most_logits, free // 128) // config.vocab_size, least=64),
         cache_tokens=_round_down(min(16 * ample, free // 4 // (2 * layers * kv_width * dtype.itemsize)), least=512),
-        kept_tokens=settings.token_budget or min(4 * ample, room // (layers * layer_bytes)),
+        kept_tokens=min(settings.token_budget or 4 * ample, room // (layers * layer_bytes)),
         checkpointing=checkpointing,
     )
 

@@ -18,7 +18,7 @@ from drillyard.engine.model.head import masked, pick_logprobs
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.prefix import SharedPrefix
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import Span, TokenTree, shared_length
+from drillyard.engine.model.tree import Span, TokenTree, new_nodes, shared_length
 
 
 def passes(
@@ -152,17 +152,15 @@ def _hidden(
     wanted: Tensor,
 ) -> Tensor:
     """Compute the nodes of the spans, which are the tree's last, and return the final states of those `wanted`."""
-    first = len(tree) - sum(span.count for span in spans)
+    tokens, positions = model.inputs(tree, new_nodes(spans).tolist())
     model.prepare(tree=True, training=torch.is_grad_enabled())
     if model.trains_fused():
-        decoder, kept = model.fused_decoder(), model.kept
-        kept = kept if kept and kept.version == model.version else None
-        spare = model.budget.kept_tokens + model.budget.tokens
-        return decoder.own.norm(fused_hidden(decoder, tree, spans, prefix, kept, spare).index_select(0, wanted))
+        decoder, kept, spare = model.fused_decoder(), model.reusable(), 2 * model.budget.kept_tokens
+        return decoder.own.norm(fused_hidden(decoder, tokens, tree, spans, prefix, kept, spare).index_select(0, wanted))
     store = prefix.write if prefix else None
     tree_pass = FlexPass(spans, model.device) if model.flex else BlockPass(spans, store, model.device)
     with model.autocast():
-        return model.own_decoder(*model.inputs(tree, range(first, len(tree))), tree_pass).index_select(0, wanted)
+        return model.own_decoder(tokens, positions, tree_pass).index_select(0, wanted)
 
 
 def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature: float, prefix: int = 0) -> Tensor:

@@ -2,29 +2,37 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from random import Random
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from drillyard.core.errors import InputError, describe
+from drillyard.core.errors import InputError
 from drillyard.engine.model.attention import Layer
-from drillyard.engine.model.cache import TreeCache
 from drillyard.engine.model.forks import going_on_from, prefilled
 from drillyard.engine.model.fused.decoder import is_llama_like
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import Span
+from drillyard.engine.model.trials import (
+    attention_outputs,
+    decoded,
+    fault_of,
+    gradient_fault,
+    logprob_tolerance,
+    logprobs_and_gradient,
+    relative_tolerance,
+    sampled_logprobs,
+    small_tree,
+)
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
+# In 16 bits a state that is dropped at a fork can pass for rounding. The tests hold these to their twins in fp32.
+_KNOWN_TO_FORK = ("lfm2", "qwen3_5_text")
 
 
 def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
@@ -44,7 +52,7 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
                 _try_forks(model)
         elif _may_fuse(model):
             _try_fused(model)
-            if model.trains_fused() and model.trainable() and (fault := _gradient_fault(model)):
+            if model.trains_fused() and model.trainable() and (fault := gradient_fault(model)):
                 model.fused_update = False
                 warnings.warn(f"This model trains in its own layers, which is slower: the fused {fault}.", stacklevel=1)
     if model.plain_reason is None and model.trainable() and not model.sharded and _has_tensor_cores(model.device):
@@ -89,45 +97,19 @@ def _why_not_tree(model: LanguageModel) -> str | None:
         return f"its {', '.join(sorted(others))} layers would carry state across branches"
     if not model.module.is_backend_compatible():
         return "its attention cannot be replaced"
-    samples = sorted(_small_tree(model, 5), key=lambda sample: sample.tokens)
-    with _attention_outputs(model) as own:
+    samples = sorted(small_tree(model, 5), key=lambda sample: sample.tokens)
+    with attention_outputs(model) as own:
         wanted = plain_logprobs(model, samples, 1.0)
-    with _attention_outputs(model) as ours:
-        fault = _fault(lambda: tree_logprobs(model, samples, 1.0), wanted, _tolerance(model))
+    with attention_outputs(model) as ours:
+        fault = fault_of(lambda: tree_logprobs(model, samples, 1.0), wanted, logprob_tolerance(model))
     for padded, nodes in zip(own, ours, strict=False) if model.dtype != torch.float32 and not fault else ():
         joined = torch.cat([padded[0], *padded[1:, 5:]]).float()
-        fault = fault or _fault(partial(torch.div, nodes[0], size := joined.abs().mean()), joined / size, 0.05)
+        fault = fault or fault_of(partial(torch.div, nodes[0], size := joined.abs().mean()), joined / size, 0.05)
     return f"the tree pass {fault}" if fault else _attends_twice(model)
 
 
 def _why_no_backward(model: LanguageModel) -> str | None:
-    return (fault := _gradient_fault(model)) and f"the tree's {fault}"
-
-
-def _gradient_fault(
-    model: LanguageModel, fast: Callable[..., Tensor] = tree_logprobs, samples: Sequence[Sample] = ()
-) -> str | None:
-    """With an adapter that is not zero: a new one has no gradient for half of its weights."""
-    samples, generator = samples or _small_tree(model, 5), torch.Generator().manual_seed(0)
-    before = model.snapshot() if model.adapter else {}
-
-    def gradient(way: Callable[..., Tensor]) -> Tensor:
-        with torch.enable_grad():
-            way(model, samples, 1.0).sum().backward()
-        found = [w.grad if w.grad is not None else torch.zeros_like(w) for w in model.trainable().values()]
-        model.module.zero_grad()
-        return torch.cat([part.flatten() for part in found]).float()
-
-    try:
-        model.assign({name: w + 0.003 * torch.randn(w.shape, generator=generator) for name, w in before.items()})
-        wanted = gradient(plain_logprobs)
-        if not 0 < (size := wanted.abs().mean()) < math.inf:  # In fp16, with no loss scaling.
-            return None
-        fault = _fault(lambda: gradient(fast) / size, wanted / size, 1e-2 if model.dtype == torch.float32 else 0.7)
-        return fault and f"backward pass {fault}"
-    finally:
-        model.module.zero_grad()
-        model.assign(before)
+    return (fault := gradient_fault(model)) and f"the tree's {fault}"
 
 
 def _attends_twice(model: LanguageModel) -> str | None:
@@ -147,35 +129,24 @@ def _attends_twice(model: LanguageModel) -> str | None:
 
 def _check_causal(model: LanguageModel) -> None:
     """An encoder such as BERT loads as a causal model too, and would read the token that it predicts."""
-    first, second, _ = plain_logprobs(model, _small_tree(model, 5), 1.0).unflatten(0, (3, -1))[:, :4]
+    first, second, _ = plain_logprobs(model, small_tree(model, 5), 1.0).unflatten(0, (3, -1))[:, :4]
     if not torch.allclose(first, second, atol=2e-4 if model.dtype == torch.float32 else 0.5, equal_nan=True):
         raise InputError(
             f"This {model.config.model_type} model reads later tokens, so it is not a causal language model."
         )
 
 
-@contextmanager
-def _attention_outputs(model: LanguageModel) -> Iterator[list[Tensor]]:
-    """Of the first layer of each kind. In 16 bits these tell a fault from rounding, which grows with depth."""
-    kinds, outputs = getattr(model.config, "layer_types", None) or ["full_attention"], []
-    with ExitStack() as hooks:
-        for part in model.module.get_decoder().modules():
-            if type(part).__name__.endswith("Attention") and getattr(part, "layer_idx", None) in map(
-                kinds.index, kinds
-            ):
-                hooks.enter_context(part.register_forward_hook(lambda *io: outputs.append(io[2][0])))
-        yield outputs
-
-
 def _try_chunked_head(model: LanguageModel) -> None:
-    samples = _small_tree(model, 5)
+    samples = small_tree(model, 5)
     wanted, model.chunked_head = plain_logprobs(model, samples, 1.0), not model.sharded
     tolerance = 1e-4 if model.dtype == torch.float32 else 0.02
-    model.chunked_head &= not _fault(lambda: plain_logprobs(model, samples, 1.0), wanted, tolerance)
+    model.chunked_head &= not fault_of(lambda: plain_logprobs(model, samples, 1.0), wanted, tolerance)
 
 
 def _try_forks(model: LanguageModel) -> None:
-    samples = [replace(sample, targets=sample.targets[5:]) for sample in _small_tree(model, 5)]
+    if model.dtype != torch.float32 and model.config.model_type not in _KNOWN_TO_FORK:
+        return
+    samples = [replace(sample, targets=sample.targets[5:]) for sample in small_tree(model, 5)]
     uneven = [sample.tokens[: 7 + number] for number, sample in enumerate(samples)]
     wanted = plain_logprobs(model, [Sample(tokens=(*each, 0), targets=(len(each),)) for each in uneven], 1.0)
 
@@ -189,11 +160,11 @@ def _try_forks(model: LanguageModel) -> None:
         return found.logits[:, -1].float().log_softmax(-1)[:, 0]
 
     forked = partial(plain_logprobs, prefix=4)
-    if not _fault(sampled, wanted, _tolerance(model)):
+    if not fault_of(sampled, wanted, logprob_tolerance(model)):
         model.forks.add("sampling")
-    if not _fault(lambda: forked(model, samples, 1.0), plain_logprobs(model, samples, 1.0), _tolerance(model)):
+    if not fault_of(lambda: forked(model, samples, 1.0), plain_logprobs(model, samples, 1.0), logprob_tolerance(model)):
         learns = model.trainable() and not model.budget.checkpointing
-        if learns and not _gradient_fault(model, forked, samples):
+        if learns and not gradient_fault(model, forked, samples):
             model.forks.add("update")
 
 
@@ -203,47 +174,32 @@ def _may_fuse(model: LanguageModel) -> bool:
 
 
 def _try_fused(model: LanguageModel) -> None:
-    samples = _small_tree(model, 5)
+    samples = small_tree(model, 5)
 
     def both_ways() -> Tensor:
-        return torch.cat([tree_logprobs(model, samples, 1.0), _sampled_logprobs(model, samples)])
+        return torch.cat([tree_logprobs(model, samples, 1.0), sampled_logprobs(model, samples)])
 
     wanted, model.fused = both_ways(), True
-    if fault := _fault(both_ways, wanted, _tolerance(model)):
+    if fault := fault_of(both_ways, wanted, logprob_tolerance(model)):
         model.fused = False
         model.forget_copies()
         warnings.warn(f"This model runs in its own layers, which is slower: the fused pass {fault}.", stacklevel=1)
 
 
-def _sampled_logprobs(model: LanguageModel, samples: Sequence[Sample]) -> Tensor:
-    """Some of those that the sampler would draw from after each sample, whose halves it computes in two passes."""
-    cache, paths = TreeCache(model, fused=model.fused), [list[int]() for _ in samples]
-    model.prepare(tree=True, training=False)
-    with model.autocast():
-        for end in (len(samples[0].tokens) // 2 + 1, None):
-            counts = [
-                cache.tree.extend(path, s.tokens[len(path) : end]) for s, path in zip(samples, paths, strict=True)
-            ]
-            cache.compute(
-                [Span(path=np.array(p), count=count) for p, count in zip(paths, counts, strict=True) if count]
-            )
-        return cache.head(cache.store["hidden"][[path[-1] for path in paths]]).log_softmax(-1)[:, :16].flatten()
-
-
 def _try_flex(model: LanguageModel) -> None:
     """Trees of two sizes, with and without a gradient, so that each kernel a run will need is compiled here."""
-    for samples in (_small_tree(model, 20), _small_tree(model, 70)):
+    for samples in (small_tree(model, 20), small_tree(model, 70)):
         model.flex = False
-        logprobs, gradient = _logprobs_and_gradient(model, samples)
+        logprobs, gradient = logprobs_and_gradient(model, samples)
         model.flex = True
         size = gradient.abs().mean()
-        fault = _fault(
-            lambda: _logprobs_and_gradient(model, samples)[1] / size,  # noqa: B023
+        fault = fault_of(
+            lambda: logprobs_and_gradient(model, samples)[1] / size,  # noqa: B023
             gradient / size,
-            _gradient_tolerance(model),
+            relative_tolerance(model),
         )
         with torch.no_grad():
-            fault = fault or _fault(lambda: tree_logprobs(model, samples, 1.0), logprobs, _tolerance(model))  # noqa: B023
+            fault = fault or fault_of(lambda: tree_logprobs(model, samples, 1.0), logprobs, logprob_tolerance(model))  # noqa: B023
         if fault:
             model.flex = False
             warnings.warn(f"This model trains without FlexAttention, which {fault}.", stacklevel=1)
@@ -251,54 +207,21 @@ def _try_flex(model: LanguageModel) -> None:
 
 
 def _try_triton(model: LanguageModel, kernels: set[str]) -> None:
-    samples = _small_tree(model, 5)
-    trials = [("attention", torch.no_grad()(partial(_sampled_logprobs, model, samples)), False)]
+    samples = small_tree(model, 5)
+    trials: list[tuple[str, Callable[[], Tensor], bool]] = [
+        ("attention", partial(decoded, model), True),
+        ("attention", torch.no_grad()(partial(sampled_logprobs, model, samples)), False),
+    ]
     if "head" in kernels and model.trainable() and model.head.is_plain:
         trials.append(("head", torch.no_grad()(partial(tree_logprobs, model, samples, 1.0)), False))
-        trials.append(("head", lambda: _logprobs_and_gradient(model, samples)[1], True))
+        trials.append(("head", lambda: logprobs_and_gradient(model, samples)[1], True))
     faults: dict[str, str] = {}
-    for kernel, trial, of_gradient in trials:
+    for kernel, trial, relative in trials:
         wanted, model.triton = trial(), {kernel}
-        tolerance = wanted.abs().mean().item() * _gradient_tolerance(model) if of_gradient else _tolerance(model)
-        if fault := _fault(trial, wanted, tolerance):
+        tolerance = wanted.abs().mean().item() * relative_tolerance(model) if relative else logprob_tolerance(model)
+        if fault := fault_of(trial, wanted, tolerance):
             faults.setdefault(kernel, fault)
         model.triton = set()
     model.triton = {kernel for kernel, _, _ in trials} - faults.keys()
     for kernel, fault in faults.items():
         warnings.warn(f"This model is slower without its Triton {kernel} kernel, which {fault}.", stacklevel=1)
-
-
-def _logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-    """The gradient is that of the embeddings, which passes through every layer whatever is trained."""
-    embedded: list[Tensor] = []
-    hook = model.module.get_input_embeddings().register_forward_hook(
-        lambda *io: embedded.append(io[2].requires_grad_())
-    )
-    try:
-        logprobs = tree_logprobs(model, samples, 1.0)
-        return logprobs.detach(), torch.autograd.grad(logprobs.mean(), embedded[0])[0].float()
-    finally:
-        hook.remove()
-
-
-def _small_tree(model: LanguageModel, length: int) -> list[Sample]:
-    rng = Random(0)
-    prefix, *branches = (tuple(rng.randrange(model.config.vocab_size) for _ in range(length)) for _ in range(4))
-    return [Sample(tokens=prefix + branch, targets=tuple(range(1, 2 * length))) for branch in branches]
-
-
-def _tolerance(model: LanguageModel) -> float:
-    return 1e-4 if model.dtype == torch.float32 else 0.4
-
-
-def _gradient_tolerance(model: LanguageModel) -> float:
-    """For the embeddings' gradient, as a share of its size."""
-    return 1e-2 if model.dtype == torch.float32 else 0.15
-
-
-def _fault(fast: Callable[[], Tensor], wanted: Tensor, tolerance: float) -> str | None:
-    try:
-        gap = (fast() - wanted).abs().mean().item()
-    except Exception as error:
-        return f"failed ({describe(error):.120})"
-    return None if gap < tolerance else f"differs from the plain one by {gap:.2g}"

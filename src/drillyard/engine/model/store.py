@@ -34,7 +34,7 @@ class NodeStore:
     def tensor(self, name: object, like: Tensor) -> Tensor:
         """The whole tensor, which is made for rows `like` these if it is new."""
         if name not in self._tensors:
-            # Zeros, because a burst reads unused rows under its mask, and a NaN would get through that.
+            # Zeros, because a burst reads unwritten rows under its mask, and a NaN would get through that.
             shape, lazy = (self.capacity, *like.shape[1:]), like.is_cpu and like.dtype == torch.float32
             self._tensors[name] = fresh(*shape, make=np.zeros) if lazy else like.new_zeros(shape)
         return self._tensors[name]

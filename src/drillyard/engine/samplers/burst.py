@@ -21,6 +21,7 @@ from drillyard.engine.samplers.row import Row
 
 # A row that ends early wastes the rest of its burst, and an episode that is ready waits for the next.
 BURST_TOKENS = 8
+_MOST_GRAPHS = 16
 
 
 class Bursts:
@@ -61,7 +62,8 @@ class Bursts:
     def _step(self, width: int, tables: Sequence[Tensor], sampling: Sampling) -> "Step":
         store = self._cache.store
         store.reserve(len(self._cache.tree.tokens))
-        if self._capacity != store.capacity:  # The store has moved, and a graph holds its old address.
+        # A graph holds the store's address, and memory of its own.
+        if self._capacity != store.capacity or len(self._steps) > _MOST_GRAPHS:
             self._steps, self._capacity = {}, store.capacity
         if (key := (width, sampling, *(table.shape for table in tables))) not in self._steps:
             self._steps[key] = Step(self._model, self._cache, width, tables, sampling)

@@ -1,6 +1,7 @@
 """Sampling on the token tree: a token that any episode has already reached is not computed again."""
 
 from collections.abc import Sequence
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class TreeEngine:
         self._model = model
         self._cache = TreeCache(model, fused=model.fused and not bursts)
         self._tree, self._head = self._cache.tree, self._cache.head
+        self._rows: WeakSet[Row] = WeakSet()  # Those with other sampling settings wait, with their paths.
         self._drafter = drafter
         self._bursts = Bursts(model, self._cache) if bursts else None
 
@@ -46,6 +48,7 @@ class TreeEngine:
     def _admit(self, rows: Sequence[Row]) -> list[Row]:
         """The rows that the store has room for, oldest first. The first always has, however long it is."""
         room = self._model.budget.cache_tokens
+        self._rows.update(rows)
         for row in rows:
             if not row.path:
                 self._tree.follow(row.path, row.tokens)
@@ -59,13 +62,13 @@ class TreeEngine:
                 break
             admitted, needed = [*admitted, row], len(tree)
         if len(self._tree) + needed - len({node for row in admitted for node in row.path}) > room:
-            self._evict(admitted, rows)
+            self._evict(admitted)
         return admitted
 
-    def _evict(self, kept: Sequence[Row], rows: Sequence[Row]) -> None:
+    def _evict(self, kept: Sequence[Row]) -> None:
         """Keep only what the `kept` rows stand on. Any other episode computes its own part again."""
         self._tree.prune({node for row in kept for node in row.path})
-        for row in set(rows) - set(kept):
+        for row in set(self._rows) - set(kept):
             row.path = []
 
     def _compute(self, rows: Sequence[Row]) -> dict[Row, list[Guess]]:

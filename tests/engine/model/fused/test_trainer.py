@@ -59,6 +59,11 @@ def test_two_passes_may_wait_for_their_backward_pass_together(tiny):
     assert relative(*gradients) < 1e-4
 
 
+@pytest.mark.filterwarnings("error:This model")
+def test_a_token_budget_beyond_any_memory_reserves_none_of_it(tiny):
+    assert load(tiny(), token_budget=10**12).trains_fused()
+
+
 def test_leases_never_overlap_and_their_rows_are_used_again():
     buffer = ActivationBuffer(2, 4)
     first, second = buffer.lease(3, spare=5), buffer.lease(5, spare=0)

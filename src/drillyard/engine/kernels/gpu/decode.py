@@ -16,8 +16,8 @@ from torch import Tensor
 from drillyard.engine.model.attention import Layer, padded
 from drillyard.engine.model.tree import Span, plan_segments
 
-# A longer chain is cut, so that even one episode has work for many multiprocessors.
-_MOST_KEYS = 256
+# A larger chain is cut, so that even one long path has work for many multiprocessors.
+_MOST_KEYS, _MOST_QUERIES = 256, 64
 _NO_WINDOW = 2**30
 
 
@@ -26,9 +26,10 @@ def tables(spans: Sequence[Span]) -> tuple[np.ndarray, ...]:
     plan = plan_segments(spans)
     chains = np.array(
         [
-            (key + cut, min(count - cut, _MOST_KEYS), position + cut, first, end - first)
+            (key + cut, min(count - cut, _MOST_KEYS), position + cut, low, min(end - low, _MOST_QUERIES))
             for key, count, position, first, end in plan.table.tolist()
             for cut in range(0, count, _MOST_KEYS)
+            for low in range(first, end, _MOST_QUERIES)
         ]
     )
     owners = np.concatenate([np.arange(first, first + count) for first, count in chains[:, 3:]])

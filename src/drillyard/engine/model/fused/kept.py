@@ -28,7 +28,7 @@ class KeptActivations:
 
     def locate(self, tree: TokenTree, spans: Sequence[Span]) -> NDArray[np.int64]:
         """For each node of another tree, its number in this one, or `MISSING`. So then are all of its descendants."""
-        numbers = np.full(len(tree), MISSING)
+        numbers = np.full(len(tree), MISSING, np.int64)
         for span in spans:
             self._tree.follow(path := list[int](), [tree.tokens[node] for node in span.path.tolist()])
             fits = np.logical_and.accumulate(np.array(path) < self._room)

@@ -19,19 +19,20 @@ from drillyard.engine.model.tree import Span, TokenTree
 
 def fused_hidden(
     decoder: FusedDecoder,
+    tokens: Tensor,
     tree: TokenTree,
     spans: Sequence[Span],
     prefix: SharedPrefix | None,
     kept: KeptActivations | None,
     spare: int,
 ) -> Tensor:
-    """The last layer's output [nodes, width] for the spans' nodes, which are the tree's last.
+    """The last layer's output [nodes, width] for the spans' nodes, which have these `tokens` and are the tree's last.
 
     The nodes before them are the prefix's. If there are none and there is a `prefix`, the spans' nodes become it.
-    `spare` is the most nodes that later passes are expected to have.
+    If the buffer of activations has to grow, it takes `spare` rows more.
     """
     work = _Pass(decoder, tree, spans, kept, spare)
-    embedded = decoder.own.embed_tokens(torch.tensor(tree.tokens[work.first :]))
+    embedded = decoder.own.embed_tokens(tokens)
     before = prefix["layers"] if prefix and work.first else None
     hidden, kv = _Step.apply(work, embedded, before, *(weight for part in work.parts for weight in part.trainable))
     if prefix and not work.first:
@@ -47,7 +48,7 @@ class _Pass:
     ) -> None:
         self._size, self.first = len(tree), len(tree) - sum(span.count for span in spans)
         self.parts = [part for layer in decoder.layers for part in layer.parts]
-        sampled = kept.locate(tree, spans) if kept else np.full(len(tree), MISSING)
+        sampled = kept.locate(tree, spans) if kept else np.full(len(tree), MISSING, np.int64)
         if kept and not decoder.activations.fits_beside(kept.lease, int(np.sum(sampled[self.first :] == MISSING))):
             kept, sampled[:] = None, MISSING
         count = int(np.sum(sampled[self.first :] == MISSING))
