@@ -80,10 +80,10 @@ def test_torchs_kernel_attends_as_the_definition_says(threads, group, window, sc
 
 @SHAPES
 def test_a_nodes_result_has_the_same_bits_in_any_batch(native, group, window, scale):
-    spans, layer, query, pairs, _ = random_case(32, group, window, scale)
+    spans, layer, query, pairs, _ = random_case(64, group, window, scale)
 
     def in_batches(count):
-        dealt, out = deal(spans, count), torch.empty(len(query), 2 * group * 33)
+        dealt, out = deal(spans, count), torch.empty(len(query), 2 * group * 65)
         sizes = [sum(span.count for span in own) for own in dealt]
         for own, asked, rows in zip(dealt, query.flatten(1).split(sizes), out.split(sizes), strict=True):
             native.attention(own).forward(layer, pairs.flatten(1), asked, rows[:, 2 * group :], rows[:, : 2 * group])

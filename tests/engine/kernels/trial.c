@@ -59,6 +59,9 @@ int main(void) {
     Rows out = filled(), log_sums = filled(), gradient = filled();
     attend(2, &tree, x, y, out, log_sums);
     attend_back(2, &tree, x, y, out, log_sums, gradient, filled());
+    Segment own = {0, 200, 0, 0, 1};
+    Tree decoding = {1, 1, 234, &own, keys, positions, 1, 3, 32, 170, 0.5f};
+    attend(2, &decoding, x, y, filled(), log_sums);
 
     for (int i = 0; i < count; i++)
         fwrite(made[i], sizeof(float[240][COLUMNS]), 1, stdout);

@@ -139,26 +139,77 @@ static void turn_in(const Panel *panel, Rows from, float factor, float to[][PANE
     }
 }
 
-/* Gather the chunk, and leave its scores in `odds`, in base 2. Meanwhile the next chunk is fetched into the cache. */
+/* Fetch a tile's worth of the next chunk into the cache. */
+static void fetch(const Panel *p, Rows kv, int first) {
+    for (int k = first; k < first + HEIGHT; k++) {
+        const float *key = key_of(p, kv, p->count + k), *value = key + p->tree->kv_heads * p->tree->width;
+        for (int d = 0; d < p->tree->width; d += 16)
+            __builtin_prefetch(key + d, 0, 2), __builtin_prefetch(value + d, 0, 2);
+    }
+}
+
+/* Gather the chunk, and leave its scores in `odds`, in base 2. */
 static void score(const Panel *p, Rows kv) {
     Work *work = p->work;
-    int64_t width = p->tree->width, to_value = p->tree->kv_heads * width;
+    int64_t width = p->tree->width;
     for (int k = 0; k < p->count; k++) {
-        const float *entry = key_of(p, kv, k);
+        const float *key = key_of(p, kv, k), *value = key + p->tree->kv_heads * width;
         int d = 0;
         for (; d + LANES <= width; d += LANES)
-            AT(work->key[k] + d) = AT(entry + d), AT(work->value[k] + d) = AT(entry + to_value + d);
+            AT(work->key[k] + d) = AT(key + d), AT(work->value[k] + d) = AT(value + d);
         for (; d < width; d++)
-            work->key[k][d] = entry[d], work->value[k][d] = entry[to_value + d];
+            work->key[k][d] = key[d], work->value[k][d] = value[d];
     }
     for (int first = 0; first < p->count; first += HEIGHT) {
-        for (int k = first; k < first + HEIGHT; k++) {
-            const float *ahead = key_of(p, kv, p->count + k);
-            for (int d = 0; d < width; d += 16)
-                __builtin_prefetch(ahead + d, 0, 2), __builtin_prefetch(ahead + to_value + d, 0, 2);
-        }
+        fetch(p, kv, first);
         per_key_and_row(p, HEIGHT, work->key + first, work->asked, work->odds + first);
     }
+}
+
+/* An episode's own keys are seen by a few rows, for which gathering does not pay. The next two functions add the same
+ * terms in the same order as `score` and `add_per_row`.
+ */
+static int few_rows(const Panel *p) { return p->high - p->low <= 6 && p->tree->width % (4 * LANES) == 0; }
+
+static void score_few(const Panel *p, Rows kv) {
+    for (int first = 0; first < p->count; first += HEIGHT) {
+        const float *keys[HEIGHT];
+        UNROLLED for (int i = 0; i < HEIGHT; i++)
+            keys[i] = key_of(p, kv, first + i);
+        fetch(p, kv, first);
+        for (int64_t row = p->lane; row < p->lane + p->lanes; row += LANES) {
+            Vector sums[HEIGHT] = {0};
+            for (int d = 0; d < p->tree->width; d++)
+                UNROLLED for (int i = 0; i < HEIGHT; i++)
+                    sums[i] += keys[i][d] * AT(p->work->asked[d] + row);
+            UNROLLED for (int i = 0; i < HEIGHT; i++)
+                AT(p->work->odds[first + i] + row) = sums[i];
+        }
+    }
+}
+
+static void mix_few(const Panel *p, Rows kv) {
+    const float *values[CHUNK];
+    for (int k = 0; k < p->count; k++)
+        values[k] = key_of(p, kv, k) + p->tree->kv_heads * p->tree->width;
+    for (int64_t row = p->low; row < p->high; row++)
+        for (int start = 0; start < p->tree->width; start += 4 * LANES) {
+            float mixed[4 * LANES];
+            for (int d = 0; d < 4 * LANES; d++)
+                mixed[d] = p->work->mixed[start + d][row];
+            Vector sums[4] = {AT(mixed), AT(mixed + LANES), AT(mixed + 2 * LANES), AT(mixed + 3 * LANES)};
+            for (int k = 0; k < p->count; k++)
+                UNROLLED for (int j = 0; j < 4; j++)
+                    sums[j] += p->work->odds[k][row] * AT(values[k] + start + j * LANES);
+            UNROLLED for (int j = 0; j < 4; j++)
+                AT(mixed + j * LANES) = sums[j];
+            for (int d = 0; d < 4 * LANES; d++)
+                p->work->mixed[start + d][row] = mixed[d];
+        }
+}
+
+static void mask(const Panel *p) {
+    Work *work = p->work;
     for (int64_t row = p->lane; row < p->lane + p->lanes; row += LANES) {
         Bits distance, window; /* A later key is at a distance that wraps round, beyond any window. */
         for (int lane = 0; lane < LANES; lane++) {
@@ -180,7 +231,8 @@ static void attend_panel(Panel p, Rows query, Rows kv, Rows out, Rows log_sums) 
             AT(work->mixed[d] + row) = (Vector){0};
     }
     while (next_chunk(&p)) {
-        score(&p, kv);
+        (few_rows(&p) ? score_few : score)(&p, kv);
+        mask(&p);
         for (int64_t row = p.lane; row < p.lane + p.lanes; row += LANES) {
             Vector peak = AT(work->peaks + row);
             for (int k = 0; k < p.count; k++)
@@ -193,7 +245,7 @@ static void attend_panel(Panel p, Rows query, Rows kv, Rows out, Rows log_sums) 
             for (int d = 0; d < width; d++)
                 AT(work->mixed[d] + row) *= shrink;
         }
-        add_per_row(&p, work->value, work->odds, work->mixed);
+        few_rows(&p) ? mix_few(&p, kv) : add_per_row(&p, work->value, work->odds, work->mixed);
     }
     for (int row = 0; row < p.rows; row++) {
         float share = 1 / work->totals[row], *to = row_of(&p, out, row, width);
@@ -222,6 +274,7 @@ static void attend_panel_back(Panel p, Rows query, Rows kv, Rows out, Rows log_s
     }
     while (next_chunk(&p)) {
         score(&p, kv);
+        mask(&p);
         per_key_and_row(&p, p.count, work->value, work->given, work->of_scores);
         for (int k = 0; k < p.count; k++)
             for (int64_t row = p.lane; row < p.lane + p.lanes; row += LANES) {

@@ -110,7 +110,9 @@ def _attention(kernels: Kernels) -> Tensor:
     layer = Layer(index=0, scale=0.15, softcap=None, window=None)
     attention.forward(layer, kv, query, out, log_sums)
     attention.backward(layer, kv, query, out, log_sums, gradient, of_kv)
-    return _joined(out, log_sums, gradient, of_kv)
+    decoded, sums, asked, held = _random((1, 192), (1, 3), (1, 192), (110, 128))  # Few rows take a way of their own.
+    kernels.attention([Span(path=np.arange(110), count=1)]).forward(layer, held, asked, decoded, sums)
+    return _joined(out, log_sums, gradient, of_kv, decoded)
 
 
 # What each kind of kernel makes of fixed inputs.

@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+from drillyard.engine.kernels.threads import dismiss_team
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import return_freed_pages
 from drillyard.engine.samplers.base import Completion, Request
@@ -53,6 +54,7 @@ class LocalSampler:
 
     def release(self) -> None:
         # On the model's thread, so that it also waits for work that a cancelled episode left running.
+        self._thread.submit(dismiss_team)
         if self._thread.submit(self._drop).result():
             return_freed_pages()
 

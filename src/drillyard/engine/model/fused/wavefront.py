@@ -12,6 +12,8 @@ from threading import Condition
 
 import torch
 
+from drillyard.engine.kernels.threads import dismiss_team
+
 # A product of fewer rows spends its time reading the weights. With more, what lies between products leaves the cache.
 _FEWEST_ROWS, _MOST_ROWS = 192, 512
 
@@ -34,7 +36,12 @@ def sweep(tiles: int, layers: int, work: Callable[[int, int], None]) -> None:
     if workers == 1:
         front.serve(work)
         return
-    futures = [_pool(workers, threads // workers).submit(front.serve, work) for _ in range(workers)]
+
+    def serve() -> None:
+        front.serve(work)
+        dismiss_team()
+
+    futures = [_pool(workers, threads // workers).submit(serve) for _ in range(workers)]
     try:
         for future in futures:
             future.result()
