@@ -7,6 +7,7 @@ import argparse
 import json
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,20 +15,28 @@ from statistics import fmean
 from typing import Any
 
 from speed.machine import alone, matrix_rate
-from speed.workloads import Workload, warm_up, workloads
+from speed.workloads import Workload, make_shallow, warm_up, workloads
 
 # Ample for a process to import TRL and load the model, and for vLLM to start.
 START_SECONDS = {"continuous_batching": 15, "vllm": 300}
 SPIDER = Path(__file__).parents[2] / "shared" / "data" / "spider"
 
 
-def warmed(name: str, workload: Workload, cache: Path) -> Workload:
-    if not workload.warmup_steps:
-        return workload
-    if not (folder := cache / f"{name}-{workload.warmup_steps}").exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        alone(warm_up, workload, folder)
+def with_model(workload: Workload, make: Callable[[Workload, Path], dict[str, Any]], folder: Path) -> Workload:
+    """The model is made once."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        alone(make, workload, folder)
     return replace(workload, model=str(folder))
+
+
+def prepared(name: str, workload: Workload, options: argparse.Namespace) -> Workload:
+    cache = options.cache / "quick" if options.quick else options.cache
+    if options.quick:
+        workload = with_model(workload.quick(), make_shallow, cache / Path(workload.model).name)
+    if workload.warmup_steps:
+        workload = with_model(workload, warm_up, cache / f"{name}-{workload.warmup_steps}")
+    return replace(workload, tasks=options.tasks or workload.tasks, steps=options.steps or workload.steps)
 
 
 def our_figures(workload: Workload, runs: list[dict[str, Any]], gflops: float) -> dict[str, Any]:
@@ -102,7 +111,7 @@ def _figures(row: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=list(workloads("")), help="Default: all.")
-    parser.add_argument("--quick", action="store_true", help="One step of 4 short episodes, which have less to share.")
+    parser.add_argument("--quick", action="store_true", help="One short group, on a seventh of the model's layers.")
     parser.add_argument("--tasks", type=int, help="Groups in a step. Default: 2.")
     parser.add_argument("--steps", type=int, choices=(1, 2), help="Default: 2, the first and a later one.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
@@ -117,9 +126,7 @@ def main() -> None:
         if name == "spider" and not options.spider.is_dir():
             print("spider: skipped. Give the data set's folder with --spider.", file=sys.stderr)
             continue
-        workload = known[name].quick() if options.quick else known[name]
-        workload = replace(warmed(name, workload, options.cache), tasks=options.tasks or workload.tasks)
-        results[name] = measure(replace(workload, steps=options.steps or workload.steps), options)
+        results[name] = measure(prepared(name, known[name], options), options)
         print(show(name, results[name]), file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(results, indent=2))

@@ -15,7 +15,7 @@ from drillyard.pipeline.stages import plan_stages
 from drillyard.runs.records import episode_metrics
 from drillyard.training.samples import sample_of
 from drillyard.training.stage import Batch, Stage
-from speed.workloads import LEARNING_RATE, LORA_RANK, SEEING, Workload
+from speed.workloads import LEARNING_RATE, LORA_RANK, Workload
 
 # The tokens in a pass when memory matters more than speed.
 LEAN_TOKENS = 256
@@ -46,7 +46,7 @@ def begin(workload: Workload, **compute: Any) -> tuple[Agent, Stage]:
 def run(workload: Workload, lean: bool = False) -> dict[str, Any]:
     """Each step's figures, and for `llama-server` the turns of the last."""
     agent, stage = begin(workload, **({"token_budget": LEAN_TOKENS} if lean else {}))
-    if workload.model == SEEING:  # TRL too loads its processor before the step.
+    if workload.sees:  # TRL too loads its processor before the step.
         agent.vision.load()
     steps = []
     for step in range(1, 2 if lean else workload.steps + 1):

@@ -12,7 +12,7 @@ from transformers import AutoProcessor, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from speed.machine import keep_freed_memory, peak_gib
-from speed.workloads import LEARNING_RATE, LORA_RANK, SEEING, Workload
+from speed.workloads import LEARNING_RATE, LORA_RANK, Workload
 
 _SETTINGS = {
     "learning_rate": LEARNING_RATE,
@@ -106,7 +106,7 @@ def sampling(workload: Workload, sampler: str) -> dict[str, Any]:
 
 def _run(workload: Workload, micro_batch: int, settings: dict[str, Any], clock: _Clock) -> dict[str, Any]:
     # As in Drillyard, the vision tower is frozen, and an image that fits one tile is not enlarged into seventeen.
-    model, rows, sees = workload.model, workload.rows(), workload.model == SEEING
+    model, rows, sees = workload.model, workload.rows(), workload.sees
     targets = r".*text_model.*_proj" if sees else "all-linear"
     parts = {
         "train_dataset": Dataset.from_list(rows),

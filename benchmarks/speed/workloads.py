@@ -88,13 +88,14 @@ class Workload:
     demonstrations: Callable[[int], list[tool_envs.Conversation]] | None = None
     warmup_steps: int = 0
     model: str = BASE
+    sees: bool = False
     tasks: int = 2
     group_size: int = GROUP_SIZE
     steps: int = 2
 
     @property
     def text_grpo(self) -> bool:
-        return self.reward is not None and self.model != SEEING
+        return self.reward is not None and not self.sees
 
     @property
     def rewards(self) -> list[Callable[..., list[float]]]:
@@ -105,8 +106,8 @@ class Workload:
         return [self.row(number) for number in range(self.tasks if self.reward else self.tasks * self.group_size // 2)]
 
     def quick(self) -> "Workload":
-        shorter = {"max_turns": 2, "max_tokens": self.max_tokens if self.env else min(self.max_tokens, 64)}
-        return replace(self, tasks=1, group_size=4, steps=1, warmup_steps=min(self.warmup_steps, 10), **shorter)
+        shorter = {"max_turns": 2, "max_tokens": min(self.max_tokens, 96)}
+        return replace(self, tasks=1, steps=1, warmup_steps=min(self.warmup_steps, 24), **shorter)
 
 
 def workloads(spider: str) -> dict[str, Workload]:
@@ -133,13 +134,33 @@ def workloads(spider: str) -> dict[str, Workload]:
         ),
         "long_prompt": Workload(row=_log_row, reward=variety, max_tokens=64),
         "long_reply": Workload(row=_story_row, reward=variety, max_tokens=256),
-        "image": Workload(row=_picture_row, reward=names_colour, max_tokens=16, model=SEEING),
+        "image": Workload(row=_picture_row, reward=names_colour, max_tokens=16, model=SEEING, sees=True),
         "dpo": Workload(row=_pair_row),
     }
 
 
+def make_shallow(workload: Workload, folder: Path) -> dict[str, Any]:
+    """Save the model with only the first seventh of its layers."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+
+    config = AutoConfig.from_pretrained(workload.model)
+    for part in (config.text_config, config.vision_config) if workload.sees else (config,):
+        part.num_hidden_layers = round(part.num_hidden_layers / 7)
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        auto = AutoModelForImageTextToText if workload.sees else AutoModelForCausalLM
+        auto.from_pretrained(workload.model, config=config).save_pretrained(saved := Path(scratch, "model"))
+        AutoProcessor.from_pretrained(workload.model).save_pretrained(saved)
+        saved.rename(folder)
+    return {}
+
+
+def _first_turns(messages: tool_envs.Conversation, count: int) -> tool_envs.Conversation:
+    turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    return messages[: turns[:count][-1] + 1]
+
+
 def warm_up(workload: Workload, folder: Path) -> dict[str, Any]:
-    """Save the base model, once it has been taught the workload's calls in Qwen2.5's template."""
+    """Save the model, once it has been taught the workload's calls in Qwen2.5's template."""
     from drillyard.pipeline.trained import trained_agent
     from drillyard.runs.folder import RunFolder
 
@@ -148,10 +169,11 @@ def warm_up(workload: Workload, folder: Path) -> dict[str, Any]:
             workload.demonstrations(workload.warmup_steps * _WARMUP.episodes_per_step),
             Path(scratch, "shown.jsonl"),
         )
+        shown = [_first_turns(messages, workload.max_turns) for messages in shown]
         data.write_text("".join(json.dumps(messages) + "\n" for messages in shown), encoding="utf-8")
         run = drillyard.train(
             out=Path(scratch, "run"),
-            model=BASE,
+            model=workload.model,
             env=workload.env,
             train_dataset=workload.rows(),
             reward_funcs=workload.reward,
