@@ -1,3 +1,4 @@
+from collections import Counter
 from functools import cache
 from random import Random
 
@@ -138,3 +139,28 @@ def test_exploring_mostly_writes_what_was_shown_and_can_write_what_was_not(name)
         queries.append(dialogue.parse(babble(matcher, chat, Random(seed), 120))[0].calls[0].arguments["query"])
     shown = {"Ask", "New", "York", "New York", "#ops", "New York, #ops"}
     assert shown <= set(queries) and 40 < sum(query in shown for query in queries) < 60
+
+
+def offered(name, kind, task, turns):
+    """How often, in 100 explorers, each list of values is offered for one argument after `turns`."""
+    grammars, _ = grammars_for("smollm2")
+    calls, counts = grammars.calls([schema("f", "", [name], **{name: {"type": kind}})]), Counter()
+    for seed in range(100):
+        explorer = Explorer(calls, set(), seed)
+        explorer.narrow(None, [user(task)], replies=False)
+        for made, answer in turns:
+            narrowed, _ = explorer.narrow(Reply(calls=(made,)), [result(answer)], replies=False)
+        counts[tuple(narrowed["f"][0].values)] += 1
+    return counts
+
+
+@pytest.mark.parametrize("record", ["mail: owner ada, due 12", '{"service": "mail", "Owner": "ada", "due": 12}'])
+def test_exploring_favours_a_field_of_the_arguments_name_or_a_word_of_the_task_that_a_result_repeats(record):
+    task, turns = "Bug 7 is in mail.", [(call("read"), "Version 3 of 4"), (call("read"), record)]
+    assert offered("owner", "string", task, turns)["ada",] > 35
+    assert offered("due", "integer", task, turns)[12,] > 35
+    assert offered("system", "string", task, turns)["mail",] > 20
+
+
+def test_exploring_favours_what_is_new_in_a_result_over_what_it_echoes():
+    assert offered("id", "integer", "Move 7 to 8.", [(call("move", item=7), "7 is now 52")])[52,] > 50

@@ -16,8 +16,10 @@ from drillyard.engine.grammar.rules import Argument, Calls
 
 # Chances for a turn: that it may not end the episode, and that it is held to an untried tool.
 _PUT_OFF, _UNTRIED = 0.85, 0.5
-# For an argument: that it stays free, and that its values are thinned out.
-_FREE, _THINNED = 0.15, 0.3
+# For an argument: that it stays free, that it takes a field of its own name, and that its values are thinned out.
+_FREE, _NAMED, _THINNED = 0.15, 0.6, 0.3
+# Otherwise: that it takes any value shown, or else one of the task's that a result repeats. The rest take a new one.
+_ANY, _REPEATED = 0.25, 0.5
 _MOST_VALUES, _MOST_TEXT = 128, 4000
 _VALUES = [
     re.compile(r"[#@]?\w(?:[\w@./:+-]{0,60}\w)?"),  # A word, an id or an address.
@@ -52,14 +54,17 @@ class Explorer:
         self._final = final
         self._calls = calls
         self._rng = Random(seed)
-        self._shown: list[str] = []
+        self._shown: list[str] = []  # The opening, and then what answered each turn.
+        self._passed: list[Any] = []
         self._tried: set[str] = set()
 
     def narrow(self, last: Reply | None, heard: Sequence[Message], *, replies: bool) -> tuple[Calls, bool]:
         """The calls open to the next turn, and whether a plain reply is."""
         rng = self._rng
-        self._tried |= {call.name for call in last.calls} if last else set()
-        self._shown += [text_of(message)[-_MOST_TEXT:] for message in heard]
+        for call in last.calls if last else ():
+            self._tried.add(call.name)
+            self._passed += call.arguments.values() if isinstance(call.arguments, Mapping) else ()
+        self._shown.append(_newest_first([text_of(message)[-_MOST_TEXT:] for message in heard]))
         names = list(self._calls)
         if set(names) - self._tried - self._final and rng.random() < _PUT_OFF:
             names, replies = [name for name in names if name not in self._final], False
@@ -72,17 +77,38 @@ class Explorer:
         rng = self._rng
         if rng.random() < _FREE:
             return argument
-        texts = self._shown[-1:] if rng.random() < 0.5 else self._shown
-        values = _candidates(argument, "\n".join(reversed(texts))[:_MOST_TEXT])[:_MOST_VALUES]
+        values = self._named(argument) if rng.random() < _NAMED else []
+        if not values and rng.random() >= _ANY:
+            values = (self._repeated(argument) if rng.random() < _REPEATED else []) or self._new(argument)
+        values = (values or _candidates(argument, self._shown))[:_MOST_VALUES]
         if values and rng.random() < _THINNED:  # So that the model's favourite does not crowd out the rest.
             values = rng.sample(values, -(-len(values) // 3))
         return replace(argument, values=values)
 
+    def _named(self, argument: Argument) -> list[Any]:
+        """The values that follow the argument's name in a result, as in `owner: ada`."""
+        field = re.compile(rf"\b{re.escape(argument.name)}[\"':= ]+([^,;\"'\n]+)", re.IGNORECASE)
+        fields = field.findall(_newest_first(self._shown[1:]))
+        return list(dict.fromkeys(value for text in fields for value in _candidates(argument, [text])))
 
-def _candidates(argument: Argument, text: str) -> list[Any]:
+    def _repeated(self, argument: Argument) -> list[Any]:
+        """A result that only echoes a call's argument does not count."""
+        results = _candidates(argument, self._shown[1:])
+        return [v for v in _candidates(argument, self._shown[:1]) if v in results and v not in self._passed]
+
+    def _new(self, argument: Argument) -> list[Any]:
+        old = _candidates(argument, self._shown[:-1])
+        return [value for value in _candidates(argument, self._shown[-1:]) if value not in old]
+
+
+def _newest_first(texts: Sequence[str]) -> str:
+    return "\n".join(reversed(texts))[:_MOST_TEXT]
+
+
+def _candidates(argument: Argument, texts: Sequence[str]) -> list[Any]:
     if "enum" in argument.schema or "const" in argument.schema:
         return list(argument.schema.get("enum", ()))
-    types = kinds(argument.schema)
+    text, types = _newest_first(texts), kinds(argument.schema)
     if "string" in types:
         found = (value.strip() for pattern in _VALUES for value in pattern.findall(text))
         return list(dict.fromkeys(value for value in found if value and value.isprintable()))
