@@ -60,6 +60,7 @@ def test_a_random_model_learns_a_task_of_two_turns(learned):
 
 def test_a_run_that_explores_resumes_to_the_same_end(tiny, tmp_path):
     recipe = RECIPE | {"model": tiny(), "eval.episodes": 0, "grpo.steps": 5, "grpo.learning_rate": 0.02}
+    recipe["grpo.revisits"] = 1
 
     def stop(event):
         assert event["step"] < 2

@@ -1,7 +1,7 @@
 """A language model as a player: a chat format on one side, a sampler on the other."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
 from typing import Any
@@ -12,6 +12,7 @@ from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.grammar.exploration import Explorer
 from drillyard.engine.grammar.frame import Frame, measure
 from drillyard.engine.grammar.grammars import Grammars
+from drillyard.engine.grammar.trail import Trail, Verbatim, prefix
 from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
 from drillyard.envs.base import Conductor
 from drillyard.envs.session import Session
@@ -25,7 +26,7 @@ class ModelPolicy:
     """`max_episode_tokens` counts everything: the prompt, the replies and the results.
 
     With `grammars`, calls are held to the tools' schemas, and `exploration` is the share of episodes that explore.
-    Those put off calling the `final_tools`.
+    Those put off calling the `final_tools`. A task that has one of the `trails`, by its id, starts along that.
     """
 
     chat: ChatFormat
@@ -36,11 +37,13 @@ class ModelPolicy:
     grammars: Grammars | None = None
     exploration: float = 0.0
     final_tools: frozenset[str] = frozenset()
+    trails: Mapping[str, Trail] = field(default_factory=dict)
 
     def join(self, session: Session, seed: int) -> "ModelPlayer":
         env, kwargs = session.env, session.task.data.get("chat_template_kwargs")
         required = (lambda: env.required) if isinstance(env, Conductor) else tuple
-        return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, required)
+        trail = self.trails.get(session.task.id)
+        return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, required, trail)
 
 
 class ModelPlayer:
@@ -57,6 +60,7 @@ class ModelPlayer:
         replies: bool,
         template_kwargs: Mapping[str, Any] | None = None,
         required: Callable[[], Sequence[str]] = tuple,
+        trail: Trail | None = None,
     ) -> None:
         self._policy = policy
         self._seed = seed
@@ -65,8 +69,10 @@ class ModelPlayer:
         self._last: Turn | None = None
         self._replies, self._required = replies, required
         self._calls = policy.grammars.calls(tools) if policy.grammars else {}
-        explores = Random(derive(seed, "explores")).random() < policy.exploration
-        self._explorer = Explorer(self._calls, policy.final_tools, derive(seed, "explorer")) if explores else None
+        self._explores = Random(derive(seed, "explores")).random() < policy.exploration
+        self._explorer = Explorer(self._calls, policy.final_tools, derive(seed, "explorer"))
+        # The turns that are still to be followed. None once the player is on its own.
+        self._trail = list(prefix(trail, derive(seed, "trail"))) if trail else None
 
     async def act(self, messages: Sequence[Message]) -> Turn:
         policy, last = self._policy, self._last
@@ -92,7 +98,7 @@ class ModelPlayer:
                 stop_ids=policy.chat.stop_ids,
                 seed=self._seed,
                 sampling=policy.sampling,
-                constraint=self._constraint(messages),
+                constraint=self._constraint(messages, tuple(context)),
             )
         )
         self._tokens += completion.tokens
@@ -111,12 +117,16 @@ class ModelPlayer:
         )
         return self._last
 
-    def _constraint(self, heard: Sequence[Message]) -> Constraint | None:
+    def _constraint(self, heard: Sequence[Message], context: tuple[int, ...]) -> Constraint | None:
         grammars, calls, replies = self._policy.grammars, self._calls, self._replies
         if not (grammars and calls):
             return None
-        if self._explorer:
-            calls, replies = self._explorer.narrow(self._last.reply if self._last else None, heard, replies=replies)
+        if self._explores or self._trail is not None:
+            self._explorer.see(self._last.reply if self._last else None, heard)
+            if self._trail and self._trail[0][0] == context:
+                return Verbatim(self._trail.pop(0)[1])
+            calls, replies = self._explorer.narrow(replies=replies, branching=self._trail is not None)
+            self._trail = None
         if required := self._required():
             narrowed = {name: arguments for name, arguments in calls.items() if name in required}
             calls, replies = narrowed or {name: self._calls[name] for name in required}, False

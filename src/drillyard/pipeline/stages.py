@@ -79,7 +79,7 @@ def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan],
         own, policy = inputs.phase_sources[phase.name], agent.policy(decoding)
         guided = policy.grammars is not None and inputs.has_tools
         credit = ("turn" if guided else "episode") if phase.credit == "auto" else phase.credit
-        settings = phase.model_copy(update={"credit": credit, "exploration": phase.exploration if guided else 0.0})
+        settings = phase.model_copy(update={"credit": credit} | ({} if guided else {"exploration": 0.0, "revisits": 0}))
         playing = rollout(own, policy, phase.max_turns)
         overlap = (
             Overlap(agent.sampler.holding) if isinstance(agent.sampler, VllmSampler) and agent.spec.vllm.lag else None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.core.episode import Episode, Group, Task
+from drillyard.core.episode import Episode, Group, MixedTask, Task
 from drillyard.core.seeds import derive
 from drillyard.engine.grammar.exploration import Endings
 from drillyard.engine.model.language_model import LanguageModel
@@ -24,6 +24,7 @@ from drillyard.engine.policy import ModelPolicy
 from drillyard.rollout.loop import Rollout
 from drillyard.training.advantages import is_flat
 from drillyard.training.agreement import agreement
+from drillyard.training.archive import Archive
 from drillyard.training.curriculum import SuccessRates
 from drillyard.training.draws import draw
 from drillyard.training.losses import format_losses, token_losses
@@ -51,6 +52,7 @@ class Grpo:
         self._model = model
         self._rollout = rollout
         self._tasks = tasks
+        self._by_id = {task.id: task for task in tasks} if settings.revisits else {}
         self._settings = settings
         self._seed = seed
         self._optimizer = Optimizer(model, settings, _default_rate(model, settings))
@@ -59,6 +61,7 @@ class Grpo:
         self._drawn = 0
         self._success = SuccessRates()
         self._endings = Endings()
+        self._archive = Archive()
 
     def gather(self, step: int) -> Batch:
         batch = (self._overlap and self._overlap.take()) or self._play(step, self._drawn)
@@ -74,8 +77,10 @@ class Grpo:
         else:
             metrics = update()
         self._drawn = drawn
-        if settings.exploration:
+        if settings.exploration or settings.revisits:
             self._endings.see(batch.episodes)
+        if settings.revisits:
+            self._archive.see(batch.groups)
         if settings.task_sampling == "learnable":
             for group in batch.groups:
                 self._success.see(group)
@@ -83,16 +88,24 @@ class Grpo:
 
     def _play(self, step: int, drawn: int) -> Batch:
         settings, groups = self._settings, list[Group]()
-        rollout, metrics = self._rollout, {}
-        if settings.exploration and isinstance(rollout.policy, ModelPolicy):
-            metrics["exploration"] = settings.exploration * max(0.0, 1 - (step - 1) / (_EXPLORING * settings.steps))
+        rollout, metrics, revisited = self._rollout, {}, list[Task]()
+        if (settings.exploration or settings.revisits) and isinstance(rollout.policy, ModelPolicy):
+            left = max(0.0, 1 - (step - 1) / (_EXPLORING * settings.steps))
+            metrics["exploration"] = (settings.exploration or 0.0) * left
+            entries = self._archive.entries[: settings.revisits]
+            revisited = [self._by_id[entry.task] for entry in entries]
             policy = replace(
-                rollout.policy, exploration=metrics["exploration"], final_tools=self._endings.final_tools()
+                rollout.policy,
+                exploration=metrics["exploration"],
+                final_tools=self._endings.final_tools(),
+                trails={_own_id(task): entry.trail for task, entry in zip(revisited, entries, strict=True)},
             )
             rollout = replace(rollout, policy=policy)
         for attempt in range(1 + settings.max_redraws):
             if wanted := settings.tasks_per_step - sum(not _flat(group) for group in groups):
                 tasks = self._draw(drawn + len(groups), wanted)
+                if not attempt:
+                    tasks[: len(revisited)] = revisited
                 seed = derive(self._seed, step, attempt) if attempt else derive(self._seed, step)
                 with nullcontext() if self._overlap else self._model.keeping():  # Then the model is the update's.
                     groups += rollout.groups(tasks, settings.group_size, seed)
@@ -129,13 +142,14 @@ class Grpo:
 
     def state(self) -> dict[str, Any]:
         state = {"optimizer": self._optimizer.state(), "reference": self._reference, "endings": self._endings.lead}
-        return state | {"drawn": self._drawn, "success": self._success.rates}
+        return state | {"drawn": self._drawn, "success": self._success.rates, "archive": self._archive.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._optimizer.restore(state["optimizer"])
         self._reference, self._drawn = state["reference"], state["drawn"]
         self._success = SuccessRates(state["success"])
         self._endings = Endings(state.get("endings", {}))
+        self._archive = Archive(state.get("archive", ()))
 
     def _draw(self, position: int, count: int) -> list[Task]:
         if self._settings.task_sampling == "learnable":
@@ -155,6 +169,10 @@ def _default_rate(model: LanguageModel, settings: GrpoSettings) -> float:
     if not model.adapter:
         return 2e-6
     return max(5e-5, min(3e-4, 0.17 / model.config.hidden_size)) if settings.exploration else 5e-5
+
+
+def _own_id(task: Task) -> str:
+    return task.own.id if isinstance(task, MixedTask) else task.id
 
 
 def _sampler_logprobs(episode: Episode) -> Tensor:

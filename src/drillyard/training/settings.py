@@ -48,6 +48,9 @@ class GrpoSettings(OptimizerSettings):
         le=1,
         description="With a grammar, the share of episodes that explore at first. Default: 0.75, or 0 after a warm-up.",
     )
+    revisits: int = Field(
+        0, ge=0, description="With a grammar, the groups in a step that start from one of the best episodes so far."
+    )
     credit: Literal["auto", "turn", "episode"] = Field(
         "auto", description="What gets an advantage. `auto` is `turn` with a grammar, and otherwise `episode`."
     )

@@ -134,7 +134,8 @@ def test_exploring_mostly_writes_what_was_shown_and_can_write_what_was_not(name)
     tools, queries = [schema("search", "", ["query"], query={"type": "string"})], []
     for seed in range(60):
         explorer = Explorer(grammars.calls(tools), set(), seed)
-        calls, replies = explorer.narrow(None, [user("Ask."), result("New York, #ops")], replies=False)
+        explorer.see(None, [user("Ask."), result("New York, #ops")])
+        calls, replies = explorer.narrow(replies=False)
         matcher, dialogue = matcher_for(grammars, chat, tools, replies, calls)
         queries.append(dialogue.parse(babble(matcher, chat, Random(seed), 120))[0].calls[0].arguments["query"])
     shown = {"Ask", "New", "York", "New York", "#ops", "New York, #ops"}
@@ -147,9 +148,10 @@ def offered(name, kind, task, turns):
     calls, counts = grammars.calls([schema("f", "", [name], **{name: {"type": kind}})]), Counter()
     for seed in range(100):
         explorer = Explorer(calls, set(), seed)
-        explorer.narrow(None, [user(task)], replies=False)
+        explorer.see(None, [user(task)])
         for made, answer in turns:
-            narrowed, _ = explorer.narrow(Reply(calls=(made,)), [result(answer)], replies=False)
+            explorer.see(Reply(calls=(made,)), [result(answer)])
+        narrowed, _ = explorer.narrow(replies=False)
         counts[tuple(narrowed["f"][0].values)] += 1
     return counts
 

@@ -15,7 +15,7 @@ from drillyard.engine.chat.values import kinds
 from drillyard.engine.grammar.rules import Argument, Calls
 
 # Chances for a turn: that it may not end the episode, and that it is held to an untried tool.
-_PUT_OFF, _UNTRIED = 0.85, 0.5
+_PUT_OFF, _UNTRIED, _UNTRIED_BRANCH = 0.85, 0.5, 0.8
 # For an argument: that it stays free, that it takes a field of its own name, and that its values are thinned out.
 _FREE, _NAMED, _THINNED = 0.15, 0.6, 0.3
 # Otherwise: that it takes any value shown, or else one of the task's that a result repeats. The rest take a new one.
@@ -58,17 +58,24 @@ class Explorer:
         self._passed: list[Any] = []
         self._tried: set[str] = set()
 
-    def narrow(self, last: Reply | None, heard: Sequence[Message], *, replies: bool) -> tuple[Calls, bool]:
-        """The calls open to the next turn, and whether a plain reply is."""
-        rng = self._rng
+    def see(self, last: Reply | None, heard: Sequence[Message]) -> None:
         for call in last.calls if last else ():
             self._tried.add(call.name)
             self._passed += call.arguments.values() if isinstance(call.arguments, Mapping) else ()
         self._shown.append(_newest_first([text_of(message)[-_MOST_TEXT:] for message in heard]))
-        names = list(self._calls)
+
+    def narrow(self, *, replies: bool, branching: bool = False) -> tuple[Calls, bool]:
+        """The calls open to the next turn, and whether a plain reply is.
+
+        When `branching` from a good episode, a tool is tried more often the more arguments it has to get right.
+        """
+        rng, names = self._rng, list(self._calls)
         if set(names) - self._tried - self._final and rng.random() < _PUT_OFF:
             names, replies = [name for name in names if name not in self._final], False
-        if (untried := [name for name in names if name not in self._tried]) and rng.random() < _UNTRIED:
+        untried = [name for name in names if name not in self._tried]
+        if untried and rng.random() < (_UNTRIED_BRANCH if branching else _UNTRIED):
+            if branching:
+                untried = [name for name in untried for _ in range(1 + 2 * len(self._calls[name] or ()))]
             names, replies = [rng.choice(untried)], False
         narrowed = {name: (given := self._calls[name]) and [self._ground(a) for a in given] for name in names}
         return narrowed, replies
