@@ -71,6 +71,18 @@ def test_a_run_that_explores_resumes_to_the_same_end(tiny, tmp_path):
     assert outcome(resumed) == outcome(straight)
 
 
+def test_a_step_that_revisits_goes_back_to_a_solved_task_and_still_plays_a_new_one(tiny, tmp_path):
+    recipe = RECIPE | {"model": tiny(), "eval.episodes": 0, "grpo.steps": 2, "grpo.group_size": 16}
+    with pytest.raises(ValueError, match="revisits must be less than tasks_per_step"):
+        drillyard.train(recipe, out=tmp_path, grpo={"revisits": 2})
+    folder = RunFolder(drillyard.train(recipe, out=tmp_path, grpo={"revisits": 1}).folder)
+    records = list(folder.episodes("grpo", "train"))
+    revisited, new = (record["task"] for record in records[32::16])
+    assert revisited in {record["task"] for record in records[:32] if record["solved"]}
+    assert new not in {record["task"] for record in records[:32]}
+    assert max(row["logprob_gap_max"] for row in folder.metrics()) < 1e-4
+
+
 @pytest.mark.parametrize("teacher", ["self", "model", "run"])
 def test_a_model_teaches_with_the_episodes_that_it_solved(tiny, learned, tmp_path, teacher):
     name = {"model": tiny("qwen2"), "run": learned.folder}.get(teacher, teacher)

@@ -93,6 +93,12 @@ class GrpoSettings(OptimizerSettings):
             raise ValueError(f"the minimum is 2, because episodes are compared within their group (got {size})")
         return size
 
+    @model_validator(mode="after")
+    def _some_new_tasks(self) -> "GrpoSettings":
+        if self.revisits >= self.tasks_per_step:
+            raise ValueError("revisits must be less than tasks_per_step, or no new task would be played")
+        return self
+
 
 class DpoSettings(OptimizerSettings):
     data: Any = Field(
