@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -31,6 +32,14 @@ def _no_plots():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("drillyard.report.html.write_plot", lambda *_: None)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_works():
+    """A background job starts with SIGINT ignored, and would pass that on to the commands that it runs."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="session")

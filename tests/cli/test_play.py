@@ -75,10 +75,7 @@ def test_end_of_input_scores_and_closes_and_text_stays_text(notebook, tmp_path):
 def test_at_a_terminal_there_is_no_time_limit_and_leaving_closes(notebook, tmp_path, key, status):
     keyboard, terminal = pty.openpty()
     pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would pass it on ignored.
-    process = subprocess.Popen(command("play", notebook), cwd=ROOT, env=environment(), **pipes)
-    signal.signal(signal.SIGINT, before)
-    with process:
+    with subprocess.Popen(command("play", notebook), cwd=ROOT, env=environment(), **pipes) as process:
         try:
             assert any("Write\\x1b" in line for line in process.stdout)
             time.sleep(0.7)

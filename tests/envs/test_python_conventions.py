@@ -193,9 +193,7 @@ def test_a_reward_may_set_an_alarm_and_json_is_all_that_is_printed(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no watchdog")
-def test_ctrl_c_stops_a_call_that_holds_the_interpreter(tmp_path, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would pass it on ignored.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_stops_a_call_that_holds_the_interpreter(tmp_path):
     (tmp_path / "mine.py").write_text(STUCK)
     arguments = command("eval", f"{tmp_path}/mine.py:Stuck", "--policy", "random", "--episodes", 1)
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.core.episode import Episode, Group, MixedTask, Task
+from drillyard.core.episode import Episode, Group, Task, own_task
 from drillyard.core.seeds import derive
 from drillyard.engine.grammar.exploration import Endings
 from drillyard.engine.model.language_model import LanguageModel
@@ -98,7 +98,7 @@ class Grpo:
                 rollout.policy,
                 exploration=metrics["exploration"],
                 final_tools=self._endings.final_tools(),
-                trails={_own_id(task): entry.trail for task, entry in zip(revisited, entries, strict=True)},
+                trails={own_task(task).id: entry.trail for task, entry in zip(revisited, entries, strict=True)},
             )
             rollout = replace(rollout, policy=policy)
         for attempt in range(1 + settings.max_redraws):
@@ -169,10 +169,6 @@ def _default_rate(model: LanguageModel, settings: GrpoSettings) -> float:
     if not model.adapter:
         return 2e-6
     return max(5e-5, min(3e-4, 0.17 / model.config.hidden_size)) if settings.exploration else 5e-5
-
-
-def _own_id(task: Task) -> str:
-    return task.own.id if isinstance(task, MixedTask) else task.id
 
 
 def _sampler_logprobs(episode: Episode) -> Tensor:

@@ -96,16 +96,12 @@ def test_no_session_outlives_ctrl_c_or_a_crash_of_the_player(ending, steps):
             time.sleep(0.3)
         return add(1)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-    try:
-        with peer(Adder, sessions=2) as host:
-            with pytest.raises(ending):
-                play(host.url, add(1), second_turn, seeds=[5] * 8)
-            assert len(steps) < 16
-            eventually(lambda: not host.env.living)
-            assert play(host.url, add(5))[0].score.solved
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with peer(Adder, sessions=2) as host:
+        with pytest.raises(ending):
+            play(host.url, add(1), second_turn, seeds=[5] * 8)
+        assert len(steps) < 16
+        eventually(lambda: not host.env.living)
+        assert play(host.url, add(5))[0].score.solved
 
 
 def test_an_episode_cancelled_just_as_a_session_frees_does_not_take_it():
