@@ -1,5 +1,7 @@
-"""The examples that stand on another library, each played by a model that writes the right moves."""
+"""Examples, each played by a model that writes the right moves."""
 
+import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -12,6 +14,22 @@ from tests.interop.trl.kit import call, played
 
 def example(name, /, **arguments):
     return Source(f"{ROOT}/examples/{name}", arguments)
+
+
+def test_returns_pays_for_each_step():
+    source, moves = example("returns.py:Returns"), []
+    astray = call("book_return", '{"depot": "Nowhere"}')
+    steps = [
+        ("find_order", "customer", r"^\w+"),
+        ("track_order", "order", r"A\d+"),
+        ("book_return", "depot", r"\w+(?=, status)"),
+    ]
+    for (name, argument, pattern), reward in zip(steps, (0, 0.25, 0.5), strict=True):
+        episode = played(source, *moves, astray)
+        assert episode.score.reward == reward
+        heard = episode.turns[-2].results if moves else episode.opening
+        moves.append(call(name, json.dumps({argument: re.search(pattern, heard[-1]["content"])[0]})))
+    assert played(source, *moves).score.reward == 1
 
 
 def test_gymnasium():
