@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from drillyard import Env, tool
-from drillyard.core.episode import Episode, Group, Outcome, Reply, Score, Task, Turn
+from drillyard.core.episode import Episode, Group, MixedTask, Outcome, Reply, Score, Task, Turn
 from drillyard.core.tokenset import TokenSet
 from drillyard.engine.grammar.trail import trail_of
+from drillyard.envs.configured import Configured
 from drillyard.rollout.loop import Rollout
 from drillyard.training.archive import Archive
 from tests.engine.grammar.test_sampling import agent_for
@@ -85,3 +86,9 @@ def test_siblings_follow_an_episode_for_some_turns_and_no_further_than_the_envir
     assert followed(Dial, task) == {0, 1, 2, 3}
     assert followed(Changed, task) == {0, 1}
     assert followed(Dial, other) == {0}
+
+    mixture = Configured(make=Dial, members={name: Configured(make=Dial) for name in "ab"})
+    policy = replace(policy, trails={f"a/{task.id}": trail_of(first)})
+    ours, namesake = (MixedTask(id=f"{name}/{task.id}", env=name, own=task) for name in "ab")
+    assert followed(mixture, ours) == {0, 1, 2, 3}
+    assert followed(mixture, namesake) == {0}

@@ -41,11 +41,6 @@ class MixedTask(Task):
     own: Task
 
 
-def own_task(task: Task) -> Task:
-    """The task as its own environment knows it."""
-    return task.own if isinstance(task, MixedTask) else task
-
-
 @dataclass(frozen=True, kw_only=True)
 class ToolCall:
     """A call as the player wrote it, not yet checked against the tool. With `error` set, it could not be read."""

@@ -42,7 +42,7 @@ class ModelPolicy:
     def join(self, session: Session, seed: int) -> "ModelPlayer":
         env, kwargs = session.env, session.task.data.get("chat_template_kwargs")
         required = (lambda: env.required) if isinstance(env, Conductor) else tuple
-        trail = self.trails.get(session.task.id)
+        trail = self.trails.get(session.task_id)
         return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, required, trail)
 
 

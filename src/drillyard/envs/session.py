@@ -7,7 +7,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from drillyard.core.episode import Message, Reply, Score, Task, ToolCall, ToolSchema, Turn, own_task
+from drillyard.core.episode import Message, MixedTask, Reply, Score, Task, ToolCall, ToolSchema, Turn
 from drillyard.core.errors import RunError
 from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response, defines, tools_of
 from drillyard.envs.configured import EnvFactory, configured
@@ -24,7 +24,8 @@ class Session:
     env: Env
 
     def __init__(self, make_env: EnvFactory, task: Task) -> None:
-        self.task = own_task(task)
+        self.task = task.own if isinstance(task, MixedTask) else task
+        self.task_id = task.id  # The run's. Two environments may each have a task of `self.task.id`.
         self.transcript: list[Message] = []
         self.tools: Mapping[str, Tool] = {}
         self._make_env = configured(make_env, task)

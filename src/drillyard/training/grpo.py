@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.core.episode import Episode, Group, Task, own_task
+from drillyard.core.episode import Episode, Group, Task
 from drillyard.core.seeds import derive
 from drillyard.engine.grammar.exploration import Endings
 from drillyard.engine.model.language_model import LanguageModel
@@ -98,7 +98,7 @@ class Grpo:
                 rollout.policy,
                 exploration=metrics["exploration"],
                 final_tools=self._endings.final_tools(),
-                trails={own_task(task).id: entry.trail for task, entry in zip(revisited, entries, strict=True)},
+                trails={entry.task: entry.trail for entry in entries},
             )
             rollout = replace(rollout, policy=policy)
         for attempt in range(1 + settings.max_redraws):
