@@ -23,13 +23,15 @@ ToolSchema = dict[str, Any]
 class Task:
     """One problem. The same task and the same actions give the same episode, anywhere.
 
-    `id` is unique among an environment's tasks. `data` holds plain JSON values.
+    `id` is unique among an environment's tasks. `data` holds plain JSON values. Tasks that come from one source, such as
+    one function or one conversation, name it as their `cluster`: an interval does not count them as independent.
     """
 
     id: str
     seed: int = 0
     split: Split = "train"
     difficulty: str = ""
+    cluster: str = ""
     data: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 

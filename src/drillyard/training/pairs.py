@@ -16,7 +16,7 @@ from drillyard.interop.datasets import canonical, named_rows, numbered, place_im
 from drillyard.interop.trl.splits import HELD_OUT_SHARE, MOST_HELD_OUT
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
-from drillyard.training.conversations import messages_of, tools_of
+from drillyard.envs.conversations import messages_of, tools_of
 
 
 @dataclass(frozen=True, kw_only=True)
