@@ -49,7 +49,7 @@ def _default(name: str) -> str:
 
 
 def is_compact(template: str) -> bool:
-    return _COMPACT in template or _TAGGED in template
+    return _COMPACT.partition("\n")[0] in template
 
 
 def with_compact_tools(template: str, *, system_role: str = "system", parts: bool = False, tagged: bool = False) -> str:
