@@ -25,6 +25,7 @@ BUILT_IN = {
     "sql": "drillyard.envs.sql.env:Sql",
     "wordle": "drillyard.envs.wordle.env:Wordle",
     "code": "drillyard.envs.code.env:Code",
+    "calls": "drillyard.envs.calls.env:Calls",
 }
 
 
