@@ -2,15 +2,18 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import Any, Self
 
-from drillyard.core.episode import Message, Split, Task, Turn
+from drillyard.core.episode import Message, Reply, Split, Task, Turn
 from drillyard.core.errors import InputError, RunError
-from drillyard.envs.tools import Tool, is_tool, marked_tools
+from drillyard.envs.conversations import tools_of as schemas_of
+from drillyard.envs.tools import Tool, from_schema, is_tool, marked_tools
 
-# A scripted player yields `("tool", {arguments})` or a plain reply, and is sent the text that came back.
-Script = Generator[tuple[str, dict[str, Any]] | str, str, None]
+Call = tuple[str, dict[str, Any]]
+# A scripted player yields `("tool", {arguments})`, a list of those, or a plain reply, and is sent what came back.
+Script = Generator[Call | list[Call] | str | Reply, str, None]
 
 _SEEDS = {"train": range(10_000), "eval": range(1_000_000, 1_001_000)}
 
@@ -45,6 +48,17 @@ class Env:
     def reset(self, task: Task) -> Any:
         """Set up `task`, drawing any randomness from `task.seed`. Return the user's first message, or messages."""
         raise NotImplementedError
+
+    def offer(self, schemas: Sequence[Mapping[str, Any]]) -> None:
+        """Call this in `reset` to give the task tools of its own, as JSON schemas in OpenAI's form. `call` runs them."""
+        functions = [schema["function"] for schema in schemas_of(list(schemas))]
+        self._offered_tools = {f["name"]: from_schema(f, partial(self.call, f["name"])) for f in functions}
+        if len(self._offered_tools) < len(functions) or self._offered_tools.keys() & marked_tools(self):
+            raise RunError("`offer` was given a tool whose name another tool has")
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Define this to run the tools given to `offer`. `arguments` fit the tool's schema. Return the tool's result."""
+        raise RunError("tools were offered, but there is no `call` method to run them")
 
     def reward(self) -> Any:
         """Called once, however the episode ended. Return a number, named parts to add up, or None for no verdict.
@@ -129,7 +143,7 @@ def check_names(cls: type[Env]) -> None:
 
 
 def tools_of(env: Env) -> Mapping[str, Tool]:
-    return env.tools if isinstance(env, Adapter) else marked_tools(env)
+    return env.tools if isinstance(env, Adapter) else marked_tools(env) | vars(env).get("_offered_tools", {})
 
 
 def defines(env: Env, method: str) -> bool:

@@ -10,9 +10,12 @@ from functools import cache
 from typing import Annotated, Any, TypeVar, get_type_hints, overload
 
 import docstring_parser
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+from referencing import Registry
 
 from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import InputError, describe
@@ -39,9 +42,11 @@ class Tool:
     run: Callable[..., Any]
     cast: Callable[[dict[str, Any]], dict[str, Any]] = dict
     timeout: float | None = None
+    given: Mapping[str, Any] | None = None
+    """The function's schema as its author wrote it. The model sees just that, as it will once it is served."""
 
     def schema(self) -> ToolSchema:
-        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        function = self.given or {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
     def check(self, arguments: Any) -> dict[str, Any]:
@@ -84,6 +89,22 @@ def bind(owner: object, name: str, timeout: float | None = None) -> Tool:
     """The method `name` of `owner` as a tool."""
     cls: type = type(owner)
     return replace(_unbound(cls, name), run=method(owner, name), timeout=timeout)
+
+
+def from_schema(function: Mapping[str, Any], run: Callable[..., Any]) -> Tool:
+    """A tool from a function's JSON schema. `run` is given the keyword `arguments`, which fit that schema."""
+    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+
+    def cast(arguments: dict[str, Any]) -> dict[str, Any]:
+        if not _is_finite(arguments):
+            raise BadCall("a number is not finite")
+        # An empty registry, so that a `$ref` never fetches a URL.
+        if error := best_match(Draft202012Validator(parameters, registry=Registry()).iter_errors(arguments)):
+            raise BadCall(": ".join([*map(str, error.absolute_path), error.message])[:200])
+        return {"arguments": arguments}
+
+    name, description = function["name"], function.get("description") or ""
+    return Tool(name=name, description=description, parameters=parameters, run=run, cast=cast, given=function)
 
 
 def method(owner: object, name: str) -> Any:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import cast
 
 from drillyard.core.episode import Message, Outcome, Reply, Stop, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, describe
-from drillyard.envs.base import Env, Script, defines
+from drillyard.envs.base import Call, Env, Script, defines
 from drillyard.envs.session import Session
 
 SCRIPTED = ("oracle", "novice", "random")
@@ -49,5 +50,7 @@ class ScriptedPlayer:
         self._started = True
         if isinstance(move, str):
             return Reply(text=move)
-        name, arguments = move
-        return Reply(calls=(ToolCall(name=name, arguments=arguments),))
+        if isinstance(move, Reply):
+            return move
+        calls = [move] if isinstance(move[0], str) else cast(list[Call], move)
+        return Reply(calls=tuple(ToolCall(name=name, arguments=arguments) for name, arguments in calls))

@@ -15,7 +15,7 @@ from drillyard.engine.policy import LONGEST_TOKEN, ModelPolicy
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.training.demonstrations import Demonstration
-from drillyard.training.draws import draw
+from drillyard.training.draws import draw, draw_tasks
 from drillyard.training.losses import imitated, imitation_loss
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import WarmupSettings
@@ -23,6 +23,9 @@ from drillyard.training.stage import Batch, FailureWatch
 
 # A step's number -> what it learns from.
 Batches = Callable[[int], Batch]
+
+# The steps that a teacher gets for its first success.
+_PATIENCE = 8
 
 
 class Warmup:
@@ -52,23 +55,31 @@ def teacher_batches(
 ) -> Batches:
     """Fresh episodes from a teacher at each step: all of a scripted player's, and a model's that succeeded."""
     count, watch = settings.episodes_per_step, FailureWatch(settings.steps)
+    found: list[int] = []  # Demonstrations at each step.
 
     def batches(step: int) -> Batch:
-        played = Batch(groups=teacher.groups(draw(tasks, (step - 1) * count, count, seed), 1, derive(seed, step)))
+        drawn = draw_tasks(tasks, (step - 1) * count, count, seed)
+        played = Batch(groups=teacher.groups(drawn, 1, derive(seed, step)))
         if isinstance(teacher.policy, ModelPolicy):
             teacher.policy.sampler.release()
         watch.see(played.episodes)
         scored = [episode for episode in played.episodes if episode.score and episode.turns]
         kept = scored if isinstance(teacher.policy, ScriptedPolicy) else _successes(scored)
-        shown = [Demonstration.of(part) for episode in kept for part in _sound_parts(episode)]
+        shown = [part for episode in kept for part in _sound_parts(episode)]
         if step == 1 and scored and not any(_sound_part(episode).turns for episode in scored):
             raise InputError(
                 "warmup.teacher began every episode with a turn that was malformed or cut off. "
                 "Raise grpo.max_turn_tokens, or use a teacher that can call the tools."
             )
-        samples = [sample for item in shown if (sample := _tokenize(item, chat, limit)) is not None]
+        samples = [s for part in shown if (s := tokenize(Demonstration.of(part), chat, limit, len(part.opening)))]
         if shown and not samples and step == 1:
-            raise _nothing_to_learn(shown[0], limit)
+            raise _nothing_to_learn(Demonstration.of(shown[0]), limit)
+        found.append(len(samples))
+        if len(found) == step == min(_PATIENCE, settings.steps) and not any(found):
+            raise InputError(
+                f"warmup.teacher succeeded in none of its first {step * count} episodes, so there is nothing to "
+                "imitate. Use a stronger teacher or easier tasks, or skip the stage with warmup.steps = 0."
+            )
         return Batch(groups=played.groups, samples=samples, metrics={"too_long": len(shown) - len(samples)})
 
     return batches
@@ -78,7 +89,7 @@ def file_batches(
     demonstrations: Sequence[Demonstration], chat: ChatFormat, settings: WarmupSettings, limit: int, seed: int
 ) -> Batches:
     """Demonstrations from a file. All are tokenized now, so that a bad one is named before any training."""
-    samples = [_tokenize(item, chat, limit) for item in demonstrations]
+    samples = [tokenize(item, chat, limit) for item in demonstrations]
     if not any(samples):
         raise _nothing_to_learn(demonstrations[0], limit)
 
@@ -111,11 +122,19 @@ def _sound_parts(episode: Episode) -> list[Episode]:
     return [replace(b, turns=(*b.turns[:-1], replace(b.turns[-1], results=()))) for b in branches]
 
 
-def _tokenize(item: Demonstration, chat: ChatFormat, limit: int) -> Sample | None:
-    """Cut at `limit` tokens, as an episode would be. None if that leaves nothing of the model's."""
+def tokenize(item: Demonstration, chat: ChatFormat, limit: int, opening: int = 0) -> Sample | None:
+    """Cut at `limit` tokens, as an episode would be. None if that leaves nothing of the model's.
+
+    The first `opening` messages are the prompt, even those of the assistant.
+    """
     try:
         messages = [message | {"content": text_of(message)[: LONGEST_TOKEN * limit]} for message in item.messages]
-        tokens, own = chat.dialogue(item.tools, item.template_kwargs).demonstration(messages)
+        dialogue = chat.dialogue(item.tools, item.template_kwargs)
+        tokens, own = dialogue.demonstration([m | {"weight": 0} for m in messages[:opening]] + messages[opening:])
+        if any(message["role"] == "assistant" for message in messages[:opening]):
+            # A template may write past turns otherwise than they were sampled, as Qwen3's drops their reasoning.
+            prompt, first = dialogue.open(messages[:opening]), own.index(True)
+            tokens, own = prompt + tokens[first:], [False] * len(prompt) + own[first:]
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{item.origin}: the conversation cannot be rendered. {describe(error)}") from error
     targets = tuple(position for position, mine in enumerate(own[:limit]) if mine and position)

@@ -1,0 +1,172 @@
+"""From logs to tasks: one for each of the assistant's turns, with whole conversations held out."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from drillyard.core.episode import Message, Split, Task, text_of
+from drillyard.core.errors import InputError, suggest
+from drillyard.core.schema import arguments_of
+from drillyard.core.textfile import stamp
+from drillyard.envs.calls.grading import Expected, looks_like_a_call
+from drillyard.envs.logs import Conversation, read_log
+from drillyard.envs.skips import report_skips
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 1_000
+_LOADING = threading.Lock()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LoggedTurn:
+    """The assistant's message at `place` in a conversation.
+
+    `prompt` is a hash of the tools and the messages before it, `key` of those and itself, and `opening` of the tools and
+    the system prompt.
+    """
+
+    conversation: Conversation
+    place: int
+    expected: Sequence[Expected]
+    opening: str
+    prompt: str
+    key: str
+
+    @property
+    def message(self) -> Message:
+        return self.conversation.messages[self.place]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalog:
+    tasks: Mapping[Split, Sequence[Task]]
+    turns: Mapping[str, LoggedTurn]
+    """By the task's id."""
+
+
+def load_catalog(data: Path | None, eval_data: Path | None) -> Catalog:
+    """Read once, and again only if a file changes."""
+    with _LOADING:
+        return _load(data, eval_data, tuple(stamp(path) for path in (data, eval_data) if path))
+
+
+@lru_cache(maxsize=2)
+def _load(data: Path | None, eval_data: Path | None, _stamps: object) -> Catalog:
+    train = _conversations(data) if data else {}
+    held_out = _conversations(eval_data) if eval_data else _take_held_out(train, data)
+    tasks: dict[Split, list[Task]] = {"train": [], "eval": []}
+    turns: dict[str, LoggedTurn] = {}
+    unseen = {turn.prompt for conversation in held_out.values() for turn in conversation}
+    splits: dict[Split, dict[str, list[LoggedTurn]]] = {"eval": held_out, "train": train}
+    for split, conversations in splits.items():
+        skips, seen = [], set[str]()
+        for cluster, turn in ((name, turn) for name, held in conversations.items() for turn in held):
+            if reason := _unusable(turn, seen, unseen if split == "train" else set()):
+                skips.append((reason, turn.conversation.origin))
+            else:
+                task = _task(turn, split, cluster)
+                tasks[split].append(task)
+                turns[task.id] = turn
+            seen.add(turn.key)
+        what = "training turns" if split == "train" else "held-out turns"
+        report_skips("calls", skips, len(skips) + len(tasks[split]), what)
+    return Catalog(tasks=tasks, turns=turns)
+
+
+def _unusable(turn: LoggedTurn, seen: set[str], held_out_prompts: set[str]) -> str | None:
+    if turn.key in seen:
+        return "it repeats a turn of an earlier line"
+    if turn.prompt in held_out_prompts:
+        return "the same request is held out"
+    if turn.place == 0:
+        return "the assistant speaks first, so there is nothing to answer"
+    names = [tool["function"]["name"] for tool in turn.conversation.tools]
+    if not turn.expected and looks_like_a_call(text_of(turn.message), names):
+        return "the reply makes no call, but its text is shaped like one"
+    return None
+
+
+def _task(turn: LoggedTurn, split: Split, cluster: str) -> Task:
+    columns = {name: value for name, value in turn.conversation.columns.items() if name != "accepted"}
+    expects = ("no call", "one call", "several calls")[min(len(turn.expected), 2)]
+    data = {"expects": expects} | columns | {"shared_prefix": turn.opening, "prompt_hash": turn.prompt}
+    line = turn.conversation.origin.rpartition(" ")[2]
+    return Task(id=f"{line}-{turn.key[:12]}", split=split, cluster=cluster, data=data)
+
+
+def _conversations(path: Path) -> dict[str, list[LoggedTurn]]:
+    """A log of requests has a line for each turn, which repeats the turns before it. Those are one conversation."""
+    hashed_tools: dict[int, str] = {}
+    lines = [turns for conversation in read_log(path) if (turns := list(_turns(conversation, hashed_tools)))]
+    longest: dict[str, str] = {}  # A turn's key -> the last key of the longest line that has this turn.
+    for turns in sorted(lines, key=lambda turns: (len(turns), turns[-1].key)):
+        longest |= dict.fromkeys((turn.key for turn in turns), turns[-1].key)
+    conversations: dict[str, list[LoggedTurn]] = {}
+    for turns in lines:
+        taught = (turn for turn in turns if turn.message.get("weight") != 0)
+        conversations.setdefault(longest[turns[-1].key], []).extend(taught)
+    return conversations
+
+
+def _take_held_out(conversations: dict[str, list[LoggedTurn]], path: Path | None) -> dict[str, list[LoggedTurn]]:
+    """Names are hashes of content, so the choice does not depend on the order of the lines."""
+    if len(conversations) < 2:
+        raise InputError(f"{path} has one conversation, so none can be held out. Add more, or give eval_data.")
+    count = min(max(1, round(len(conversations) * _HELD_OUT_SHARE)), _MOST_HELD_OUT)
+    return {name: conversations.pop(name) for name in sorted(conversations)[:count]}
+
+
+def _turns(conversation: Conversation, hashed_tools: dict[int, str]) -> Iterator[LoggedTurn]:
+    """`hashed_tools` remembers each schema by its identity, since the lines of a log share them."""
+    for tool in conversation.tools:
+        if id(tool) not in hashed_tools:
+            hashed_tools[id(tool)] = _hash("", tool)
+    key = opening = _hash("", [hashed_tools[id(tool)] for tool in conversation.tools])
+    expected = iter(_expected(conversation))
+    for place, message in enumerate(conversation.messages):
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        prompt, key = key, _hash(key, [message["role"], text_of(message), calls])
+        if place == 0 and message["role"] == "system":
+            opening = key
+        if message["role"] == "assistant":
+            own = [next(expected) for _ in calls]
+            yield LoggedTurn(
+                conversation=conversation, place=place, expected=own, opening=opening, prompt=prompt, key=key
+            )
+
+
+def _expected(conversation: Conversation) -> list[Expected]:
+    """The column `accepted` has an object for each of the conversation's calls, in order."""
+    calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", ())]
+    accepted = conversation.columns.get("accepted") or [{}] * len(calls)
+    if not (isinstance(accepted, list) and len(accepted) == len(calls) and all(map(_lists_values, accepted))):
+        raise InputError(
+            f"{conversation.origin}: `accepted` must list an object for each of the {len(calls)} calls, in order, "
+            'such as [{"city": ["NYC", "New York"]}].'
+        )
+    for call, others in zip(calls, accepted, strict=True):
+        if others:
+            tools = (tool["function"] for tool in conversation.tools if tool["function"]["name"] == call["name"])
+            known = {*arguments_of(next(tools, {}).get("parameters")), *call["arguments"]}
+            if unknown := min(others.keys() - known, default=None):
+                raise InputError(
+                    f"{conversation.origin}: `accepted` names {unknown!r:.60}, which {call['name']} does not take. "
+                    f"{suggest(unknown, known)}"
+                )
+    return [
+        Expected(name=call["name"], arguments=call["arguments"], accepted=others)
+        for call, others in zip(calls, accepted, strict=True)
+    ]
+
+
+def _lists_values(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(values, list) for values in entry.values())
+
+
+def _hash(before: str, value: Any) -> str:
+    return hashlib.blake2b((before + json.dumps(value, sort_keys=True)).encode(), digest_size=12).hexdigest()
