@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 
 class Kernels(BuildHookInterface):
@@ -18,4 +19,9 @@ class Kernels(BuildHookInterface):
                 self.app.display_warning(f"The C kernels for {instructions} are left out: {error}")
                 continue
             build_data["artifacts"].append(library.name)
-            build_data.update(pure_python=False, infer_tag=True)
+            build_data.update(pure_python=False, tag=f"py3-none-{_platform()}")  # ctypes loads them, in any Python.
+
+
+def _platform() -> str:
+    """This one's tag. A manylinux or musllinux tag would promise that no OpenMP library is needed."""
+    return next(tag for tag in platform_tags() if not tag.startswith(("manylinux", "musllinux")))

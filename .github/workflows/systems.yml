@@ -14,9 +14,11 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-        with:
-          python-version: "3.11"
-          activate-environment: true
-      - run: uv pip install --torch-backend cpu --constraint constraints.txt --editable ".[dev]"
-      - run: drillyard doctor
-      - run: python -m pytest -m "not slow" tests/engine tests/training tests/rollout tests/pipeline tests/interop
+      - name: The README's CPU-only install
+        if: runner.os == 'Linux'
+        run: |
+          uv venv --python 3.11
+          uv pip install --torch-backend cpu --constraint constraints.txt --editable ".[dev]"
+          echo UV_NO_SYNC=1 >> "$GITHUB_ENV"
+      - run: uv run drillyard doctor
+      - run: uv run --extra dev pytest -m "not slow" tests/engine tests/training tests/rollout tests/pipeline tests/interop

@@ -1,7 +1,9 @@
 """Compiling the C files beside this one. The package's build runs this file alone, before anything is installed."""
 
 import hashlib
+import os
 import platform
+import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -31,8 +33,12 @@ def library_path(instructions: str, folder: Path = HERE) -> Path:
     return folder / f"kernels-{instructions}-{digest.hexdigest()[:12]}.so"
 
 
-def build(instructions: str, folder: Path = HERE, compiler: Sequence[str] = ("gcc",)) -> Path:
-    """On macOS `gcc` is Apple's clang. On Linux, clang would bring a second OpenMP, whose threads fight torch's."""
+def build(instructions: str, folder: Path = HERE, compiler: Sequence[str] = ()) -> Path:
+    """The compiler is by default the one that `CC` names, or else `gcc`, which on macOS is Apple's clang.
+
+    On Linux, clang would bring a second OpenMP, whose threads fight torch's.
+    """
+    compiler = compiler or shlex.split(os.environ.get("CC", "")) or ["gcc"]
     library, sources = library_path(instructions, folder), sorted(folder.glob("*.c"))
     if not library.exists():
         for old in folder.glob(f"kernels-{instructions}-*.so"):
