@@ -67,9 +67,10 @@ def tokenizer_for(template, *, eos="</s>", adds_bos=True):
 
 @cache
 def load(name):
-    """The format and tokenizer for one of trl's templates, or for a model with none."""
+    """The format and tokenizer for one of trl's templates, or for a model with none. `NAME:compact` sets the syntax."""
+    name, _, tool_format = (name or "").partition(":")
     tokenizer = tokenizer_for(source(name) if name else None)
-    return ChatFormat(tokenizer), tokenizer
+    return ChatFormat(tokenizer, tool_format=tool_format or "auto"), tokenizer
 
 
 def encode(tokenizer, text):

@@ -25,7 +25,7 @@ def test_tools_take_one_short_line_each():
         at={"type": "object", "properties": {"items": {"type": ["number", "null"]}}, "required": ["items"]},
     )
     page["function"]["parameters"]["$defs"] = {"Level": {"type": "string", "enum": ["low", "high"]}}
-    chat, tokenizer = load("smollm2")
+    chat, tokenizer = load("smollm2:compact")
     assert tokenizer.decode(chat.dialogue([ticket, page, schema("finish")]).open(OPENING)).startswith(
         "<|im_start|>system\nBe brief.\n"
         "create_ticket(service, title?): Open a ticket.\n"
@@ -38,11 +38,11 @@ def test_tools_take_one_short_line_each():
 def test_a_recursive_schema_is_listed():
     tool = schema("walk", node={"$ref": "#/$defs/Node"})
     tool["function"]["parameters"]["$defs"] = {"Node": {"properties": {"next": {"$ref": "#/$defs/Node"}}}}
-    assert load("smollm2")[0].dialogue([tool]).open(OPENING)
+    assert load("smollm2:compact")[0].dialogue([tool]).open(OPENING)
 
 
 def test_results_come_back_as_one_user_message():
-    chat, tokenizer = load("smollm2")
+    chat, tokenizer = load("smollm2:compact")
     tokens = chat.dialogue([]).follow([tokenizer.eos_token_id], Reply(), [result("A"), result("B")])
     assert tokenizer.decode(tokens) == "\n<|im_start|>user\nA\nB<|im_end|>\n<|im_start|>assistant\n"
 
@@ -61,7 +61,7 @@ def test_results_come_back_as_one_user_message():
 )
 @pytest.mark.filterwarnings("error")
 def test_ways_to_write_a_call(text, arguments):
-    assert parse("smollm2", text) == Reply(calls=(call("search", **arguments),))
+    assert parse("smollm2:compact", text) == Reply(calls=(call("search", **arguments),))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_ways_to_write_a_call(text, arguments):
     ],
 )
 def test_a_broken_call_to_a_known_tool_is_an_error(text, error):
-    assert [read.error for read in parse("smollm2", text).calls] == [error]
+    assert [read.error for read in parse("smollm2:compact", text).calls] == [error]
 
 
 @pytest.mark.parametrize(
@@ -92,12 +92,12 @@ def test_a_broken_call_to_a_known_tool_is_an_error(text, error):
     ],
 )
 def test_prose_and_fenced_code_are_text(text):
-    assert parse("smollm2", text) == Reply(text=text)
+    assert parse("smollm2:compact", text) == Reply(text=text)
 
 
 @pytest.mark.parametrize("before", ["```\nx\n```", "```x```", "note(it's"])
 def test_a_call_after_code_or_prose_runs(before):
-    assert parse("smollm2", f"{before}\nfinish()") == Reply(text=before, calls=(call("finish"),))
+    assert parse("smollm2:compact", f"{before}\nfinish()") == Reply(text=before, calls=(call("finish"),))
 
 
 _names = st.sampled_from([*keyword.kwlist, "x", "meta.read_runbook", "get-page", "größe"])
@@ -113,7 +113,7 @@ _calls = st.builds(lambda name, given: call(name, **given), _names, st.dictionar
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(_calls, min_size=1, max_size=3))
 def test_writing_then_reading_gives_the_same_calls(calls):
-    dialogue = load("smollm2")[0].dialogue([schema(each.name) for each in calls])
+    dialogue = load("smollm2:compact")[0].dialogue([schema(each.name) for each in calls])
     assert dialogue.parse(written(dialogue, Reply(calls=tuple(calls))))[0] == Reply(calls=tuple(calls))
 
 

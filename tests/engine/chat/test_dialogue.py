@@ -143,6 +143,15 @@ def test_several_calls_in_a_turn_are_written_and_read(name):
     assert dialogue.parse(written(dialogue, reply))[0] == reply
 
 
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "llama3_2", "qwen3_coder", "smollm2", "smollm2:compact"])
+def test_a_turn_of_several_calls_sent_back_as_history_is_rendered_as_it_was_written(name):
+    dialogue = load(name)[0].dialogue(TOOLS)
+    reply, results = Reply(calls=(call("search", query="a"), call("finish"))), [result("One"), result("Two")]
+    sampled = written(dialogue, reply)
+    played = dialogue.open(OPENING) + sampled + dialogue.follow(sampled, reply, results)
+    assert dialogue.open([*OPENING, dialogue.parse(sampled)[0].message(), *results]) == played
+
+
 def test_a_conversation_with_no_reply_has_no_tokens():
     assert load("smollm2")[0].dialogue(TOOLS).demonstration(OPENING) == ([], [])
 

@@ -11,8 +11,10 @@ QUERY = '"a, b: \\"c\\")"'
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("gemma4", f"<|channel>thought\nfinish()\n<channel|>search(query={QUERY}, limit=3)"),
-        ("gemma4", '<|tool_call>call:search{query:<|"|>a, b: "c")<|"|>,limit:3}<tool_call|>'),
+        (
+            "gemma4",
+            '<|channel>thought\nfinish()\n<channel|><|tool_call>call:search{query:<|"|>a, b: "c")<|"|>,limit:3}<tool_call|>',
+        ),
         ("lfm2", f"<|tool_call_start|>[search(query={QUERY}, limit=3)]<|tool_call_end|>"),
         (
             "gptoss",
@@ -21,8 +23,9 @@ QUERY = '"a, b: \\"c\\")"'
         ),
     ],
 )
-def test_a_familys_own_calls_are_read_and_those_in_its_reasoning_are_not(name, text):
-    assert parse(name, text).calls == WANTED
+@pytest.mark.parametrize("syntax", ["compact", "hermes"])
+def test_a_familys_own_calls_are_read_and_those_in_its_reasoning_are_not(name, text, syntax):
+    assert parse(f"{name}:{syntax}", text).calls == WANTED
 
 
 def test_reasoning_tags_count_only_where_the_template_has_them():
@@ -30,7 +33,7 @@ def test_reasoning_tags_count_only_where_the_template_has_them():
     tokenizer = tokenizer_for(source("smollm2") + "{# [THINK] [/THINK] #}")
     reply, _ = ChatFormat(tokenizer).dialogue(TOOLS).parse(encode(tokenizer, text))
     assert (reply.calls, reply.reasoning, reply.text) == ((), "finish()", "Hello")
-    assert parse("smollm2", text).calls == (call("finish"),)
+    assert parse("smollm2:compact", text).calls == (call("finish"),)
 
 
 def test_hermes_calls_can_be_laid_over_any_template_and_stock_transformers_reads_them():

@@ -57,8 +57,10 @@ def test_every_template_gives_a_working_dialogue(name):
         ("qwen3_5_think", "own chat template with its <tool_call> XML"),
         ("llama3_1", "own chat template with its Llama JSON"),
         ("llama3_2", "own chat template with its Llama JSON"),
-        *((name, "own chat template with compact") for name in ("smollm2", "gemma", "mistral", "smolvlm", "gptoss")),
-        (None, "plain User/Assistant template with compact tool calls, because the model has no chat template"),
+        ("qwen3:auto-compact", "own chat template with its <tool_call> JSON"),
+        ("smollm2:auto-compact", "own chat template with compact"),
+        *((name, "template with <tool_call> JSON") for name in ("smollm2", "gemma", "mistral", "smolvlm", "gptoss")),
+        (None, "plain User/Assistant template with <tool_call> JSON tool calls, because the model has no chat"),
     ],
 )
 def test_the_format_is_stated(name, words):
@@ -77,7 +79,7 @@ def test_compact_calls_and_another_template_can_be_asked_for():
     tokenizer = tokenizer_for(source("qwen2_5"))
     prompt = tokenizer.decode(ChatFormat(tokenizer, tool_format="compact").dialogue(TOOLS).open(OPENING))
     assert "finish(): End the task." in prompt and "<tools>" not in prompt
-    assert "the given chat template with compact" in ChatFormat(tokenizer, template=source("smollm2")).description
+    assert "the given chat template with <tool_call>" in ChatFormat(tokenizer, template=source("smollm2")).description
 
 
 def test_named_templates_prefer_the_one_for_tools():
@@ -86,11 +88,20 @@ def test_named_templates_prefer_the_one_for_tools():
     assert ChatFormat(tokenizer).template == source("qwen2_5")
 
 
-@pytest.mark.parametrize("name", ["smollm2", "llama3_2", "gemma", "gptoss", None])
+@pytest.mark.parametrize("name", ["smollm2", "smollm2:compact", "qwen3:compact", "llama3_2", "gemma", "gptoss", None])
 def test_an_exported_template_loads_as_the_same_format(name):
     chat, tokenizer = load(name)
     again = ChatFormat(tokenizer, template=chat.template)
     assert again.dialogue(TOOLS).demonstration(CONVERSATION) == chat.dialogue(TOOLS).demonstration(CONVERSATION)
+
+
+@pytest.mark.parametrize(("old", "new"), [("compact", "hermes"), ("hermes", "compact")])
+def test_an_export_changes_its_syntax_when_asked_and_keeps_its_template(old, new):
+    exported, tokenizer = load(f"smollm2:{old}")
+    assert (
+        ChatFormat(tokenizer, template=exported.template, tool_format=new).template
+        == load(f"smollm2:{new}")[0].template
+    )
 
 
 def test_every_end_of_turn_id_stops_and_none_is_doubled():
@@ -184,7 +195,7 @@ def test_importing_chat_loads_neither_torch_nor_transformers():
 def test_a_response_template_reads_a_syntax_that_has_no_reader_of_ours(name, eos):
     tokenizer = tokenizer_for(source(name), eos=eos)
     tokenizer.response_template = getattr(chat_template_utils, f"{name}_template")
-    assert "compact" in ChatFormat(tokenizer).description
+    assert "with <tool_call> JSON" in ChatFormat(tokenizer).description
     chat = ChatFormat(tokenizer, response_template=True)
     assert "response template" in chat.description
     dialogue = chat.dialogue(TOOLS)

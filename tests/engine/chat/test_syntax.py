@@ -16,7 +16,7 @@ SEARCH = {
     "qwen2_5": '<tool_call>\n{"name": "search", "arguments": {"limit": %s}}\n</tool_call>',
     "qwen3_coder": "<tool_call>\n<function=search>\n<parameter=limit>\n%s\n</parameter>\n</function>\n</tool_call>",
     "llama3_1": '{"name": "search", "parameters": {"limit": %s}}',
-    "smollm2": "search(limit=%s)",
+    "smollm2:compact": "search(limit=%s)",
 }
 each_syntax = pytest.mark.parametrize("name", SEARCH)
 
@@ -49,7 +49,7 @@ def test_extreme_values_neither_raise_nor_reach_the_logs(name, value):
     assert read.error or read.arguments == {"limit": value}
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "smollm2"])
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "smollm2:compact"])
 def test_arguments_are_passed_on_as_written(name):
     assert parse(name, search(name, '"3"')).calls == (call("search", limit="3"),)
     assert parse(name, search(name, '"\\ud800"')).calls[0].error

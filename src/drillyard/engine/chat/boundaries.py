@@ -84,7 +84,7 @@ class TurnBoundaries:
         except ValueError:
             raise InputError(
                 f"The chat template does not end the assistant's turn with {self._past_end} before "
-                f'{results[0]["role"] if results else "assistant"} messages. Set tool_format = "compact" or '
+                f'{results[0]["role"] if results else "assistant"} messages. Set tool_format = "hermes" or '
                 "chat_template."
             ) from None
         return list(ids[position:])
@@ -92,17 +92,16 @@ class TurnBoundaries:
     def own(self, message: Message, separator: str | None) -> list[int]:
         """The tokens that a model would sample to write `message`, with its terminator."""
         text = json.dumps(message, ensure_ascii=False).encode(errors="replace").decode()
-        message = json.loads(break_tokens(text, self._forbidden))
-        calls = message.get("tool_calls", ())
-        if separator is not None and len(calls) > 1:
-            body = separator.join(self._body(message | {"tool_calls": [call]}) for call in calls)
-        else:
-            body = self._body(message)
+        body = self.body(json.loads(break_tokens(text, self._forbidden)), separator)
         # In its context, since some tokenizers put a space before a text's first word.
         ids, start = self._vocabulary.encode(self.prompt + body), len(self._prompt_ids)
         return [*(ids[start:] if ids[:start] == self._prompt_ids else self._vocabulary.encode(body)), self.end_id]
 
-    def _body(self, message: Message) -> str:
+    def body(self, message: Message, separator: str | None = None) -> str:
+        """The text that a model would write for `message`. With a `separator`, calls are rendered one at a time."""
+        calls = message.get("tool_calls", ())
+        if separator is not None and len(calls) > 1:
+            return separator.join(self.body(message | {"tool_calls": [call]}) for call in calls)
         text = self._closed(message)
         if text.startswith(self.prompt):
             return text[len(self.prompt) :]

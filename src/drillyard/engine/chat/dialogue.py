@@ -6,10 +6,10 @@ from drillyard.core.episode import Message, Reply, ToolSchema
 from drillyard.core.errors import InputError
 from drillyard.core.schema import arguments_of
 from drillyard.engine.chat.boundaries import TurnBoundaries
-from drillyard.engine.chat.compact import COMPACT
-from drillyard.engine.chat.foreign import with_compact_calls
-from drillyard.engine.chat.messages import normalize
+from drillyard.engine.chat.foreign import with_our_calls
+from drillyard.engine.chat.messages import assistant, normalize
 from drillyard.engine.chat.syntax import Syntax, read_reply
+from drillyard.engine.chat.templates import fallback_in
 
 
 class Dialogue:
@@ -26,7 +26,7 @@ class Dialogue:
         """The first prompt, ending with the generation prompt."""
         if not messages:
             raise InputError("A conversation needs a system or user message before the assistant speaks.")
-        return list(self._boundaries.renderer.prompt([normalize(message) for message in messages], self._tools))
+        return list(self._boundaries.renderer.prompt(self._renderable(messages), self._tools))
 
     def parse(self, sampled: Sequence[int]) -> tuple[Reply, str]:
         """The reply, and its raw text without the stop token. With no stop token at its end, `sampled` was cut."""
@@ -36,14 +36,14 @@ class Dialogue:
         if self._syntax.parse and self._tools:
             return self._syntax.parse(decode(sampled), self._boundaries.prompt, self._tools), raw
         text = self._boundaries.unwrap(raw)
-        if self._syntax is COMPACT and self._tools:
-            text = with_compact_calls(text)
+        if self._tools and fallback_in(self._boundaries.renderer.template):
+            text = with_our_calls(text, self._syntax, self._signatures)
         return read_reply(text, self._syntax, self._signatures), raw
 
     def follow(self, sampled: Sequence[int], reply: Reply, results: Sequence[Message]) -> list[int]:
         """The tokens after `sampled`: the results and the next generation prompt. A cut turn is closed first."""
         stopped = len(sampled) > 0 and sampled[-1] in self._boundaries.stop_ids
-        tokens = self._boundaries.after([normalize(message) for message in results])
+        tokens = self._boundaries.after(self._renderable(results))
         return tokens if stopped else [self._boundaries.end_id, *tokens]
 
     def spelled(self, reply: Reply) -> str:
@@ -72,3 +72,13 @@ class Dialogue:
             own += [False] * len(context) + [given.get("weight") != 0] * len(written)
             heard = []
         return tokens, own
+
+    def _renderable(self, messages: Sequence[Message]) -> list[Message]:
+        """Where the template takes one call a turn, a turn with several is given as the text that the model wrote."""
+        separator, normal = self._syntax.separator, list(map(normalize, messages))
+        return [
+            assistant(self._boundaries.body(message, separator))
+            if separator is not None and len(message.get("tool_calls", ())) > 1
+            else message
+            for message in normal
+        ]

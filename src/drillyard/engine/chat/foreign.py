@@ -3,7 +3,8 @@
 import json
 import re
 
-from drillyard.engine.chat.syntax import END_THINK, THINK
+from drillyard.engine.chat.compact import COMPACT
+from drillyard.engine.chat.syntax import END_THINK, THINK, Signatures, Syntax, read_reply
 from drillyard.engine.chat.values import from_json
 
 _REASONING = (
@@ -41,11 +42,22 @@ def with_our_tags(text: str, tags: list[tuple[str, str]]) -> str:
     return text
 
 
-def with_compact_calls(text: str) -> str:
-    """The calls of Gemma 4, gpt-oss and LFM2, each on a line of its own."""
-    text = _GEMMA.sub(lambda call: _compact(call[1], _GEMMA_PIECE.sub(_as_json, call[2])), text)
-    text = _HARMONY.sub(lambda call: _compact(call[1], call[2].partition("<|call|>")[0]), text)
-    return _LFM.sub(lambda calls: "\n" + _LFM_PIECE.sub(lambda p: "\n" if p[1] else p[0], calls[1]) + "\n", text)
+def with_our_calls(text: str, syntax: Syntax, tools: Signatures) -> str:
+    """The calls of Gemma 4, gpt-oss and LFM2, rewritten in a fallback `syntax`: compact or Hermes."""
+
+    def rewritten(compact: str) -> str:
+        if syntax is COMPACT:
+            return compact
+        calls = read_reply(compact, COMPACT, tools).calls
+        bodies = ("?" if call.error else json.dumps({"name": call.name, "arguments": call.arguments}) for call in calls)
+        return "".join(f"<tool_call>{body}</tool_call>" for body in bodies) or "<tool_call>"
+
+    def lines(calls: str) -> str:
+        return "\n" + _LFM_PIECE.sub(lambda piece: "\n" if piece[1] else piece[0], calls) + "\n"
+
+    text = _GEMMA.sub(lambda call: rewritten(_compact(call[1], _GEMMA_PIECE.sub(_as_json, call[2]))), text)
+    text = _HARMONY.sub(lambda call: rewritten(_compact(call[1], call[2].partition("<|call|>")[0])), text)
+    return _LFM.sub(lambda calls: rewritten(lines(calls[1])), text)
 
 
 def _as_json(piece: re.Match[str]) -> str:

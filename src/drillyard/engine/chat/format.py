@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import InputError, suggest
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 __all__ = ["ChatFormat", "Dialogue"]
 
-_TOOL_FORMATS = ("auto", "compact", "hermes")
+# `auto` is the model's own syntax, or else Hermes's; `auto-compact` is the model's own, or else compact calls.
+ToolFormat = Literal["auto", "auto-compact", "compact", "hermes"]
+
+_TOOL_FORMATS = get_args(ToolFormat)
+_FALLBACKS = {"compact": COMPACT, "hermes": HERMES}
 
 
 class ChatFormat:
@@ -46,7 +50,7 @@ class ChatFormat:
         *,
         stop_ids: Iterable[int] = (),
         template: str | None = None,
-        tool_format: Literal["auto", "compact", "hermes"] = "auto",
+        tool_format: ToolFormat = "auto",
         template_kwargs: Mapping[str, Any] = MappingProxyType({}),
         response_template: bool = False,
         images: ImageTokens | None = None,
@@ -57,27 +61,27 @@ class ChatFormat:
             raise InputError(f"chat_template must be Jinja text that renders `messages`, not {template!r:.60}")
         self._vocabulary = Vocabulary(tokenizer, images)
         self._vocabulary.check_arguments(template_kwargs)
-        self._fallback = HERMES if tool_format == "hermes" else COMPACT
         self._defaults = dict(template_kwargs)
         self.stop_ids = frozenset(index for index in (*stop_ids, tokenizer.eos_token_id) if index is not None)
 
         whose = "the model's own chat template" if template is None else "the given chat template"
         sources = _own_templates(tokenizer) if template is None else [template]
-        native = list(NATIVE) if tool_format == "auto" else []
-        ours = any(
-            templates.is_compact(source) for source in sources
-        )  # An export: its response template is for others.
-        if native and response_template and getattr(tokenizer, "response_template", None) and not ours:
+        automatic = tool_format.startswith("auto")
+        # An export goes on in the fallback that it was trained in.
+        trained_in = next(filter(None, map(templates.fallback_in, sources)), None) if automatic else None
+        self._fallback: templates.FallbackName = trained_in or ("compact" if "compact" in tool_format else "hermes")
+        native = list(NATIVE) if automatic and not trained_in else []
+        if native and response_template and getattr(tokenizer, "response_template", None):
             native.append(response_syntax(tokenizer))
         try:
             self.template, self._syntax, boundaries = self._choose(sources, native)
-            calls = "compact tool calls" if self._syntax is COMPACT else f"its {self._syntax.name} tool calls"
-            self.description = f"Using {whose} with {calls}."
+            its = "" if templates.fallback_in(self.template) else "its "
+            self.description = f"Using {whose} with {its}{self._syntax.name} tool calls."
         except UnusableTemplate as flaw:
             why = f"{whose} {flaw}" if sources else "the model has no chat template"
             self.template, self._syntax, boundaries = self._choose([self._plain_template(why)], [])
             self.description = (
-                f"Using a plain User/Assistant template with {self._fallback.name} tool calls, because {why}."
+                f"Using a plain User/Assistant template with {self._syntax.name} tool calls, because {why}."
             )
         self.stop_ids, self.end_id = boundaries.stop_ids, boundaries.end_id
         self._cached_boundaries = lru_cache(maxsize=16)(self._boundaries)
@@ -90,7 +94,7 @@ class ChatFormat:
 
     def response_template(self) -> dict[str, Any] | None:
         """With which transformers reads our calls, unless the syntax is the one that the tokenizer came with."""
-        if not templates.is_compact(self.template):
+        if not templates.fallback_in(self.template):
             return None
         boundaries = self._cached_boundaries("{}")
         anchor = boundaries.prompt.rpartition("?")[2].partition(self._vocabulary.added[self.end_id])
@@ -137,7 +141,7 @@ def _own_templates(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
 
 
 def _candidates(
-    sources: Sequence[str], native: Sequence[Syntax], fallback: Syntax
+    sources: Sequence[str], native: Sequence[Syntax], fallback: templates.FallbackName
 ) -> Iterator[tuple[str, Sequence[Syntax]]]:
     """Templates and the syntaxes to try on each, the closest to what the model was trained on first."""
     if native:
@@ -146,8 +150,6 @@ def _candidates(
         for parts in (False, True):
             for system_role in ("system", "user"):
                 yield (
-                    templates.with_compact_tools(
-                        source, system_role=system_role, parts=parts, tagged=fallback is HERMES
-                    ),
-                    (fallback,),
+                    templates.with_tools(source, fallback, system_role=system_role, parts=parts),
+                    (_FALLBACKS[fallback],),
                 )

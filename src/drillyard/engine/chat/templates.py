@@ -7,19 +7,39 @@ import json
 import re
 from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any
+from typing import Any, Literal
 
-_COMPACT = files("drillyard.engine.chat").joinpath("compact.jinja").read_text(encoding="utf-8")
-# The same, with calls as JSON in tags, which llama.cpp's server and vLLM can find.
-_TAGGED = re.sub(
-    r"\{\{ function\['name'\] \}\}\(\n.*?\n        \)\n",
-    """<tool_call>{{ '\\\\n' }}{"name": "{{ function['name'] }}", "arguments": """
-    """{{ function['arguments'] | tojson }}}{{ '\\\\n' }}</tool_call>\n""",
-    _COMPACT,
-    flags=re.DOTALL,
-).replace(
-    'on its own line: name(arg="value")', 'as <tool_call>{"name": "name", "arguments": {"arg": "value"} }</tool_call>'
-)
+_TOOLS = files("drillyard.engine.chat").joinpath("compact.jinja").read_text(encoding="utf-8")
+# What `with_tools` puts before a template, from its first line to its last.
+_LAID_OVER = re.compile(r"\{%- set compact_system_role,.*?\{%- set tools = none %\}\n", re.DOTALL)
+
+FallbackName = Literal["compact", "hermes"]
+
+# For each fallback syntax, how the model is told to write a call, and how one is written.
+_CALLS: dict[FallbackName, str] = {
+    "compact": """\
+{%- set compact_instruction = 'Call a tool on its own line: name(arg="value")' -%}
+{%- macro compact_call(function) -%}
+    {{ function['name'] }}(
+    {%- if function['arguments'] is mapping -%}
+        {%- for name, value in function['arguments'].items() -%}
+            {{ '' if loop.first else ', ' }}{{ name }}={{ value | tojson }}
+        {%- endfor -%}
+    {%- else -%}
+        {{ function['arguments'] }}
+    {%- endif -%}
+    )
+{%- endmacro -%}
+""",
+    "hermes": """\
+{%- set compact_instruction =
+    'Call a tool as <tool_call>{"name": "name", "arguments": {"arg": "value"} }</tool_call>' -%}
+{%- macro compact_call(function) -%}
+    {{ '<tool_call>\\n{"name": "' ~ function['name'] ~ '", "arguments": ' -}}
+    {{ function['arguments'] | tojson }}{{ '}\\n</tool_call>' }}
+{%- endmacro -%}
+""",
+}
 
 # The day that Llama's templates fall back on. With a real clock, the same task would be a new prompt each day.
 _DATE = "26 Jul 2024"
@@ -48,19 +68,20 @@ def _default(name: str) -> str:
     return f"{{%- set {name} = {name} if {name} is defined else"
 
 
-def is_compact(template: str) -> bool:
-    return _COMPACT.partition("\n")[0] in template
+def fallback_in(template: str) -> FallbackName | None:
+    """The syntax that `with_tools` gave `template`, or None if its tools are its own."""
+    if found := _LAID_OVER.search(template):
+        return "hermes" if "<tool_call>" in found[0] else "compact"
+    return None
 
 
-def with_compact_tools(template: str, *, system_role: str = "system", parts: bool = False, tagged: bool = False) -> str:
-    """`template` made to show tools, calls and results as ordinary text.
+def with_tools(template: str, syntax: FallbackName, *, system_role: str = "system", parts: bool = False) -> str:
+    """`template` made to show tools, calls and results as ordinary text, in place of any fallback that it had.
 
     `system_role` is the role that carries the system prompt. `parts` suits templates that take only lists as content.
     """
-    if is_compact(template):
-        return template
     options = f"{{%- set compact_system_role, compact_parts = {system_role!r}, {parts} %}}\n"
-    return options + (_TAGGED if tagged else _COMPACT) + template
+    return options + _CALLS[syntax] + _TOOLS + _LAID_OVER.sub("", template)
 
 
 def plain(*, bos: str, eos: str) -> str:
