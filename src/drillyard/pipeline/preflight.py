@@ -17,6 +17,7 @@ from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Policy
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
 from drillyard.runs.answers import Answers
+from drillyard.runs.folder import RunFolder
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
 from drillyard.training.pairs import Pair, read_pairs, split_pairs
 from drillyard.training.settings import SELF
@@ -43,7 +44,7 @@ class Inputs:
     answers: Answers = field(default_factory=Answers)
 
 
-def check_inputs(recipe: Recipe) -> Inputs:
+def check_inputs(recipe: Recipe, run: RunFolder | None = None) -> Inputs:
     """Refuse what cannot be trained on. Warnings are printed only once nothing has been refused."""
     if not recipe.plays:
         return _preference_inputs(recipe)

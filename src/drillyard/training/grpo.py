@@ -26,7 +26,7 @@ from drillyard.training.advantages import is_flat
 from drillyard.training.agreement import agreement
 from drillyard.training.archive import Archive
 from drillyard.training.curriculum import SuccessRates
-from drillyard.training.draws import draw
+from drillyard.training.draws import draw_tasks
 from drillyard.training.losses import format_losses, token_losses
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.overlap import Overlap
@@ -154,7 +154,7 @@ class Grpo:
     def _draw(self, position: int, count: int) -> list[Task]:
         if self._settings.task_sampling == "learnable":
             return self._success.draw(self._tasks, count, derive(self._seed, "learnable", position))
-        return draw(self._tasks, position, count, self._seed)
+        return draw_tasks(self._tasks, position, count, self._seed)
 
     def _reference_logprobs(self, samples: Sequence[Sample]) -> dict[int, Tensor]:
         if self._reference is None:
