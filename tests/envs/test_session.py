@@ -218,12 +218,6 @@ def test_all_sync_code_runs_on_one_thread():
     assert Played(Database, calls(call("note", text="a"), call("fly")), Reply(text="hm")).score.reward == 3
 
 
-def test_the_thread_ends_with_the_session():
-    thread = Played(variant(__init__=lambda self: setattr(self, "thread", threading.current_thread()))).env.thread
-    thread.join(timeout=10)
-    assert not thread.is_alive()
-
-
 def test_sync_tools_of_different_episodes_run_at_once():
     barrier = threading.Barrier(3, timeout=10)
     env = variant(meet=tool(lambda self: barrier.wait()))

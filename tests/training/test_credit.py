@@ -1,3 +1,5 @@
+from statistics import stdev
+
 import pytest
 
 from drillyard import Task
@@ -65,3 +67,14 @@ def test_a_step_reward_that_is_no_number_excludes_the_episode():
 
     played = play(Rollout(make_env=Broken, policy=ScriptedPolicy("oracle")))
     assert played.score is None and "reward_so_far is None" in played.error
+
+
+def test_scaled_by_batch_turns_and_episodes_are_divided_by_the_same_spread():
+    small = episode(1, "found", "end"), episode(0, "found", "end"), episode(0, "lost", "end")
+    groups = [Group(task=TASK, episodes=group) for group in (small, (episode(30, "a", "b"), episode(0, "a", "c")))]
+
+    def values(scale):
+        found = samples_by_group(groups, GrpoSettings(credit="turn", scale_rewards=scale))
+        return [value for items in found for item in items for value in item.sample.advantages]
+
+    assert values("batch") == pytest.approx([value / stdev([1, 0, 0, 30, 0]) for value in values("none")], rel=1e-4)

@@ -1,9 +1,13 @@
 from collections import Counter
+from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
 
+import pytest
+
 from drillyard import Task
-from drillyard.core.episode import Group
+from drillyard.core.episode import Group, Score
+from drillyard.training.curriculum import SuccessRates
 from drillyard.training.grpo import Grpo
 from drillyard.training.settings import GrpoSettings
 from tests.tiny import load
@@ -45,3 +49,12 @@ def test_learnable_sampling_turns_to_the_tasks_that_are_sometimes_solved(tiny):
     drawn = [task.difficulty for tasks in steps(tiny, 30, task_sampling="learnable") for task in tasks]
     late = Counter(drawn[40:])
     assert late["open"] > 0.65 * late.total() and late["certain"] and late["hopeless"]
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-10, -1), (200, 900)])
+def test_where_solved_is_not_reported_learnable_sampling_goes_by_reward(low, high):
+    rates = SuccessRates()
+    for group in groups(TASKS * 4, 8, 0):
+        scores = (Score(reward=high if e.score.solved else low, judged=False) for e in group.episodes)
+        rates.see(replace(group, episodes=tuple(replace(group.episodes[0], score=score) for score in scores)))
+    assert Counter(task.difficulty for task in rates.draw(TASKS, 200, 0))["open"] > 130

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from drillyard.core.episode import Episode, Message, MixedTask, Score, Task
 from drillyard.envs.base import Env
+from drillyard.envs.main_thread import MainThread
 
 EnvFactory = Callable[[], Env]
 
@@ -29,7 +30,7 @@ class Configured:
     """
 
     make: EnvFactory
-    main_thread: bool = False
+    main_thread: MainThread = field(default_factory=MainThread)
     knows_solved: bool = False
     solved_at: float | None = None
     compares: bool = False

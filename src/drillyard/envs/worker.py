@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,10 +14,14 @@ from weakref import WeakKeyDictionary
 
 from drillyard.core.background import offer_main_thread
 from drillyard.core.errors import RunError
+from drillyard.envs.main_thread import BROKEN_OFF, MainThread
 
 _Job = Callable[[], None]
 
 _current = threading.local()  # On a worker's thread, `set_clock` belongs to the call that is running.
+_idle: list[SimpleQueue[_Job | None]] = []  # The queues of threads that no episode has.
+if hasattr(os, "register_at_fork"):  # A forked process has none of the threads.
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 @contextmanager
@@ -34,15 +39,18 @@ class Worker:
     """Runs one episode's sync code on one thread, so that things tied to a thread (SQLite) work.
 
     The thread is a daemon: Python cannot stop a call that hangs, but the episode and the process can leave it behind.
-    With `main_thread`, the code waits its turn on that thread instead, the only one that can set a signal handler.
+    Code that needs the main thread, the only one that can set a signal handler, waits its turn there instead.
     """
 
-    def __init__(self, *, main_thread: bool = False) -> None:
-        self._main_thread = main_thread
+    def __init__(self, *, main_thread: MainThread | None = None) -> None:
+        self._main_thread = main_thread or MainThread()
+        self._on_main = self._main_thread.needed
         self._jobs: SimpleQueue[_Job | None] | None = None
+        self._unfinished = 0
 
     async def call(self, what: str, seconds: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         limit, loop = asyncio.timeout(seconds), asyncio.get_running_loop()
+        bound = partial(function, *args, **kwargs)
 
         def set_clock(running: bool) -> None:
             with suppress(RuntimeError):  # The call is over.
@@ -50,17 +58,23 @@ class Worker:
 
         def job() -> Any:
             _current.set_clock = lambda running: loop.call_soon_threadsafe(set_clock, running)
-            if self._main_thread:
+            if self._on_main:
                 _current.set_clock(True)
-            return function(*args, **kwargs)
+            return (
+                bound() if threading.current_thread() is threading.main_thread() else self._main_thread.attempt(bound)
+            )
 
         try:
             async with limit:
                 if inspect.iscoroutinefunction(function):
-                    return await function(*args, **kwargs)
-                set_clock(not self._main_thread)
-                result = await self._submit(job)
-                return await result if inspect.isawaitable(result) else result
+                    return await bound()
+                while True:
+                    set_clock(not self._on_main)
+                    if (result := await self._submit(job)) is not BROKEN_OFF:
+                        return await result if inspect.isawaitable(result) else result
+                    if self._on_main:
+                        raise RunError(f"{what} sets a signal handler or an alarm, and the main thread is not free")
+                    self._on_main = True
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -73,20 +87,35 @@ class Worker:
             raise RuntimeError(repr(error)) from error  # The environment's own: it must not stop other episodes.
 
     def stop(self) -> None:
+        """Leave the thread to a later episode, unless a call may still be running on it."""
         if self._jobs is not None:
-            self._jobs.put(None)
-            self._jobs = None
+            if self._unfinished:
+                self._jobs.put(None)
+            else:
+                _idle.append(self._jobs)
+        self._jobs, self._unfinished = None, 0
 
-    def _submit(self, job: Callable[[], Any]) -> asyncio.Future[Any]:
+    async def _submit(self, job: Callable[[], Any]) -> Any:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         whole = partial(_do, job, future, _COMPLETIONS.get(loop) or _COMPLETIONS.setdefault(loop, _Completions()))
-        if not (self._main_thread and offer_main_thread(whole)):
-            if self._jobs is None:
-                self._jobs = SimpleQueue()
-                threading.Thread(target=_work, args=(self._jobs,), name="drillyard-env", daemon=True).start()
+        if not (self._on_main and offer_main_thread(whole)):
+            self._jobs = self._jobs or _free_thread()
             self._jobs.put(whole)
-        return future
+        self._unfinished += 1
+        try:
+            return await future
+        finally:
+            self._unfinished -= not future.cancelled()
+
+
+def _free_thread() -> SimpleQueue[_Job | None]:
+    """Its queue. The one that was used last comes first, so that objects which are kept for each thread are reused."""
+    with suppress(IndexError):
+        return _idle.pop()
+    jobs: SimpleQueue[_Job | None] = SimpleQueue()
+    threading.Thread(target=_work, args=(jobs,), name="drillyard-env", daemon=True).start()
+    return jobs
 
 
 class _Completions:

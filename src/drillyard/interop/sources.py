@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,10 +12,10 @@ from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError, describe, suggest
 from drillyard.envs.base import Conductor, Env, check_names, defines
 from drillyard.envs.configured import Configured, EnvFactory, Judge, User
+from drillyard.envs.main_thread import MainThread
 from drillyard.envs.tools import method
 from drillyard.interop.datasets import canonical
 from drillyard.interop.named import load_named
-from drillyard.interop.source_code import code_of, needs_main_thread
 from drillyard.interop.trl.env import TrlEnv
 from drillyard.interop.trl.inputs import TrlInputs
 
@@ -49,8 +48,8 @@ class Source:
         make, cls = _factory(self.name, env, arguments, trl), class_of(env)
         self.make_env = Configured(
             make=make,
-            main_thread=getattr(cls, "main_thread", None) is True or needs_main_thread(cls, *trl.functions()),
-            knows_solved=self.built_in or bool(re.search(r"self\.solved\b", code_of(cls))),
+            main_thread=MainThread(needed=getattr(cls, "main_thread", None) is True, watched=not self.built_in),
+            knows_solved=self.built_in,
             solved_at=solved_at,
             compares=bool(trl.reward_funcs),
             stateless=env is None,

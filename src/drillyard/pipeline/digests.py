@@ -1,21 +1,79 @@
 """Short hashes of what a recipe only names, so that a run never goes on across a change to one of them."""
 
-from collections.abc import Mapping
+import ast
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
+from textwrap import dedent
 from typing import Any
 
 from drillyard.core.errors import InputError
 from drillyard.core.textfile import read_text, user_path
-from drillyard.interop.source_code import code_of
 from drillyard.interop.trl.inputs import digest
 
 _BLOCKS, _BLOCK_BYTES = 256, 4096
+_MOST_FILES = 10_000
 
 
-def code_digest(*items: Any) -> str | None:
-    code = "".join(map(code_of, items))
-    return digest(code.encode(errors="replace")) if code else None
+def code_digests(*items: Any) -> dict[str, str]:
+    """By file: of the files that define these classes and functions, and of the loaded modules in their folders.
+
+    Of a script or notebook that calls `train`, only the definitions count, since it also holds the number of steps.
+    """
+    found: dict[str, str] = {}
+    files: dict[str, str] = {}
+    for part in (part for item in items for part in _definitions(item)):
+        name = getattr(part, "__module__", None) or "builtins"
+        if name.partition(".")[0] in ("drillyard", *sys.stdlib_module_names):
+            continue
+        if file := getattr(sys.modules.get(name), "__file__", None):
+            files[name] = file
+        if name == "__main__" or not file:  # In a notebook, a class's text cannot be had, but its methods' can.
+            for each in (part, *filter(inspect.isfunction, vars(part).values())):
+                with suppress(OSError, TypeError):
+                    found[f"the code of {each.__qualname__}"] = _code_digest(dedent(inspect.getsource(each)))
+    for name, file in files.items():
+        found |= _modules_near(Path(file), name)
+    return found
+
+
+def _definitions(item: Any) -> tuple[Any, ...]:
+    while isinstance(item, partial):
+        item = item.func
+    item = inspect.unwrap(item) if inspect.isroutine(item) else item if isinstance(item, type) else type(item)
+    return item.__mro__ if isinstance(item, type) else (item,)
+
+
+def _modules_near(file: Path, name: str) -> dict[str, str]:
+    """An installed library's other modules are left out, but for the one named."""
+    folder = file.parents[min(name.count("."), len(file.parents) - 1)]
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    loaded = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())} | {str(file)}
+    near = (path for path in loaded if isinstance(path, str) and path != script and path.startswith(str(folder)))
+    found = {}
+    for path in sorted(map(Path, near)):
+        if path.suffix == ".py" and path.is_relative_to(folder) and (path == file or not _is_library(path)):
+            with suppress(OSError):
+                found[f"the file {path.relative_to(folder).as_posix()}"] = _code_digest(path.read_bytes())
+    return found
+
+
+def _is_library(path: Path) -> bool:
+    folders = (Path(inspect.__file__).parent, Path(__file__).parents[1])  # Python's own, and Drillyard's.
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(map(path.is_relative_to, folders))
+
+
+@lru_cache(maxsize=256)
+def _code_digest(code: str | bytes) -> str:
+    """Comments and layout do not count."""
+    with suppress(SyntaxError, ValueError, RecursionError):
+        code = ast.unparse(ast.parse(code))
+    return digest(code if isinstance(code, bytes) else code.encode(errors="replace"))
 
 
 def text_digest(name: Any) -> str | None:
@@ -24,6 +82,28 @@ def text_digest(name: Any) -> str | None:
         if (path := user_path(name)).is_file():
             return digest(read_text(path).encode(errors="replace"))
     return None
+
+
+def named_files(value: Any) -> Iterator[Path]:
+    """The files that a value names, at any depth, and those in a folder that it names, but for hidden ones."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from named_files(item)
+        return
+    with suppress(OSError, TypeError, ValueError):
+        if value and (path := user_path(value).absolute()).is_file():
+            yield path
+        elif value and path.is_dir() and not Path.cwd().is_relative_to(path.resolve()):
+            inside = list(islice(path.rglob("*"), _MOST_FILES + 1))
+            seen = (file for file in inside if not any(part[0] == "." for part in file.relative_to(path).parts))
+            yield from sorted(filter(Path.is_file, seen)) if len(inside) <= _MOST_FILES else ()
+
+
+def file_digest(path: Path) -> str:
+    """Empty if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    return ""
 
 
 def weights_digest(model: str) -> str | None:

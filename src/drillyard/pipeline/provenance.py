@@ -40,5 +40,8 @@ class Provenance:
 
 def begun_with(run: RunFolder) -> Recipe:
     """The run's recipe, whatever has been done to its recipe.toml since."""
-    kept = Provenance.read(run)
-    return load_recipe(tomllib.loads(kept.recipe), run=run) if kept else stored_recipe(run)
+    if (kept := Provenance.read(run)) is None:
+        return stored_recipe(run)
+    values = tomllib.loads(kept.recipe)
+    digests = values.pop("digests", {})  # Their keys have dots that are no path into a table.
+    return load_recipe(values, run=run).model_copy(update={"digests": digests})

@@ -22,7 +22,7 @@ from drillyard.interop.mixture import Mixture
 from drillyard.interop.sources import BUILT_IN, Source, class_of
 from drillyard.interop.trl.inputs import TrlInputs, rows_digest, stored_name
 from drillyard.interop.trl.rewards import TrainerState
-from drillyard.pipeline.digests import changed, code_digest, text_digest, weights_digest
+from drillyard.pipeline.digests import changed, code_digests, text_digest, weights_digest
 from drillyard.runs.checkpoints import CheckpointSettings
 from drillyard.training.settings import DpoSettings, GrpoSettings, WarmupSettings
 
@@ -111,8 +111,10 @@ class Recipe(Settings):
     digests: dict[str, str] = Field({}, description="Written by a run, to notice changed code, data or weights.")
     chat_template: str | None = Field(None, description="A Jinja file that replaces the model's chat template.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template arguments, such as `enable_thinking`.")
-    tool_format: Literal["auto", "compact", "hermes"] = Field(
-        "auto", description="`auto` prefers the model's own syntax."
+    tool_format: Literal["auto", "auto-compact", "compact", "hermes"] = Field(
+        "auto",
+        description="How tool calls are written. `auto` is the model's own syntax, or else `hermes`; "
+        "`auto-compact` is its own, or else `compact`.",
     )
     response_template: bool = Field(True, description="With no grammar, the tokenizer may read a syntax new to us.")
     concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
@@ -239,8 +241,7 @@ class Recipe(Settings):
         """Those of the code, data and weights as they are now."""
         trl = self._trl()
         found = trl.digests() | {
-            "env": code_digest(class_of(self.env)),
-            "reward_funcs' helpers": code_digest(*trl.functions()),
+            **code_digests(class_of(self.env), *trl.functions()),
             "warmup.data": text_digest(self.warmup.data),
             "model": weights_digest(self.model),
         }
@@ -254,7 +255,7 @@ class Recipe(Settings):
             found |= {
                 f"{name}'s {key}": value for key, value in member.with_digests().digests.items() if key != "model"
             }
-        if self.env in BUILT_IN:  # Another environment may write to the files that it is given.
+        if self.env in BUILT_IN:  # Another may write to the files that it is given: see `provenance`.
             found |= {f"env_args.{key}": text_digest(value) for key, value in self.env_args.items()}
         return self.model_copy(update={"digests": {key: value for key, value in found.items() if value}})
 

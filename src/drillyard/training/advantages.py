@@ -9,10 +9,14 @@ from drillyard.core.episode import Episode, text_of
 
 
 def advantages(
-    groups: Sequence[Sequence[float | None]], scale: Literal["group", "batch", "none"]
+    groups: Sequence[Sequence[float | None]], scale: Literal["group", "batch", "none"], batch: Sequence[float] = ()
 ) -> list[list[float | None]]:
-    """Rewards, centred within each group. None, an excluded episode, stays None and counts in no statistic."""
-    batch = [reward for group in groups for reward in group if reward is not None]
+    """Rewards, centred within each group. None, an excluded episode, stays None and counts in no statistic.
+
+    `batch` holds the step's rewards, where `groups` are not those.
+    """
+    if is_flat(batch):  # There is no spread to divide by.
+        batch = [reward for group in groups for reward in group if reward is not None]
     batch_spread = stdev(batch) if scale == "batch" and len(batch) > 1 else 0.0
     result: list[list[float | None]] = []
     for group in groups:
@@ -27,12 +31,16 @@ def advantages(
 
 
 def turn_advantages(
-    episodes: Sequence[Episode], whole: Sequence[float], scale: Literal["group", "batch", "none"]
+    episodes: Sequence[Episode],
+    whole: Sequence[float],
+    scale: Literal["group", "batch", "none"],
+    batch: Sequence[float],
 ) -> list[list[float]]:
     """For one group's scored episodes, given the advantage of each as a `whole`: that of each of their turns.
 
     Turns that answer the same observation are compared by the reward that was still to come, as in GiGPO. A turn's
     advantage is the mean of that and its episode's, or its episode's alone if no other turn had its observation.
+    Scaled by batch, both are divided by the spread of `batch`, the step's rewards.
     """
     peers: dict[tuple[str, ...], list[tuple[int, int, float]]] = defaultdict(list)
     for member, episode in enumerate(episodes):
@@ -43,7 +51,7 @@ def turn_advantages(
     compared = [turns for turns in peers.values() if len({member for member, _, _ in turns}) > 1]
     result = [[advantage] * len(episode.turns) for episode, advantage in zip(episodes, whole, strict=True)]
     returns = [[round(to_come, 9) for _, _, to_come in turns] for turns in compared]
-    for turns, values in zip(compared, advantages(returns, scale), strict=True):
+    for turns, values in zip(compared, advantages(returns, scale, batch), strict=True):
         for (member, place, _), value in zip(turns, values, strict=True):
             result[member][place] = (whole[member] + (value or 0.0)) / 2
     return result

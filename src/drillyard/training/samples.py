@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 from drillyard.core.episode import Episode, Group, Outcome
 from drillyard.engine.model.sample import Sample
@@ -27,7 +27,7 @@ def samples_by_group(groups: Sequence[Group], settings: GrpoSettings) -> list[li
     for episodes, values in zip(scored, advantages(rewards, settings.scale_rewards), strict=True):
         whole = [value or 0.0 for value in values]
         if settings.credit == "turn":
-            by_turn = turn_advantages(episodes, whole, settings.scale_rewards)
+            by_turn = turn_advantages(episodes, whole, settings.scale_rewards, list(chain(*rewards)))
         else:
             by_turn = [[value] * len(episode.turns) for episode, value in zip(episodes, whole, strict=True)]
         trained = [

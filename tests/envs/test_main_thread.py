@@ -1,0 +1,88 @@
+"""Code that sets an alarm scores as it does when it is called directly, wherever that code lives."""
+
+import signal
+import sys
+import threading
+
+import pytest
+
+from drillyard import Env, tool
+from drillyard.interop.sources import Source
+from drillyard.rollout.loop import Rollout
+from drillyard.rollout.scripted import ScriptedPolicy
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there are no alarms")
+
+# Compiled from text, so that it has no source to search, like a grader in a library.
+GRADER = """
+def grade():
+    try:
+        {call}
+        return 0.75
+    except {caught}:
+        return 0.0
+"""
+CALLS = [
+    "signal.signal(signal.SIGUSR1, signal.signal(signal.SIGUSR1, signal.SIG_IGN))",
+    "assert not signal.alarm(0) and threading.current_thread() is threading.main_thread()",
+    "assert signal.setitimer(signal.ITIMER_VIRTUAL, 0) and threading.current_thread() is threading.main_thread()",
+]
+
+
+def grader(call=CALLS[0], caught="Exception"):
+    exec(GRADER.format(call=call, caught=caught), names := {"signal": signal, "threading": threading})
+    return names["grade"]
+
+
+def graded_in(method, grade):
+    class Graded(Env):
+        def reset(self, task):
+            self.paid, self.looks = grade() if method == "reset" else 0.0, []
+            return "Go"
+
+        @tool
+        def look(self) -> str:
+            self.looks.append(threading.current_thread())
+            self.paid += grade() if method == "look" else 0.0
+            return "Seen"
+
+        def reward(self):
+            return (self.paid + (grade() if method == "reward" else 0.0)) * len(self.looks)
+
+        def oracle(self):
+            yield "look", {}
+
+    return Source(Graded, {})
+
+
+def play(source):
+    rollout = Rollout(make_env=source.make_env, policy=ScriptedPolicy("oracle"))
+    return rollout.episodes([(task, 0) for task in source.tasks("eval")[:4]])
+
+
+@pytest.mark.parametrize("method", ["reset", "look", "reward"])
+@pytest.mark.parametrize("caught", ["Exception", "BaseException"])
+@pytest.mark.parametrize("call", CALLS)
+def test_a_grader_that_sets_an_alarm_scores_as_when_called_directly(call, caught, method):
+    grade = grader(call, caught)
+    assert [episode.score.reward for episode in play(graded_in(method, grade))] == [grade()] * 4 == [0.75] * 4
+
+
+def test_code_that_only_names_an_alarm_stays_off_the_main_thread():
+    source = graded_in("reward", lambda: float(signal.SIGALRM and threading.current_thread().daemon))
+    assert {episode.score.reward for episode in play(source)} == {1} and not source.make_env.main_thread.needed
+
+
+def test_with_the_main_thread_busy_the_episode_is_excluded_and_not_scored_as_a_failure():
+    episodes = []
+    (thread := threading.Thread(target=lambda: episodes.extend(play(graded_in("reward", grader()))))).start()
+    thread.join()
+    assert len(episodes) == 4 and all(not e.score and "main thread is not free" in e.error for e in episodes)
+
+
+def test_later_episodes_reuse_the_threads_of_earlier_ones():
+    source = graded_in("reward", lambda: 1.0)
+    play(source)
+    before = set(threading.enumerate())
+    play(source)
+    assert set(threading.enumerate()) <= before
