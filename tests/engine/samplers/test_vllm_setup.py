@@ -84,7 +84,7 @@ def test_a_bad_table_is_refused(table, message):
         ({"mode": "raw_logprobs"}, "needs --logprobs-mode processed_logprobs"),
         ({"max_rank": None}, "needs --enable-lora --max-lora-rank 8"),
         ({"max_rank": 1}, "needs --enable-lora --max-lora-rank 8"),
-        ({"key": "secret"}, "set VLLM_API_KEY"),
+        ({"key": "secret"}, "set DRILLYARD_KEYS=http://127.0.0.1:[0-9]+=VLLM_API_KEY"),
         ({"answers": {"/v1/models": lambda _: (200, "<html>")}}, "is not a vLLM server"),
         ({"answers": {"/server_info": refusal(404)}}, "needs VLLM_SERVER_DEV_MODE=1"),
         ({"answers": {"/v1/load_lora_adapter": refusal(404)}}, "needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
@@ -121,6 +121,7 @@ def test_other_things_that_stop_a_run_before_it_starts(standin, connect, tmp_pat
 
 def test_a_sync_sends_only_the_adapter_once_and_leaves_no_old_files(standin, connect, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("DRILLYARD_KEYS", f"{standin.url}=VLLM_API_KEY")
     standin.key, standin.adapters = "secret", {"drillyard-of-an-earlier-run": True, "theirs": True}
     agent = connect(**{"vllm.sync_dir": tmp_path})
     standin.calls.clear()

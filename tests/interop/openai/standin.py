@@ -31,7 +31,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.models, self.script, self.key = ["only"], [], None
-        self.requests = []
+        self.requests, self.headers = [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -54,6 +54,7 @@ class StandIn(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.headers.append(str(self.headers))
         answer = self.server.answer(self.path, self.headers["Authorization"], json.loads(sent or "null"))
         if answer is DROP:
             return

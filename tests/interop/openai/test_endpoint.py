@@ -27,6 +27,7 @@ def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     standin = StandIn()
     standin.key = KEY
+    monkeypatch.setenv("OPENAI_BASE_URL", standin.url)
     yield standin
     standin.stop()
 
@@ -165,11 +166,11 @@ def test_the_model_comes_from_the_fragment_or_must_be_the_only_one(server):
     [
         ("sk-wrong", lambda url: url, "refused the key in OPENAI_API_KEY"),
         ("", lambda url: f"{url}#only", "needs a key"),
-        (f"{KEY}\nX: y", lambda url: url, "line break"),
+        (f"{KEY}\nX: y", lambda url: url, "on one line"),
         (KEY, lambda url: url.removesuffix("/v1"), "usually ends in /v1"),
         (KEY, lambda url: url.replace("/v1", "/v2#only"), "no chat completions for model 'only'"),
-        (KEY, lambda url: url.replace("//", "//me:sk-mine@"), "holds a password or key"),
-        (KEY, lambda url: f"{url}?api_key=sk-mine", "holds a password or key"),
+        (KEY, lambda url: url.replace("//", "//me:sk-mine@"), "may hold no password"),
+        (KEY, lambda url: f"{url}?api_key=sk-mine", "may hold no password"),
         (KEY, lambda url: url.replace("/v1", "x/v1"), "must look like"),
     ],
 )
@@ -178,6 +179,26 @@ def test_a_bad_key_or_url_is_refused_with_no_retry(server, monkeypatch, pauses, 
     with pytest.raises(InputError, match=message) as refusal:
         drillyard.evaluate(Guess, change(server.url))
     assert "sk-" not in str(refusal.value) and not pauses
+
+
+def test_a_server_gets_no_secret_until_one_is_paired_with_it_and_its_401_says_how(server, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    for variable in ("DRILLYARD_TOKEN", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(variable, "sk-other")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: sk-other")
+    with pytest.raises(InputError, match="HTTP 401") as refusal:
+        episode(server, RIGHT)
+    assert server.headers and not any("sk-" in sent or "Bearer" in sent for sent in server.headers)
+    monkeypatch.setenv(*str(refusal.value).split()[-1].split("=", 1))
+    assert episode(server, RIGHT).score.solved
+
+
+def test_a_redirect_does_not_take_the_key_elsewhere(server):
+    other = StandIn()
+    with pytest.raises(InputError, match="HTTP 307"):
+        episode(server, refuses(307, Location=f"{other.url}/chat/completions"))
+    other.stop()
+    assert not other.headers
 
 
 def test_a_server_that_is_not_there_exits_2_with_one_message(server):

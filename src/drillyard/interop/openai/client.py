@@ -1,8 +1,7 @@
-"""A client of an OpenAI-compatible server. The key is read here, and no message made here holds it."""
+"""A client of an OpenAI-compatible server. No message made here holds its key."""
 
 import asyncio
 import json
-import os
 import re
 from collections.abc import Awaitable
 from typing import Any
@@ -13,14 +12,15 @@ import openai
 
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, describe
+from drillyard.core.keys import OPENAI_VARIABLE, PAIRS_VARIABLE, key_for
 from drillyard.interop.openenv.address import is_loopback
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 RETRIES = 6
 REQUESTS_AT_ONCE = 8
 ANSWER_SECONDS = 600.0
 
 _CONNECT_SECONDS, _LIST_SECONDS = 5.0, 20.0
+_PLAIN_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _-]model[ _-]len|prompt is too long", re.I)
 
 
@@ -44,19 +44,23 @@ class Completions:
     """`address` is `http(s)://host/v1`, with `#model` unless the server lists just one. Building one contacts it."""
 
     def __init__(self, address: str) -> None:
-        self._key = _key()
         self.name, _, fragment = address.partition("#")
-        url = _parse(self.name, self._key)
+        url = _parse(self.name)
+        self._key = key_for(str(url))
+        if len(self._key.value) >= 16 and self._key.value in self.name:
+            raise InputError(f"The URL of the endpoint at {url.host} holds its key. Take it out.")
         self._client = openai.AsyncOpenAI(
-            api_key=self._key or "none",
+            api_key="none",  # `_set_headers` writes the real one.
             base_url=str(url.copy_with(query=None)),
             default_query=dict(url.params),
             max_retries=0,
             timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
-            http_client=openai.DefaultAsyncHttpxClient(trust_env=not is_loopback(url.host), follow_redirects=False),
+            http_client=openai.DefaultAsyncHttpxClient(
+                trust_env=not is_loopback(url.host),
+                follow_redirects=False,
+                event_hooks={"request": [self._set_headers]},
+            ),
         )
-        # A kept connection would go stale during an update.
-        self._headers: Any = {"Connection": "close"} | ({} if self._key else {"Authorization": openai.omit})
         self._slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
         self._renamed: dict[str, str | None] = {}
         self._answers = 0
@@ -83,12 +87,22 @@ class Completions:
 
     def excerpt(self, text: str) -> str:
         """The start of a server's text on one line, without the key, which some servers repeat."""
-        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:200]
+        return " ".join(self._key.hide(text).split())[:200]
+
+    async def _set_headers(self, request: Any) -> None:
+        """The SDK adds headers from other OPENAI_ variables, and those may go only where OpenAI's key may."""
+        if self._key.variable != OPENAI_VARIABLE:
+            for name in request.headers.keys() - _PLAIN_HEADERS:
+                del request.headers[name]
+        if not self._key.value:
+            request.headers.pop("Authorization", None)
+        request.headers.update(self._key.headers())
+        request.headers["Connection"] = "close"  # A kept connection would go stale during an update.
 
     async def _create(self, body: dict[str, Any]) -> Any:
         """Once a request has used up its tries while none was answered, each gets one try until the server is back."""
         answers, chat = self._answers, self._client.with_options(max_retries=0 if self._down else RETRIES).chat
-        sent = chat.completions.with_raw_response.create(model=self.model, extra_headers=self._headers, **body)
+        sent = chat.completions.with_raw_response.create(model=self.model, **body)
         try:
             answer = await self._json(sent, ANSWER_SECONDS)
         except EndpointError as error:
@@ -100,7 +114,7 @@ class Completions:
     async def _choose_model(self, wanted: str, retries: int = 0) -> str:
         models = self._client.with_options(max_retries=retries).models.with_raw_response
         try:
-            listing = await self._json(models.list(extra_headers=self._headers), _LIST_SECONDS * (1 + retries))
+            listing = await self._json(models.list(), _LIST_SECONDS * (1 + retries))
         except EndpointError as error:
             if error.status and error.transient and not (wanted or retries):
                 return await self._choose_model(wanted, RETRIES)
@@ -156,22 +170,11 @@ class Completions:
     def _refuse_key(self, error: EndpointError, statuses: tuple[int, ...]) -> None:
         """The server's own words are left out: they may quote a part of the key."""
         if error.status in statuses:
-            problem = f"refused the key in {KEY_VARIABLE}" if self._key else "needs a key"
-            raise InputError(
-                f"{self.name} {problem} (HTTP {error.status}). Set {KEY_VARIABLE} to a valid one."
-            ) from None
+            advice = self._key.advice(OPENAI_VARIABLE)
+            raise InputError(f"{self.name} answered HTTP {error.status}. {advice}") from None
 
 
-def _key() -> str:
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(
-            f"{KEY_VARIABLE} holds a line break or a character that is not ASCII. Set it to the key alone."
-        )
-    return key
-
-
-def _parse(base: str, key: str) -> httpx.URL:
+def _parse(base: str) -> httpx.URL:
     """A URL is shown in results and stored in a run's recipe, so it may hold no secret. A bad one is not quoted."""
     try:
         url = httpx.URL(base)
@@ -179,7 +182,9 @@ def _parse(base: str, key: str) -> httpx.URL:
         url = httpx.URL()
     if not url.host or not 0 <= (url.port or 0) < 2**16:
         raise InputError("An endpoint's URL must look like http://host:port/v1, with #MODEL after it if need be.")
-    named = any(re.search("key|token|secret", name, re.IGNORECASE) for name in url.params)
-    if url.userinfo or named or (len(key) >= 16 and key in base):
-        raise InputError(f"The URL of the endpoint at {url.host} holds a password or key. Put it in {KEY_VARIABLE}.")
+    if url.userinfo or set(url.params) - {"api-version"}:
+        raise InputError(
+            f"The URL of the endpoint at {url.host} is stored, so it may hold no password, and no query but "
+            f"api-version. Put a key in a variable, and pair that with the server in {PAIRS_VARIABLE}."
+        )
     return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions"))

@@ -15,6 +15,7 @@ from tenacity import AsyncRetrying, RetryError, retry_if_result, stop_after_atte
 
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, RunError, describe
+from drillyard.core.keys import key_for
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.vllm.backend import Generated, best_mode, lora_slot, parameters, served
@@ -48,9 +49,7 @@ class Server:
         self._model = model
         self._url = url
         self._folder = folder
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds a line break or a character that is not ASCII.")
+        self._key = key_for(url)
         self._tls = httpx.create_ssl_context()
         self._numbers = count(1)
         self._adapter: Path | None = None
@@ -144,7 +143,7 @@ class Server:
 
     async def _send(self, route: str, body: dict[str, Any] | None = None, seconds: float = ANSWER_SECONDS) -> Any:
         """The answer's JSON, or None if it is text."""
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        headers = self._key.headers()
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         try:
             url = httpx.URL(self._url + route)
@@ -160,8 +159,8 @@ class Server:
         if response.is_success:
             return answer
         why = self._excerpt(str(_field(answer, "error", "message") or response.text))
-        if response.status_code == 401:
-            why = f"set {KEY_VARIABLE} to its key"
+        if response.status_code in (401, 403):
+            why = self._key.advice(KEY_VARIABLE)
         message = f"The vLLM server at {self._url} refused {route} (HTTP {response.status_code}: {why})."
         raise Refused(message, response.status_code)
 
@@ -169,7 +168,7 @@ class Server:
         return RunError(f"The vLLM server at {self._url} {what}.")
 
     def _excerpt(self, text: str) -> str:
-        text = text.replace(self._key, "[key]") if self._key else text
+        text = self._key.hide(text)
         return " ".join("".join(char if char.isprintable() else " " for char in text[:2000]).split())[:300]
 
     def _command(self, name: str) -> str:
