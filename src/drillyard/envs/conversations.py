@@ -5,18 +5,14 @@ A part that is not understood raises `ValueError`: to drop it would teach someth
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
-from referencing import Registry
-
-from drillyard.core.episode import Message, ToolSchema
-from drillyard.core.errors import RunError, suggest
+from drillyard.core.episode import Message
+from drillyard.core.errors import RunError
 from drillyard.core.images import is_image, mark
-from drillyard.core.schema import arguments_of
+from drillyard.envs.schemas import decoded
+from drillyard.envs.schemas import tools_of as tools_of
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -37,7 +33,7 @@ def messages_of(row: Mapping[str, Any], *, may_be_empty: bool = False) -> list[M
     given = row.get("messages") or row.get("conversations") or row.get("conversation")
     if not given and row.get("prompt"):
         given = _turns("user", row["prompt"])
-    given = _decoded(given)
+    given = decoded(given)
     if not (isinstance(given, list) and all(isinstance(message, dict) for message in given)):
         raise ValueError("expected `messages`, a list in which each has a role")
     system, answer = row.get("system") or row.get("system_prompt"), row.get("completion") or row.get("response")
@@ -46,55 +42,16 @@ def messages_of(row: Mapping[str, Any], *, may_be_empty: bool = False) -> list[M
         [{"role": "system", "content": system}] if system and not any(m["role"] == "system" for m in messages) else []
     )
     tail = _turns("assistant", answer) if answer and messages and messages[-1]["role"] != "assistant" else []
-    messages = [message for each in (*lead, *given, *tail) for message in _converted(each)]
+    messages = [
+        *(m for each in lead for m in _converted(each)),
+        *messages,
+        *(m for each in tail for m in _converted(each)),
+    ]
     taught = (m for m in messages if m["role"] == "assistant" and m.get("weight") != 0)
     if not (may_be_empty or all(message["content"] or "tool_calls" in message for message in taught)):
         raise ValueError("an assistant message has neither text nor a call")
     names = {call.get("id"): call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
     return [{"name": names[m["tool_call_id"]]} | m if m.get("tool_call_id", ...) in names else m for m in messages]
-
-
-def tools_of(value: Any) -> list[ToolSchema]:
-    """Data sets often store the list as a JSON string, and give every tool the keys of all, set to None."""
-    listed = _decoded(value) or []
-    if not (isinstance(listed, list) and all(isinstance(tool, dict) for tool in listed)):
-        raise ValueError("`tools` must be a list of function schemas")
-    functions = [_filled(tool.get("function") or tool) for tool in listed]
-    for function in functions:
-        if not isinstance(function.get("name"), str):
-            raise ValueError("`tools` must be a list of function schemas, each with a name")
-        function.pop("type", None)
-        if schema := function.pop("input_schema", None) or function.get("parameters"):
-            function["parameters"] = _decoded(schema)
-    return [{"type": "function", "function": function} for function in functions]
-
-
-def check_calls(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
-    """Those that will be taught. A null for an argument that takes none is a data set's padding, and is removed."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-    for call in (call["function"] for m in messages if m.get("weight") != 0 for call in m.get("tool_calls", ())):
-        if (name := call["name"]) not in schemas:
-            raise ValueError(f"there is no tool {name!r:.60}. {suggest(name, schemas) if schemas else 'Give `tools`.'}")
-        if not isinstance(arguments := call["arguments"], dict):
-            raise ValueError(f"the arguments of {name} are not a valid JSON object")
-        known = arguments_of(schemas[name])
-        closed = not schemas[name].get("additionalProperties", "properties" not in schemas[name])
-        for key, value in list(arguments.items()):
-            if value is None and (
-                key not in known or _fault(known[key] | {"$defs": schemas[name].get("$defs", {})}, None)
-            ):
-                del arguments[key]
-            elif closed and key not in known:
-                raise ValueError(f"{name} has no argument {key!r:.60}. {suggest(key, known)}")
-        if fault := _fault(schemas[name], arguments):
-            raise ValueError(f"the call of {name} does not fit its schema: {fault:.200}")
-
-
-def _fault(schema: Mapping[str, Any], value: Any) -> str | None:
-    with suppress(Exception):  # Logs hold loose schemas, such as {"type": "str"}, which say nothing of the value.
-        error = best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
-        return error and error.message
-    return None
 
 
 def _converted(given: Mapping[str, Any]) -> Iterator[Message]:
@@ -137,7 +94,7 @@ def _converted(given: Mapping[str, Any]) -> Iterator[Message]:
                     f"a message has the part {part!r:.60}, which is not text, an image, a call or a result"
                 )
     if _ROLES[speaker] == "assistant" and "<tool_call>" in (text := "".join(texts)):
-        calls, texts = [*calls, *map(_decoded, _TAGGED.findall(text))], [_TAGGED.sub("", text).strip()]
+        calls, texts = [*calls, *map(decoded, _TAGGED.findall(text))], [_TAGGED.sub("", text).strip()]
     if calls and _ROLES[speaker] != "assistant":
         raise ValueError(f"a {speaker} message has a tool call")
     if texts or not results:
@@ -150,7 +107,7 @@ def _call(given: Any) -> dict[str, Any]:
     function = (given.get("function") or given) if isinstance(given, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError(f"a tool call must be valid JSON with a name, not {given!r:.60}")
-    arguments = _decoded(next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {}))
+    arguments = decoded(next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {}))
     return {"type": "function", "id": given.get("id"), "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -164,16 +121,4 @@ def _is_parts(value: Any) -> bool:
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value := _decoded(value), list) else [value]
-
-
-def _decoded(value: Any) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
-
-
-def _filled(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _filled(item) for key, item in value.items() if item is not None or key in ("default", "const")}
+    return list(value) if isinstance(value := decoded(value), list) else [value]

@@ -12,11 +12,12 @@ from drillyard.core.episode import Message, Reply, ToolCall, ToolSchema
 from drillyard.core.errors import InputError, suggest
 from drillyard.core.images import digests_in, mark
 from drillyard.core.seeds import derive
+from drillyard.envs.conversations import messages_of
+from drillyard.envs.schemas import tools_of
 from drillyard.interop.datasets import canonical, named_rows, numbered, place_images
 from drillyard.interop.trl.splits import HELD_OUT_SHARE, MOST_HELD_OUT
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
-from drillyard.envs.conversations import messages_of, tools_of
 
 
 @dataclass(frozen=True, kw_only=True)
