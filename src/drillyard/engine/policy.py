@@ -35,6 +35,7 @@ class ModelPolicy:
     max_turn_tokens: int
     max_episode_tokens: int
     grammars: Grammars | None = None
+    grammars_on_demand: Callable[[], Grammars | None] = lambda: None
     exploration: float = 0.0
     final_tools: frozenset[str] = frozenset()
     trails: Mapping[str, Trail] = field(default_factory=dict)
