@@ -2,7 +2,7 @@
 FROM python:3.11-slim
 
 # Serving needs no torch, so only these of Drillyard's dependencies are installed.
-ARG SERVING="docstring-parser fastapi httpx pydantic rich sqlglot tomli-w typer uvicorn websockets"
+ARG SERVING="docstring-parser fastapi httpx jsonschema pydantic rich sqlglot tomli-w typer uvicorn websockets"
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/app/constraints.txt PYTHONUNBUFFERED=1
 
 # A Space runs as user 1000.

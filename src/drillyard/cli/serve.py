@@ -1,4 +1,5 @@
 import gc
+import inspect
 from contextlib import suppress
 from typing import Annotated
 
@@ -19,18 +20,17 @@ def command(
 ) -> None:
     """Serve an environment over the OpenEnv protocol. If DRILLYARD_TOKEN is set, clients must send it."""
     from drillyard.core.overrides import env_arguments
-    from drillyard.envs.base import Conductor
     from drillyard.interop.openenv.address import TOKEN_VARIABLE, is_loopback, token
     from drillyard.interop.openenv.server.app import create_app, create_server, listen
     from drillyard.interop.openenv.server.catalogue import Catalogue
     from drillyard.interop.openenv.server.sessions import SessionPool
-    from drillyard.interop.sources import Source
+    from drillyard.interop.sources import Source, class_of
 
     if "://" in env:
         raise InputError(f"{env} is served already. Give a built-in's name, file.py:Name or package.module:Name.")
-    source = Source(env, env_arguments(env_args))
-    if isinstance(source.probe, Conductor):
+    if inspect.isfunction(class_of(env)):
         raise InputError(f"{env} is an agent with a loop of its own, so it cannot be served as an environment.")
+    source = Source(env, env_arguments(env_args))
     source.tasks("train")  # Bad data is refused now, and not at the first reset.
     catalogue = Catalogue(source.name, source.make_env, source.probe, source.tasks)
     pool = SessionPool(catalogue, max_sessions, idle_seconds)

@@ -13,8 +13,10 @@ from drillyard.core.episode import Reply, ToolCall, Turn
 from drillyard.interop.openenv.server.app import create_app, create_server, listen
 from drillyard.interop.openenv.server.catalogue import Catalogue
 from drillyard.interop.openenv.server.sessions import SessionPool
-from drillyard.interop.sources import Source
+from drillyard.interop.sources import BUILT_IN, Source
 from drillyard.rollout.loop import Rollout
+
+SELF_CONTAINED = [name for name in BUILT_IN if name != "calls"]  # That one needs a log.
 
 
 class Tally(Env):

@@ -1,8 +1,10 @@
 """Servers built with openenv's own `create_app`, as environments."""
 
 import json
+from typing import Any, ClassVar
 
 import pytest
+from openenv.core.env_server import Observation
 
 import drillyard
 from drillyard.core.episode import Reply
@@ -11,8 +13,8 @@ from drillyard.interop.sources import Source
 from drillyard.pipeline import preflight
 from drillyard.pipeline.recipe import Recipe
 from drillyard.runs.folder import RunFolder
-from tests.interop.openenv.kit import calling, play, results
-from tests.interop.openenv.peers import Adder, Letters, Picker, Unpaid, Unseeded, peer
+from tests.interop.openenv.kit import calling, play, results, serve
+from tests.interop.openenv.peers import Adder, Letters, Picker, Plain, Unpaid, Unseeded, peer
 
 
 def add(amount):
@@ -140,3 +142,47 @@ def test_with_no_time_for_a_survey_one_whole_episode_is_enough(monkeypatch):
             preflight.check_inputs(Recipe(model="unused", env=host.url))
         (played,) = play(host.url, calling("pick", digit=9), unfinished_reward=0)
         assert played.score is None and "reward is None" in played.error
+
+
+class Echo(Plain):
+    """Answers a step with the fields that the test has put in `said`."""
+
+    said: ClassVar[dict] = {}
+
+    class observation(Observation):
+        solved: Any = None
+        reward: Any = 1
+        done: Any = True
+
+    def reset(self):
+        return self.observation(done=False)
+
+    def step(self, action):
+        return self.observation(**self.said)
+
+
+def test_no_reward_or_verdict_is_invented_from_what_a_server_says():
+    def played(source, **said):
+        Echo.said = said
+        return play(source, add(1))[0]
+
+    with peer(Echo) as host:
+        source = Source(host.url, {})
+        for solved in (True, False, 1, 0, 1.0):
+            assert played(source, solved=solved).score.solved == bool(solved)
+        assert not played(source, solved=None).score.judged
+        for field in ("solved", "done", "reward"):
+            for value in ("False", "1", "", [], [True], {"a": 1}, *([0.5, 2] if field != "reward" else [])):
+                excluded = played(source, **{field: value})
+                assert excluded.score is None and field in excluded.error and repr(value) in excluded.error
+        assert played(source, metadata={"solved": "yes"}).score is None
+        assert played(Source(host.url, {"hide": "solved"}), solved=3).score.reward == 1
+
+
+@pytest.mark.parametrize("player", ["oracle", "novice"])
+def test_a_scripted_player_at_a_url_is_refused_with_advice_and_no_class_name(adder, letters, player):
+    with serve("wordle") as ours:
+        for url in (adder, letters, ours.url):
+            with pytest.raises(InputError, match="`random`, a model or an endpoint") as refusal:
+                drillyard.evaluate(url, player, episodes=1)
+            assert type(Source(url, {}).probe).__name__ not in str(refusal.value)

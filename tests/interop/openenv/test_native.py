@@ -8,11 +8,11 @@ import drillyard
 from drillyard.core.episode import Reply, ToolCall
 from drillyard.core.errors import InputError
 from drillyard.envs.base import tools_of
-from drillyard.interop.sources import BUILT_IN, Source
+from drillyard.interop.sources import Source
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.runs.folder import RunFolder
-from tests.interop.openenv.kit import Moves, Tally, calling, play, serve
+from tests.interop.openenv.kit import SELF_CONTAINED, Moves, Tally, calling, play, serve
 from tests.toys import BrokenGrader, Guess, Letters
 
 
@@ -23,11 +23,11 @@ def episode(source, index, policy, turns=None, split="eval"):
     return replace(played, task=replace(played.task, data={}))
 
 
-@pytest.mark.parametrize("env", [*BUILT_IN, "tests.interop.trl.kit:Lock"])
+@pytest.mark.parametrize("env", [*SELF_CONTAINED, "tests.interop.trl.kit:Lock"])
 def test_served_episodes_are_identical_to_in_process_ones(env):
     with serve(env) as host:
         here, there = Source(env, {}), Source(host.url, {})
-        for index, player in enumerate(["oracle", "novice", "random"] if env in BUILT_IN else ["random"]):
+        for index, player in enumerate(["oracle", "novice", "random"] if env in SELF_CONTAINED else ["random"]):
             expected = episode(here, index, ScriptedPolicy(player))
             replies = [turn.reply for turn in expected.turns]
             assert expected.score and replies
@@ -36,7 +36,7 @@ def test_served_episodes_are_identical_to_in_process_ones(env):
         assert not host.seats
 
 
-@pytest.mark.parametrize("env", [*BUILT_IN, Guess])
+@pytest.mark.parametrize("env", [*SELF_CONTAINED, Guess])
 def test_mistakes_cost_the_same_when_served(env):
     here = Source(env, {})
     name = list(tools_of(here.probe))[-1]

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 
 from drillyard.envs.base import tools_of
 from drillyard.envs.code.fences import python_blocks
-from drillyard.interop.sources import BUILT_IN, Source
+from drillyard.interop.sources import Source
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from tests.cli.kit import ROOT
-from tests.interop.openenv.kit import call, serve
+from tests.interop.openenv.kit import SELF_CONTAINED, call, serve
 
 SEED = 7
 
@@ -54,13 +54,13 @@ def won(steps, reward):
     return not any(each.done for each in earlier) and last.done and last.observation["solved"] and last.reward == reward
 
 
-@pytest.mark.parametrize("env", BUILT_IN)
+@pytest.mark.parametrize("env", SELF_CONTAINED)
 def test_openenv_validate_passes(hosts, env):
     outcome = CliRunner().invoke(openenv, ["validate", "--url", hosts(env).url, "--json"])
     assert outcome.exit_code == 0 and json.loads(outcome.stdout)["passed"], outcome.output
 
 
-@pytest.mark.parametrize("env", BUILT_IN)
+@pytest.mark.parametrize("env", SELF_CONTAINED)
 def test_every_built_in_lists_and_calls_tools(hosts, env):
     with client(hosts(env)) as connected:
         connected.reset(seed=SEED)

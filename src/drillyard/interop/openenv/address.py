@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from drillyard.core.errors import InputError, describe
+from drillyard.core.waiting import waiting_for
 
 TOKEN_VARIABLE = "DRILLYARD_TOKEN"
 ANSWER_SECONDS = 15.0
@@ -61,14 +62,15 @@ class Address:
     def fetch(self, path: str, body: Any = None, *, seconds: float = ANSWER_SECONDS) -> tuple[int, dict[str, Any]]:
         """GET, or POST a `body`. Returns the status and the JSON object, which is empty if the answer is not one."""
         try:
-            answer = httpx.request(
-                "GET" if body is None else "POST",
-                self.http + path,
-                json=body,
-                headers=self.headers(),
-                timeout=seconds,
-                trust_env=not self.local,
-            )
+            with waiting_for(f"{self.http}{path} to answer"):
+                answer = httpx.request(
+                    "GET" if body is None else "POST",
+                    self.http + path,
+                    json=body,
+                    headers=self.headers(),
+                    timeout=seconds,
+                    trust_env=not self.local,
+                )
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise InputError(f"No answer from {self.http}. Is the server running? {describe(error)}") from None
         if answer.status_code in (401, 403):

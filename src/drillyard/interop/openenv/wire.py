@@ -1,16 +1,17 @@
 """What a client may send to `drillyard serve`, and how it is refused."""
 
 import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from drillyard.core.episode import Split
+from drillyard.core.episode import Reply, Split, ToolCall, Turn
 from drillyard.core.errors import suggest
 
 T = TypeVar("T")
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_MESSAGE_BYTES = 2**20
 
 
@@ -56,6 +57,46 @@ class Say(_Action):
     text: str
 
 
+class Call(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: str = ""
+    arguments: Any = Field(default_factory=dict, description="An object, or its JSON text.")
+    error: str | None = Field(None, description="Why the client could not read the call.")
+
+    def decoded(self) -> ToolCall:
+        arguments = self.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):  # Then the environment refuses the call.
+                arguments = json.loads(arguments)
+        return ToolCall(name=self.name, arguments=arguments, error=self.error)
+
+
+class WholeTurn(_Action):
+    """A turn's text and any number of calls, in one step."""
+
+    type: Literal["turn"]
+    text: str = ""
+    calls: list[Call] = []
+    cut: bool = Field(False, description="Whether a token limit ended the turn.")
+
+    @classmethod
+    def of(cls, turn: Turn) -> "WholeTurn":
+        """Arguments go as JSON text, which can carry whatever a model wrote: NaN, or a lone surrogate."""
+        calls = [
+            Call(
+                name=sendable(call.name),
+                arguments=json.dumps(call.arguments, default=str),
+                error=call.error and sendable(call.error),
+            )
+            for call in turn.reply.calls
+        ]
+        return cls(type="turn", text=sendable(turn.reply.text), calls=calls, cut=turn.cut)
+
+    def turn(self) -> Turn:
+        return Turn(reply=Reply(text=self.text, calls=tuple(call.decoded() for call in self.calls)), cut=self.cut)
+
+
 class Malformed(_Action):
     """A call that the client could not read. The environment may put a price on it."""
 
@@ -77,9 +118,14 @@ class RandomMove(_Action):
     heard: str = ""
 
 
-Action = ListTools | CallTool | Say | Malformed | End | RandomMove
+Action = ListTools | CallTool | Say | WholeTurn | Malformed | End | RandomMove
 ACTION: TypeAdapter[Action] = TypeAdapter(Annotated[Action, Field(discriminator="type")])
 _RESET = TypeAdapter(Reset)
+
+
+def sendable(text: str) -> str:
+    """Without lone surrogates, which the server refuses."""
+    return text.encode(errors="replace").decode()
 
 
 def read_object(text: str | bytes) -> dict[str, Any]:

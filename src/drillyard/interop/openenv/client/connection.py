@@ -17,6 +17,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 
 from drillyard.core.background import event_loop
 from drillyard.core.errors import RunError, describe
+from drillyard.core.waiting import waiting_for
 from drillyard.interop.openenv.address import Address
 
 T = TypeVar("T")
@@ -82,6 +83,31 @@ class Connection:
 
     async def open(self, patience: float | None = None) -> None:
         """Take a session, queueing while the server is full."""
+        with waiting_for(f"a free session at {self._address.http}. With more sessions, more episodes play at once"):
+            await self._queue_up(patience)
+
+    async def ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        """Send a `reset` or `step`, and return the answer's `observation`, `reward` and `done`."""
+        answer = await self._exchange({"type": kind, "data": data})
+        self._queue.moved = monotonic()
+        if answer.get("type") == "error":
+            raise Refusal(answer["data"])
+        if not isinstance(answer["data"].get("observation"), dict):
+            raise RunError(f"the server answered a {kind} with no observation: {answer!r:.200}")
+        return answer["data"]
+
+    async def close(self) -> None:
+        """Wait for the server to hang up, because that is when its session is free."""
+        try:
+            if self._socket is not None:
+                with suppress(ConnectionClosed, TimeoutError):
+                    async with asyncio.timeout(_CLOSE_SECONDS):
+                        await self._socket.send('{"type": "close"}')
+                        await self._socket.wait_closed()
+        finally:
+            self._drop()
+
+    async def _queue_up(self, patience: float | None) -> None:
         queue, since, delay = self._queue, monotonic(), 0.02
         if not queue.first.locked():
             with suppress(_Full, ConnectionError):
@@ -105,27 +131,6 @@ class Connection:
                     delay = 0.02
                 except TimeoutError:
                     delay = min(2 * delay, 2.0)
-
-    async def ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
-        """Send a `reset` or `step`, and return the answer's `observation`, `reward` and `done`."""
-        answer = await self._exchange({"type": kind, "data": data})
-        self._queue.moved = monotonic()
-        if answer.get("type") == "error":
-            raise Refusal(answer["data"])
-        if not isinstance(answer["data"].get("observation"), dict):
-            raise RunError(f"the server answered a {kind} with no observation: {answer!r:.200}")
-        return answer["data"]
-
-    async def close(self) -> None:
-        """Wait for the server to hang up, because that is when its session is free."""
-        try:
-            if self._socket is not None:
-                with suppress(ConnectionClosed, TimeoutError):
-                    async with asyncio.timeout(_CLOSE_SECONDS):
-                        await self._socket.send('{"type": "close"}')
-                        await self._socket.wait_closed()
-        finally:
-            self._drop()
 
     async def _connect(self) -> None:
         try:
@@ -163,7 +168,8 @@ class Connection:
             async with asyncio.timeout(self.seconds):
                 with suppress(ConnectionClosed):  # The server's last words may still be there to read.
                     await self._socket.send(text)
-                return _read(await self._socket.recv())
+                with waiting_for(f"{self._address.http} to answer a {message['type']}"):
+                    return _read(await self._socket.recv())
         except BaseException as error:
             inside = self._inside
             self._drop()

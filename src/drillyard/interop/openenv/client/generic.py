@@ -7,71 +7,39 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from random import Random
-from typing import Any, Literal
-
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing import Any
 
 from drillyard.core.episode import Task
-from drillyard.core.errors import InputError, RunError, suggest
+from drillyard.core.errors import InputError, RunError
 from drillyard.envs.base import random_arguments
 from drillyard.envs.configured import EnvFactory
 from drillyard.envs.tools import BadCall, Tool
 from drillyard.interop.openenv.address import Address
-from drillyard.interop.openenv.client.base import RemoteEnv
-from drillyard.interop.openenv.client.connection import Connection, Refusal, run, start
-from drillyard.interop.openenv.client.floor import Floors, Play
+from drillyard.interop.openenv.client.base import RemoteEnv, flag
+from drillyard.interop.openenv.client.connection import Connection, Refusal, start
 from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
+from drillyard.interop.openenv.client.options import Options, read_options
+from drillyard.interop.openenv.client.penalties import PenaltyEstimator, RandomEpisode
 
 _FIRST_SESSION_SECONDS = 10.0
 # A server reports a bad move and its own failure under one code, so only the words tell them apart.
 _BLAME = re.compile(r"\b(action|move|illegal)\b|index out of", re.IGNORECASE)
 
 
-class Options(BaseModel):
-    """The `-e` keys."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    system: str | None = None
-    prompt: str = ""
-    hide: str | tuple[str, ...] = ()
-    max_turns: int = Field(10, ge=1)
-    timeout: float = Field(60.0, gt=0)
-    reward: Literal["sum", "last"] = "sum"
-    unfinished_reward: float | None = None
-    reset: dict[str, Any] = {}
-
-
 def factory(address: Address, metadata: Mapping[str, Any], arguments: Mapping[str, Any]) -> EnvFactory:
-    options, floors = _options(arguments), Floors(address.http)
+    options, estimator = read_options(arguments), PenaltyEstimator(address.http)
     about = str(metadata.get("description") or "").strip()
     if options.system is None and about != f"{metadata.get('name')} environment":  # OpenEnv's stand-in for none.
         options = options.model_copy(update={"system": about})
     try:
         if start(_lists_tools(address, options)).result():
-            return partial(GenericEnv, address, options, None, floors)
+            return partial(GenericEnv, address, options, None, estimator)
     except RunError as error:
         raise InputError(f"{address.http} cannot be used as an OpenEnv server: {error}.") from None
     action = address.fetch("/schema")[1].get("action")
     if not isinstance(action, dict) or "tool_name" in action.get("properties", {}):
         raise InputError(f"{address.http} lists no tools, and has no action of its own at /schema.")
-    return partial(GenericDialogue if _text_field(action) else GenericEnv, address, options, action, floors)
-
-
-def _options(arguments: Mapping[str, Any]) -> Options:
-    for key in arguments:
-        if key not in Options.model_fields:
-            raise InputError(
-                f"An OpenEnv URL has no argument {key!r}. {suggest(key, Options.model_fields)} "
-                f"To send it to the server's reset, write reset.{key}."
-            )
-    try:
-        options = Options.model_validate(arguments)
-    except ValidationError as error:
-        raise InputError(f"Argument {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
-    if "seed" in options.reset:
-        raise InputError("reset.seed would make every task the same. Each task sends its own seed.")
-    return options
+    return partial(GenericDialogue if _text_field(action) else GenericEnv, address, options, action, estimator)
 
 
 async def _lists_tools(address: Address, options: Options) -> bool:
@@ -92,19 +60,20 @@ async def _lists_tools(address: Address, options: Options) -> bool:
 class GenericEnv(RemoteEnv):
     """`action` is the schema of a plain environment's action, or None where the server lists tools."""
 
-    def __init__(self, address: Address, options: Options, action: Mapping[str, Any] | None, floors: Floors) -> None:
+    def __init__(
+        self, address: Address, options: Options, action: Mapping[str, Any] | None, estimator: PenaltyEstimator
+    ) -> None:
         super().__init__(address, options.timeout)
         self.system, self.max_turns = options.system or "", options.max_turns
-        self._address, self._options, self._action, self._floors = address, options, action, floors
-        hidden = options.hide.split(",") if isinstance(options.hide, str) else options.hide
-        self._reader = ObservationReader({name.strip() for name in hidden})
+        self._address, self._options, self._action, self._estimator = address, options, action, estimator
+        self._reader = ObservationReader(options.hidden())
         self._steps: list[float | None] = []  # The reward of each that the server took.
         self._finished = False
         self._mistakes = 0
 
     async def reset(self, task: Task) -> str:
         answer = await self._begin(self._options.reset | {"seed": task.seed})
-        if answer.get("done"):
+        if flag("done", answer.get("done")):
             raise RunError("the server's episode was over at reset")
         if self._action is None:
             await self._list_tools(self._call)
@@ -117,11 +86,9 @@ class GenericEnv(RemoteEnv):
         self._mistakes += 1
 
     async def reward(self) -> float | None:
-        paid, finished, taken = (
-            [reward for reward in self._steps if reward is not None],
-            self._finished,
-            len(self._steps),
-        )
+        await self.close()  # The server has no more to say, and what follows may wait for a session.
+        paid = [reward for reward in self._steps if reward is not None]
+        finished, taken = self._finished, len(self._steps)
         if not finished and self._options.unfinished_reward is not None:
             return self._options.unfinished_reward
         if finished and self._steps[-1] is None:  # The grader gave no verdict, whatever the steps before earned.
@@ -130,21 +97,19 @@ class GenericEnv(RemoteEnv):
         earned = math.fsum(paid if summed else paid[-1:])
         if paid and (not self._mistakes or (finished and not summed)):
             return earned
-        if (floor := await self._floors.find(self._play_at_random)) is None:
+        if (penalty := await self._estimator.estimate(self._play_at_random)) is None:
             raise RunError("the reward is None: the server gives none, even for episodes that finish")
         lost_turns = self._mistakes if finished else max(self._mistakes, self.max_turns - taken)
-        reward = earned + floor.step * (lost_turns if summed else 1) + (0.0 if finished else floor.ending)
-        return reward if taken or not summed else min(reward, floor.episode)
+        reward = earned + penalty.step * (lost_turns if summed else 1) + (0.0 if finished else penalty.ending)
+        return reward if taken or not summed else min(reward, penalty.episode)
 
     async def reward_so_far(self) -> float:
         return math.fsum(reward or 0.0 for reward in self._steps) if self._options.reward == "sum" else 0.0
 
-    async def _play_at_random(self, seed: int) -> Play:
-        """In this episode's place at the server, which may have room for only one."""
-        await run(self._connection.close())
-        other, rng = type(self)(self._address, self._options, self._action, self._floors), Random(seed)
+    async def _play_at_random(self, seed: int) -> RandomEpisode:
+        other, rng = type(self)(self._address, self._options, self._action, self._estimator), Random(seed)
         try:
-            await other.reset(Task(id="floor", seed=seed))
+            await other.reset(Task(id="random", seed=seed))
             for _ in range(self.max_turns):
                 if not other.done:
                     chosen = rng.choice(list(other.tools.values()))
@@ -152,7 +117,7 @@ class GenericEnv(RemoteEnv):
                         await chosen.run(**random_arguments(chosen, rng))
         finally:
             await other.close()
-        return Play(rewards=other._steps, done=other._finished)
+        return RandomEpisode(rewards=other._steps, done=other._finished)
 
     async def _act(self, /, **action: Any) -> str:
         return self._reader.tell(await self._step(action)) or "No change."
@@ -185,10 +150,11 @@ class GenericEnv(RemoteEnv):
         if reward is not None and not (isinstance(reward, int | float) and math.isfinite(reward)):
             raise RunError(f"a step's reward is {reward!r:.60}, not a finite number")
         self._steps.append(reward)
-        self.done = self._finished = bool(answer.get("done"))
-        said = [part["solved"] for part in (seen, seen.get("metadata")) if isinstance(part, dict) and "solved" in part]
+        self.done = self._finished = flag("done", answer.get("done"))
+        shown = [part for part in (seen, seen.get("metadata")) if isinstance(part, dict)]
+        said = [] if "solved" in self._options.hidden() else [p["solved"] for p in shown if p.get("solved") is not None]
         if said or self.solved:
-            self.solved = any(solved is True for solved in said)
+            self.solved = True in [flag("solved", each, "If it means something else, give hide=solved") for each in said]
         return seen
 
     def _complaint(self, refusal: Refusal, action: Mapping[str, Any]) -> str | None:

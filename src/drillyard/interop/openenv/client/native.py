@@ -7,16 +7,16 @@ from random import Random
 from typing import Any
 from urllib.parse import quote
 
-from drillyard.core.episode import Message, Split, Task
+from drillyard.core.episode import Message, Split, Task, Turn
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.images import mark
-from drillyard.envs.base import Script
+from drillyard.envs.base import Conductor, Response, Script
 from drillyard.envs.configured import EnvFactory
 from drillyard.envs.tools import BadCall
 from drillyard.interop.openenv.address import Address
-from drillyard.interop.openenv.client.base import RemoteEnv
+from drillyard.interop.openenv.client.base import RemoteEnv, flag
 from drillyard.interop.openenv.client.connection import start
-from drillyard.interop.openenv.wire import PROTOCOL
+from drillyard.interop.openenv.wire import PROTOCOL, WholeTurn, sendable
 
 
 def factory(address: Address, metadata: Mapping[str, Any], arguments: Mapping[str, Any]) -> EnvFactory:
@@ -36,7 +36,8 @@ def factory(address: Address, metadata: Mapping[str, Any], arguments: Mapping[st
             raise InputError(f"{address.http} did not list its {split} tasks. {found.get('detail', f'HTTP {status}')}")
         return [Task(**task) for task in found["tasks"]]
 
-    return partial(NativeDialogue if facts["replies"] else NativeEnv, address, facts, tasks)
+    kind = NativeTurns if facts["whole_turns"] else NativeDialogue if facts["replies"] else NativeEnv
+    return partial(kind, address, facts, tasks)
 
 
 def _patience(timeout: float) -> float:
@@ -67,12 +68,12 @@ class NativeEnv(RemoteEnv):
         seen = _keeping_images(self._last["observation"])
         self.system, self.max_turns, self.done = "", seen["max_turns"], self._last["done"]
         self._connection.seconds = _patience(seen["timeout"])
-        await self._list_tools(self._call)
+        await self._list_tools(self._call, seen.get("task_tools"))
         return seen["opening"]
 
     async def malformed(self, error: str) -> None:  # type: ignore[override]
         if not self._server_knows:
-            await self._step({"type": "malformed", "error": error.encode(errors="replace").decode()})
+            await self._step({"type": "malformed", "error": sendable(error)})
         self._server_knows = False
 
     async def reward(self) -> Any:
@@ -82,7 +83,7 @@ class NativeEnv(RemoteEnv):
         if self._last["reward"] is None:
             raise RunError(seen["failure"])
         if seen.get("solved_reported", True):
-            self.solved = seen["solved"]
+            self.solved = flag("solved", seen["solved"])
         return seen["reward_parts"] or self._last["reward"]
 
     async def reward_so_far(self) -> float:
@@ -92,7 +93,7 @@ class NativeEnv(RemoteEnv):
         """The served environment's own random player, with our generator."""
         action: dict[str, Any] = {"type": "random", "rng": rng.getstate()[1]}
         while (move := start(self._connection.ask("step", action)).result()["observation"]["move"]) is not None:
-            heard = yield move if isinstance(move, str) else (move[0], move[1])
+            heard = yield WholeTurn.model_validate(move).turn().reply
             action = {"type": "random", "heard": heard}
 
     async def _call(self, name: str, /, **arguments: Any) -> str:
@@ -113,4 +114,12 @@ class NativeEnv(RemoteEnv):
 
 class NativeDialogue(NativeEnv):
     async def reply(self, text: str) -> str | None:
-        return (await self._step({"type": "reply", "text": text.encode(errors="replace").decode()}))["result"]
+        return (await self._step({"type": "reply", "text": sendable(text)}))["result"]
+
+
+class NativeTurns(NativeEnv, Conductor):
+    """For a served environment that grades each turn whole, as `calls` does."""
+
+    async def respond(self, turn: Turn) -> Response:
+        seen = await self._step(WholeTurn.of(turn).model_dump())
+        return Response(messages=tuple(seen["results"]), well_formed=seen["error"] is None)

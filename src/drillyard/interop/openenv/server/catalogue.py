@@ -12,12 +12,13 @@ from typing import Any, get_args
 
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError
-from drillyard.envs.base import Env, defines
+from drillyard.envs.base import Conductor, Env, defines
 from drillyard.envs.configured import EnvFactory
 from drillyard.interop.openenv.server.shapes import SHAPES, Shape
 from drillyard.interop.openenv.wire import ACTION, PROTOCOL, Refused, Reset
 
 LONGEST_TIMEOUT = 86_400.0  # JSON has no infinity.
+_LISTED = ("id", "seed", "difficulty", "cluster")
 
 
 class Catalogue:
@@ -47,8 +48,7 @@ class Catalogue:
     async def listing(self, split: Split) -> list[dict[str, Any]]:
         tasks, _ = await self._split(split)
         return [
-            {"id": task.id, "seed": task.seed, "split": split, "difficulty": task.difficulty, "data": self._mask(task)}
-            for task in tasks
+            {key: getattr(task, key) for key in _LISTED} | {"split": split, "data": self._mask(task)} for task in tasks
         ]
 
     def metadata(self) -> dict[str, Any]:
@@ -60,11 +60,12 @@ class Catalogue:
             "max_turns": probe.max_turns,
             "timeout": min(probe.timeout, LONGEST_TIMEOUT),
             "replies": defines(probe, "reply"),
+            "whole_turns": isinstance(probe, Conductor),
         }
         return {"name": self.name, "description": about, "version": version("drillyard"), "drillyard": facts}
 
     def schema(self) -> dict[str, Any]:
-        fields = ["opening", "max_turns", "timeout", "tools", "tool_name", "result", "error"]
+        fields = ["opening", "max_turns", "timeout", "task_tools", "tools", "tool_name", "result", "results", "error"]
         fields += ["solved", "reward_parts", "failure", *self.shape.fields]
         state = {"episode_id": {"type": ["string", "null"]}, "step_count": {"type": "integer"}}
         return {

@@ -8,14 +8,15 @@ from time import monotonic
 from typing import Any
 from uuid import uuid4
 
-from drillyard.core.episode import Reply, Task, ToolCall, text_of
-from drillyard.core.errors import describe
+from drillyard.core.episode import Outcome, Reply, Stop, Task, ToolCall, Turn, text_of
+from drillyard.core.errors import RunError, describe
 from drillyard.core.images import data_url, digests_in, file_of
-from drillyard.envs.base import Env, Script, defines
+from drillyard.envs.base import Env, defines
 from drillyard.envs.session import Session
 from drillyard.interop.openenv import wire
 from drillyard.interop.openenv.server.catalogue import LONGEST_TIMEOUT, Catalogue
 from drillyard.interop.openenv.wire import Refused
+from drillyard.rollout.scripted import ScriptedPlayer
 
 log = logging.getLogger("drillyard.serve")
 
@@ -34,7 +35,7 @@ class ServerSession:
         self._steps = self._limit = 0
         self._opening: list[str] = []
         self._results: list[str] = []
-        self._script: Script | None = None
+        self._player: ScriptedPlayer | None = None
         self._closed = False
 
     def idle_seconds(self) -> float:
@@ -52,7 +53,7 @@ class ServerSession:
             await self._stop()
             session = self._session = Session(self._catalogue.make_env, task)
             self.episode_id, self.done = options.episode_id or str(uuid4()), False
-            self._steps, self._results, self._script = 0, [], None
+            self._steps, self._results, self._player = 0, [], None
             try:
                 opening = await session.start()
                 env = session.env
@@ -60,6 +61,8 @@ class ServerSession:
                 self._limit = env.max_turns if options.max_turns is None else options.max_turns
                 timeout = min(max([env.timeout, *(t.timeout or 0 for t in session.tools.values())]), LONGEST_TIMEOUT)
                 seen = {"opening": opening, "max_turns": env.max_turns, "timeout": timeout, "result": ""}
+                if given := {name: tool.given for name, tool in session.tools.items() if tool.given}:
+                    seen["task_tools"] = given
                 return await self._observe(session, seen, env.done)
             except Exception as error:
                 raise await self._failure(session, error) from None
@@ -99,22 +102,29 @@ class ServerSession:
                 reply = Reply(calls=(action,))
             case wire.Say():
                 reply = Reply(text=action.text)
+            case wire.WholeTurn():
+                return await self._play(session, action.turn(), all_results=True)
             case wire.Malformed():
                 reply = Reply(calls=(ToolCall(error=action.error),))
             case wire.End():
                 return await self._observe(session, {"result": ""}, True)
             case _:
-                move = await session.call("the scripted player", self._next_move, session, action)
+                move = await self._random_move(session, action)
                 return {"observation": {"move": move}, "reward": None, "done": False}
+        return await self._play(session, Turn(reply=reply))
+
+    async def _play(self, session: Session, turn: Turn, *, all_results: bool = False) -> dict[str, Any]:
         self._steps += 1
-        response = await session.act(reply)
-        result = response.messages[0]["content"] if response.messages else None
-        seen = {"result": result, "error": None}
+        reply, response = turn.reply, await session.take(turn)
+        result = "\n".join(map(text_of, response.messages)) if response.messages else None
+        seen: dict[str, Any] = {"result": result, "error": None}
+        if all_results:
+            seen["results"] = response.messages
         if reply.calls:
             seen["tool_name"] = reply.calls[0].name
         if not response.well_formed:
             kind = "invalid_args" if seen.get("tool_name") in session.tools else "tool_not_found"
-            seen["error"] = {"error_type": kind, "message": str(result).removeprefix("Error: ")}
+            seen["error"] = {"error_type": kind, "message": (result or "the turn is malformed").removeprefix("Error: ")}
         if result and self._catalogue.shape.fields:
             self._results.append(result)
         return await self._observe(session, seen, session.env.done or self._steps == self._limit)
@@ -151,18 +161,22 @@ class ServerSession:
         finally:
             await other.close()
 
-    def _next_move(self, session: Session, action: wire.RandomMove) -> Any:
-        if action.rng is None and self._script is not None:
-            with suppress(StopIteration):
-                return self._script.send(action.heard)
+    async def _random_move(self, session: Session, action: wire.RandomMove) -> dict[str, Any] | None:
+        """As a `turn` action. None if the player has no more."""
+        if action.rng is not None or self._player is None:
+            rng = Random()
+            rng.setstate((rng.VERSION, tuple(action.rng or ()), None))
+            script = (type(session.env) if defines(session.env, "random") else Env).random(session.env, rng)
+            self._player = ScriptedPlayer(session, script)
+        try:
+            return wire.WholeTurn.of(await self._player.act([{"role": "user", "content": action.heard}])).model_dump()
+        except Stop as stop:
+            if stop.outcome == Outcome.ENV_ERROR:
+                raise RunError(str(stop)) from stop
             return None
-        rng = Random()
-        rng.setstate((rng.VERSION, tuple(action.rng or ()), None))
-        self._script = (type(session.env) if defines(session.env, "random") else Env).random(session.env, rng)
-        return next(self._script, None)
 
     def _check_player(self, action: wire.RandomMove) -> None:
-        if action.rng is None and self._script is None:
+        if action.rng is None and self._player is None:
             raise Refused("The first random move of an episode needs rng.")
 
     def _check_open(self) -> None:
