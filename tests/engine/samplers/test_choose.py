@@ -31,7 +31,7 @@ def logits():
 )
 def test_tokens_come_as_often_as_they_should(sampling, weights, by_position):
     seeds, positions = ([5] * DRAWS, range(DRAWS)) if by_position else (range(DRAWS), [5] * DRAWS)
-    tokens, _, sets = choose(logits(), [0] * DRAWS, seeds, positions, sampling)
+    tokens, _, sets = choose(logits(), [0] * DRAWS, seeds, positions, [sampling] * DRAWS)
     assert set(tokens) == {token for token, weight in zip(TOKENS, weights, strict=True) if weight}
     assert set(sets[0].ids()) == set(tokens) if sampling.truncates else sets[0] is None
     assert [tokens.count(token) / DRAWS for token in TOKENS] == pytest.approx(weights / weights.sum(), abs=0.02)
@@ -39,7 +39,7 @@ def test_tokens_come_as_often_as_they_should(sampling, weights, by_position):
 
 def test_log_probs_are_at_the_temperature_over_what_the_mask_and_then_truncation_leave():
     sampling, allowed = Sampling(temperature=0.5, top_k=2), TokenSet.of(TOKENS[1:])
-    tokens, logprobs, sets = choose(logits(), [0] * 50, range(50), [1] * 50, sampling, [allowed])
+    tokens, logprobs, sets = choose(logits(), [0] * 50, range(50), [1] * 50, [sampling] * 50, [allowed])
     wanted = (MASS[1:3] ** 2 / (MASS[1:3] ** 2).sum()).log().tolist()
     assert dict(zip(tokens, logprobs, strict=True)) == pytest.approx({7: wanted[0], 300: wanted[1]})
     assert set(sets) == {TokenSet.of([7, 300])}
@@ -47,4 +47,4 @@ def test_log_probs_are_at_the_temperature_over_what_the_mask_and_then_truncation
 
 def test_logits_that_are_not_finite_stop_the_run():
     with pytest.raises(RunError, match="not finite"):
-        choose(logits() * torch.nan, [0], [1], [1], Sampling())
+        choose(logits() * torch.nan, [0], [1], [1], [Sampling()])

@@ -21,18 +21,29 @@ def choose(
     rows: Sequence[int],
     seeds: Sequence[int],
     positions: Sequence[int],
-    sampling: Sampling,
+    samplings: Sequence[Sampling],
     allowed: Sequence[TokenSet | None] = (),
 ) -> tuple[list[int], list[float], list[TokenSet | None]]:
     """For each draw `i`, from row `rows[i]` of logits [rows, vocabulary]: a token, its log-prob and its set.
 
+    `seeds`, `positions` and `samplings` have an entry for each draw.
     `allowed` has a set for each row of `logits`, or is empty.
     """
     noise = exponentials(seeds, positions, logits.shape[-1]).to(logits.device)
-    tokens, logprobs, kept = pick(masked(logits, allowed), torch.tensor(rows, device=logits.device), noise, sampling)
-    require_finite(logprobs.sum().item())
-    sets = kept_sets(kept) if kept is not None else allowed or [None] * len(logits)
-    return tokens.tolist(), logprobs.tolist(), [sets[row] for row in rows]
+    logits = masked(logits, allowed)
+    tokens, logprobs, sets = [0] * len(rows), [0.0] * len(rows), [allowed[row] if allowed else None for row in rows]
+    for sampling in set(samplings):
+        draws = [draw for draw, own in enumerate(samplings) if own == sampling]
+        needed, places = np.unique([rows[draw] for draw in draws], return_inverse=True)
+        part = logits if len(needed) == len(logits) else logits[needed.tolist()]
+        picked, scores, kept = pick(part, torch.from_numpy(places).to(logits.device), noise[draws], sampling)
+        require_finite(scores.sum().item())
+        truncated = None if kept is None else kept_sets(kept)
+        for draw, place, token, score in zip(draws, places, picked.tolist(), scores.tolist(), strict=True):
+            tokens[draw], logprobs[draw] = token, score
+            if truncated:
+                sets[draw] = truncated[place]
+    return tokens, logprobs, sets
 
 
 def kept_sets(kept: Tensor) -> list[TokenSet]:
@@ -74,7 +85,8 @@ def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:
     """Zero all but the top k, then all but the fewest of those that hold `top_p` of their mass, and rescale."""
     best, tokens = probabilities.topk(min(sampling.top_k or probabilities.shape[-1], probabilities.shape[-1]))
     if sampling.top_p < 1.0:
-        best = best * (best.cumsum(-1) - best < sampling.top_p * best.sum(-1, keepdim=True))
+        enough = (sampling.top_p * best.sum(-1, keepdim=True)).clamp(min=1e-30)  # The likeliest always stays.
+        best = best * (best.cumsum(-1) - best < enough)
     return torch.zeros_like(probabilities).scatter_(-1, tokens, best / best.sum(-1, keepdim=True))
 
 

@@ -50,6 +50,7 @@ class LocalSampler:
         try:
             await self._waiting[row]
         finally:
+            row.cancelled = True
             del self._waiting[row]
 
     def release(self) -> None:
@@ -60,18 +61,21 @@ class LocalSampler:
 
     async def _drive(self) -> None:
         while live := {row: future for row, future in self._waiting.items() if not future.done()}:
-            sampling = next(iter(live)).request.sampling
-            rows = [row for row in live if row.request.sampling == sampling]
-            try:
-                await asyncio.wrap_future(self._thread.submit(self._advance, rows))
-            except Exception as error:
-                for future in self._waiting.values():
-                    if not future.done():
-                        future.set_exception(error)
-                continue
-            for row in rows:
-                if row.finished and not live[row].done():
-                    live[row].set_result(None)
+            await self._step(live)
+
+    async def _step(self, live: dict[Row, asyncio.Future[None]]) -> None:
+        """After a failure each row is tried alone, so that a request fails only by its own fault."""
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._advance, list(live)))
+        except Exception as error:
+            for row, future in live.items():
+                if len(live) > 1:
+                    await self._step({row: future})
+                elif not future.done():
+                    future.set_exception(error)
+        for row, future in live.items():
+            if row.finished and not future.done():
+                future.set_result(None)
 
     def _advance(self, rows: list[Row]) -> None:
         self._model.within_memory(lambda: self._attempt(rows))
@@ -91,7 +95,8 @@ class LocalSampler:
             )
             self._version = self._model.version
         try:
-            self._engine.advance([row for row in rows if not row.finished])
+            if unfinished := [row for row in rows if not row.finished]:
+                self._engine.advance(unfinished)
         except Exception:
             self._drop()  # Its tree may be half written.
             raise

@@ -34,8 +34,10 @@ class PlainEngine:
             forced = torch.full_like(logits, -torch.inf)
             if live:
                 seeds, positions = [rows[i].request.seed for i in live], [len(rows[i].tokens) for i in live]
-                allowed = [None if row.finished else row.ahead()[0] for row in rows]
-                chosen = choose(logits.float(), live, seeds, positions, rows[0].request.sampling, allowed)
+                allowed = [row.ahead()[0] if index in live else None for index, row in enumerate(rows)]
+                chosen = choose(
+                    logits.float(), live, seeds, positions, [rows[i].request.sampling for i in live], allowed
+                )
                 for index, token, logprob, among in zip(live, *chosen, strict=True):
                     rows[index].append(token, logprob, among)
                     taken = rows[index].tokens[-1]

@@ -18,8 +18,13 @@ class Row:
         self.allowed: list[TokenSet | None] = []
         self.grammar: list[TokenSet] = []
         self.path: list[int] = []
-        self.finished = False
+        self.cancelled = False  # Set from another thread, while an engine may be at work on the row.
+        self._ended = False
         self.skip_forced()
+
+    @property
+    def finished(self) -> bool:
+        return self._ended or self.cancelled
 
     @property
     def room(self) -> int:
@@ -47,7 +52,7 @@ class Row:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.allowed.append(allowed)
-        self.finished = token in self.request.stop_ids or self.room <= 0
+        self._ended = token in self.request.stop_ids or self.room <= 0
 
     def skip_forced(self) -> None:
         """Add the tokens that need no draw. They are computed with the next that does, if there is one."""
@@ -57,4 +62,4 @@ class Row:
 
 class Engine(Protocol):
     def advance(self, rows: Sequence[Row]) -> None:
-        """Add tokens to some of the rows, which are unfinished and have the same `Sampling`."""
+        """Add tokens to some of the rows, which are unfinished."""

@@ -25,14 +25,14 @@ class TreeEngine:
     """For one version of the weights.
 
     With a `drafter`, a pass also computes the tokens that probably come next. With `bursts`, several tokens are
-    drawn without waiting for the device, unless a grammar has to see each.
+    drawn without waiting for the device, unless a grammar has to see each or the rows' sampling settings differ.
     """
 
     def __init__(self, model: LanguageModel, *, drafter: Drafter | None, bursts: bool) -> None:
         self._model = model
         self._cache = TreeCache(model, fused=model.fused and not bursts)
         self._tree, self._head = self._cache.tree, self._cache.head
-        self._rows: WeakSet[Row] = WeakSet()  # Those with other sampling settings wait, with their paths.
+        self._rows: WeakSet[Row] = WeakSet()  # Those that the store has no room for wait, with their paths.
         self._drafter = drafter
         self._bursts = Bursts(model, self._cache) if bursts else None
 
@@ -40,7 +40,8 @@ class TreeEngine:
         self._model.prepare(tree=True, training=False)
         with self._model.inference():
             chains = self._compute(self._admit(rows))
-            if self._bursts and not any(row.request.constraint for row in chains):
+            alike = len({row.request.sampling for row in chains}) == 1
+            if self._bursts and alike and not any(row.request.constraint for row in chains):
                 self._bursts.run(list(chains))
             else:
                 self._draw(chains)
@@ -106,7 +107,7 @@ class TreeEngine:
         distinct = [allowed for _, allowed in choices]
         logits = self._logits(self._cache.store["hidden"][[node for node, _ in choices]], distinct)
         seeds, positions = [row.request.seed for row, _ in draws], [length for _, length in draws]
-        drawn = choose(logits, index, seeds, positions, draws[0][0].request.sampling, distinct)
+        drawn = choose(logits, index, seeds, positions, [row.request.sampling for row, _ in draws], distinct)
         guesses, seen = {row: iter(chain) for row, chain in chains.items()}, set()
         for (row, length), wanted, token, logprob, among in zip(draws, sets, *drawn, strict=True):
             if length > len(row.path):
