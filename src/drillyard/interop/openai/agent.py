@@ -17,6 +17,7 @@ from typing import Any
 from drillyard.core.background import event_loop
 from drillyard.core.episode import Message, Split, Task, Turn, text_of
 from drillyard.core.errors import RunError
+from drillyard.core.verdict import as_solved
 from drillyard.envs.base import Conductor, NoReward, Response
 from drillyard.envs.tools import Tool
 from drillyard.interop.openai.server import create_app
@@ -82,7 +83,7 @@ class FunctionAgent(Conductor):
         if (value := self._returned.result()) is None:
             raise NoReward("the agent returned None, and not a reward")
         if isinstance(value, Mapping) and "solved" in value:
-            self.solved = bool(value["solved"])
+            self.solved = as_solved(value["solved"])
             return {name: part for name, part in value.items() if name != "solved"} or float(self.solved)
         return value
 
