@@ -51,6 +51,12 @@ class Rollout:
 
         A model's mistake is scored. An environment's failure is recorded, with no score. Anything else raises.
         """
+        main_thread = configured(self.make_env, plays[0][0]).main_thread
+        before, episodes = main_thread.needed, await self._play(plays)
+        # A call that turned out to need the main thread was broken off and repeated, so these start afresh.
+        return episodes if main_thread.needed == before else await self._play(plays)
+
+    async def _play(self, plays: Sequence[Play]) -> list[Episode]:
         sessions = [Session(self.make_env, task) for task, _ in plays]
         try:
             episodes = await _all(self._act(session, *play) for session, play in zip(sessions, plays, strict=True))

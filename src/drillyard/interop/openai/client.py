@@ -13,6 +13,7 @@ import openai
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, describe
 from drillyard.core.keys import OPENAI_VARIABLE, PAIRS_VARIABLE, key_for
+from drillyard.core.waiting import waiting_for
 from drillyard.interop.openenv.address import is_loopback
 
 RETRIES = 6
@@ -104,7 +105,8 @@ class Completions:
         answers, chat = self._answers, self._client.with_options(max_retries=0 if self._down else RETRIES).chat
         sent = chat.completions.with_raw_response.create(model=self.model, **body)
         try:
-            answer = await self._json(sent, ANSWER_SECONDS)
+            with waiting_for(f"an answer from {self.name}"):
+                answer = await self._json(sent, ANSWER_SECONDS)
         except EndpointError as error:
             self._down = error.transient and (self._down or self._answers == answers)
             raise

@@ -16,6 +16,7 @@ from tenacity import AsyncRetrying, RetryError, retry_if_result, stop_after_atte
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, RunError, describe
 from drillyard.core.keys import key_for
+from drillyard.core.waiting import waiting_for
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.vllm.backend import Generated, best_mode, lora_slot, parameters, served
@@ -150,7 +151,8 @@ class Server:
             proxied = not _LOOPBACK.fullmatch(url.host)
             # A connection for each request: a kept one would have been closed by the server during the update.
             async with httpx.AsyncClient(verify=self._tls, timeout=timeout, trust_env=proxied) as client:
-                response = await client.request("GET" if body is None else "POST", url, headers=headers, json=body)
+                with waiting_for(f"an answer from the vLLM server at {self._url}"):
+                    response = await client.request("GET" if body is None else "POST", url, headers=headers, json=body)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise RunError(f"Cannot reach the vLLM server at {self._url} ({self._excerpt(describe(error))}).") from None
         answer = None
