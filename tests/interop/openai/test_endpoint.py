@@ -191,6 +191,9 @@ def test_a_server_gets_no_secret_until_one_is_paired_with_it_and_its_401_says_ho
     assert server.headers and not any("sk-" in sent or "Bearer" in sent for sent in server.headers)
     monkeypatch.setenv(*str(refusal.value).split()[-1].split("=", 1))
     assert episode(server, RIGHT).score.solved
+    server.key = "sk-other"
+    monkeypatch.setenv("DRILLYARD_KEYS", f"{server.url}=DRILLYARD_TOKEN")
+    assert episode(server, RIGHT).score.solved and "X-Gateway" not in server.headers[-1].title()
 
 
 def test_a_redirect_does_not_take_the_key_elsewhere(server):

@@ -22,6 +22,7 @@ ANSWER_SECONDS = 600.0
 
 _CONNECT_SECONDS, _LIST_SECONDS = 5.0, 20.0
 _PLAIN_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
+_PLAIN_HEADERS.add("x-stainless-raw-response")  # The SDK reads this one back, to know what to return.
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _-]model[ _-]len|prompt is too long", re.I)
 
 
