@@ -102,7 +102,7 @@ class Agent:
             notes.append(f"Tool calls are not held to a grammar: {self.no_grammar}.")
         if tools and self.grammars:
             slower = "" if model.device.type == "cpu" else " It must see each token, so they are not drawn in bursts."
-            notes.append(f"Tool calls are held to a grammar, one call a turn.{slower}")
+            notes.append(f"Tool calls are held to a grammar.{slower}")
         return [*notes, self.chat.description]
 
     def with_grammars(self) -> "Agent":

@@ -13,7 +13,8 @@ QUERY = '"a, b: \\"c\\")"'
     [
         (
             "gemma4",
-            '<|channel>thought\nfinish()\n<channel|><|tool_call>call:search{query:<|"|>a, b: "c")<|"|>,limit:3}<tool_call|>',
+            "<|channel>thought\nfinish()\n<channel|>"
+            '<|tool_call>call:search{query:<|"|>a, b: "c")<|"|>,limit:3}<tool_call|>',
         ),
         ("lfm2", f"<|tool_call_start|>[search(query={QUERY}, limit=3)]<|tool_call_end|>"),
         (

@@ -8,6 +8,7 @@ import pytest
 from drillyard.core.episode import Reply
 from drillyard.engine.chat.compact import COMPACT
 from drillyard.engine.chat.native import NATIVE
+from drillyard.engine.chat.shapes import call_shapes, with_misshapen_call
 from drillyard.engine.chat.syntax import read_reply
 from tests.engine.chat.kit import call, parse, schema
 
@@ -89,7 +90,7 @@ def test_reading_is_linear(syntax):
         for piece in pieces:
             text = start + piece * (60_000 // len(piece))
             began = time.process_time()
-            read_reply(text, syntax, {"f": {"a": {}}})
+            with_misshapen_call(read_reply(text, syntax, {"f": {"a": {}}}), call_shapes(["f"]))
             assert time.process_time() - began < 1, piece
 
 
@@ -114,6 +115,36 @@ def test_prose_is_kept_and_with_no_tools_everything_is_prose(name):
     text = f"Let me look.\n{search(name)}"
     assert parse(name, text) == Reply(text="Let me look.", calls=(call("search", limit=1),))
     assert parse(name, text, tools=[]) == Reply(text=text)
+
+
+@pytest.mark.parametrize("name", [*SEARCH, "smollm2"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "search", "arguments": {"limit": 1}',
+        '<tool_call {"name": "fly"}',
+        '{"name": "search", "arguments": {"limit": }}\n</tool_call>',
+        '```json\n{\n  "name": "fly",\n  "arguments": {"to": \n```',
+        "Sure: {'name': 'search', 'arguments': {}}",
+        "<function=search>\n<parameter=limit>",
+        "[search(limit=1)]",
+        'fly(to="Par',
+        "<|python_tag|>search",
+    ],
+)
+def test_text_shaped_like_a_call_is_a_call_with_an_error(name, text):
+    reply = parse(name, f"Let me look.\n{text}")
+    assert reply.calls and all(made.error for made in reply.calls)
+    assert reply.text.startswith("Let me look.") and "search" not in reply.text and "fly" not in reply.text
+
+
+@pytest.mark.parametrize("name", [*SEARCH, "smollm2"])
+@pytest.mark.parametrize(
+    "text",
+    ["I cannot search (sorry).", '{"name": "Ada", "age": 36}', "```python\nsearch(limit=1)\n```", "Use search()."],
+)
+def test_text_that_only_mentions_a_tool_stays_text(name, text):
+    assert parse(name, text) == Reply(text=text)
 
 
 @pytest.mark.parametrize("separator", ["", ";", "; ", ", ", "\n", ";\n"])

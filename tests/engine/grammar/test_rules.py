@@ -9,11 +9,14 @@ from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.grammar.exploration import Explorer
 from drillyard.engine.grammar.frame import measure
 from drillyard.engine.grammar.grammars import Grammars
-from tests.engine.chat.kit import TOOLS, call, load, result, schema, user, written
+from tests.engine.chat.kit import TOOLS, call, encode, load, result, schema, user, written
 
 # One for each syntax, and for each way in which a template wraps a turn.
 TEMPLATES = [
     "smollm2",
+    "smollm2:compact",
+    "cohere2",
+    "cohere2:compact",
     "qwen2_5",
     "qwen3",
     "qwen3_thinking_2507",
@@ -28,6 +31,7 @@ TEMPLATES = [
     "mistral",
     "deepseekv3",
 ]
+SYNTAXES = ["smollm2", "smollm2:compact", "qwen2_5", "qwen3_coder", "llama3_1"]
 RICH = schema(
     "book",
     "",
@@ -47,9 +51,11 @@ def grammars_for(name):
     return Grammars(tokenizer, chat, len(tokenizer)), chat
 
 
-def matcher_for(grammars, chat, tools=ALL, replies=False, calls=None):
+def matcher_for(grammars, chat, tools=ALL, replies=False, calls=None, several=True):
     dialogue = chat.dialogue(tools)
-    return grammars.matcher(measure(dialogue), calls or grammars.calls(tools), replies=replies), dialogue
+    return grammars.matcher(
+        measure(dialogue), calls or grammars.calls(tools), replies=replies, several=several
+    ), dialogue
 
 
 def accepts(name, reply, **options):
@@ -97,16 +103,63 @@ def test_random_tokens_make_a_sound_call_that_closes_within_the_turn(name):
     for seed in range(12):
         matcher, dialogue = matcher_for(grammars, chat)
         tokens = babble(matcher, chat, Random(seed), 170)
-        (made,) = dialogue.parse(tokens)[0].calls
+        (made, *_) = dialogue.parse(tokens)[0].calls
         required = next(t["function"] for t in ALL if t["function"]["name"] == made.name)["parameters"]["required"]
         assert tokens[-1] == chat.end_id and made.error is None and set(required) <= made.arguments.keys()
         names.add(made.name)
     assert len(names) == 3
 
 
+@pytest.mark.parametrize("replies", [False, True])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_turn_may_have_several_calls_unless_it_is_held_to_one(name, replies):
+    reply = Reply(calls=(call("search", query="a"), call("finish"), call("search", query="b", limit=1)))
+    assert accepts(name, reply, replies=replies)
+    assert not accepts(name, reply, replies=replies, several=False)
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_second_call_that_would_not_fit_is_not_begun(name):
+    grammars, chat = grammars_for(name)
+    matcher, dialogue = matcher_for(grammars, chat)
+    one, two = (written(dialogue, Reply(calls=(call("finish"),) * count)) for count in (1, 2))
+    room = len(one) + 4
+    assert [matcher.take(token, room - place) for place, token in enumerate(two[: len(one)])] == one
+
+
+def test_an_exploring_turn_is_mostly_held_to_one_call():
+    assert 0 < sum(Explorer({}, set(), seed).several() for seed in range(200)) < 25
+
+
+PIECES = ["\n", "\n", "\n", " ", "\xa0", "Hi", "é", "; ", "```", "```\n", "~~~\n", "<think>", "</think>", "[", "}"]
+PIECES += ["search(", "fly(", "to=1", ")", "fly()", '{"name": "', "fly", "search", '", "arguments": {}}', '{"type"']
+PIECES += ["<tool_call>", "</tool_call>", "<function=fly>", "<|python_tag|>", "```python\nsearch(1)\n```\n"]
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_free_reply_is_never_read_as_a_call(name):
+    """Pieces of calls are tried at random, spelled in bytes, and kept where the grammar allows them."""
+    (grammars, chat), tokenizer = grammars_for(name), load(name)[1]
+    tools = [*TOOLS, schema("only")]
+    texts = set()
+    for seed in range(60):
+        matcher, dialogue = matcher_for(grammars, chat, tools, True, {"only": grammars.calls(tools)["only"]})
+        tokens = []
+        for piece in Random(seed).choices(PIECES, k=12):
+            more = [token for character in piece for token in encode(tokenizer, character)]
+            sets = matcher.allowed(more)
+            if len(sets) > len(more) and sets[-1].size > 100:
+                tokens += [matcher.take(token, 999) for token in more]
+                if chat.end_id in sets[-1]:
+                    reply, raw = dialogue.parse([*tokens, chat.end_id])
+                    assert not reply.calls, raw
+                    texts.add(raw)
+    assert len(texts) > 200 and any("search(1)" in text for text in texts)
+
+
 def test_with_a_real_tokenizer_fixed_text_is_forced_in_its_usual_tokens(qwen3):
     chat = ChatFormat(qwen3, template_kwargs={"enable_thinking": False})
-    matcher, dialogue = matcher_for(Grammars(qwen3, chat, len(qwen3) + 7), chat, TOOLS)
+    matcher, dialogue = matcher_for(Grammars(qwen3, chat, len(qwen3) + 7), chat, TOOLS, several=False)
     tokens = written(dialogue, Reply(calls=(call("finish"),)))
     sets = matcher.allowed(tokens[:-1])
     assert [token in allowed for token, allowed in zip(tokens, sets, strict=True)] == [True] * len(tokens)
@@ -121,14 +174,13 @@ def test_an_argument_that_no_grammar_can_hold_is_free_with_one_message():
     assert len(told) == 1
 
 
-@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["smollm2", "smollm2:compact", "qwen2_5", "qwen3_coder"])
 def test_a_tool_with_no_fixed_arguments_takes_any(name):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"additionalProperties": True}}}]
-    with pytest.warns(UserWarning, match="leaves the arguments of f free"):
-        assert accepts(name, Reply(calls=(call("f", a="x", b=2),)), tools=tools)
+    assert accepts(name, Reply(calls=(call("f", a="x", b=2),)), tools=tools)
 
 
-@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["smollm2", "smollm2:compact", "qwen2_5", "qwen3_coder"])
 def test_exploring_mostly_writes_what_was_shown_and_can_write_what_was_not(name):
     grammars, chat = grammars_for(name)
     tools, queries = [schema("search", "", ["query"], query={"type": "string"})], []
@@ -152,7 +204,7 @@ def offered(name, kind, task, turns):
         for made, answer in turns:
             explorer.see(Reply(calls=(made,)), [result(answer)])
         narrowed, _ = explorer.narrow(replies=False)
-        counts[tuple(narrowed["f"][0].values)] += 1
+        counts[tuple(narrowed["f"][0].arguments[0].values)] += 1
     return counts
 
 

@@ -4,17 +4,16 @@ import re
 from collections.abc import Iterable
 
 from drillyard.core.episode import ToolCall
-from drillyard.engine.chat.syntax import LINE_START, Signatures, Syntax
+from drillyard.engine.chat.syntax import FENCE, LINE_START, OTHERS, Signatures, Syntax, fence_end
 from drillyard.engine.chat.values import from_literal
 
-_FENCE = r"`{3,}+(?![^\n`]*+`)|~{3,}+"
 _NAME = r"\w[\w.-]*+"
 
 # A string that never closes still matches, up to where it had to end. So no text is scanned twice.
 _STRINGS = [rf"{q * 3}(?:[^{q}\\]|\\[\s\S]|{q}(?!{q}{q}))*+(?:{q * 3})?" for q in "\"'"] + [
     rf"{q}(?:[^{q}\\\n]|\\.)*+{q}?" for q in "\"'"
 ]
-_PIECE = re.compile("|".join([*_STRINGS, r"[][(){},]", rf"\n(?=[ \t]*+(?:{_FENCE}|{_NAME}\(|<think>))"]))
+_PIECE = re.compile("|".join([*_STRINGS, r"[][(){},]", rf"\n(?=[ \t]*+(?:{FENCE}|{_NAME}\(|<think>))"]))
 _KEYWORD = re.compile(r"\s*+([\w$@][\w$@.-]*+)\s*=")
 _REST_OF_LINE = re.compile(r".*")
 
@@ -22,8 +21,7 @@ _REST_OF_LINE = re.compile(r".*")
 def _read(start: re.Match[str], tools: Signatures) -> tuple[ToolCall | None, int]:
     text, name = start.string, start["name"]
     if start["fence"]:
-        closing = re.compile(rf"^[ \t]*+{start['fence']}[`~]*+[ \t\r]*+$", re.MULTILINE).search(text, start.end())
-        return None, closing.end() if closing else len(text)
+        return None, fence_end(start)
     pieces, end = _split(text, start.end())
     try:
         if pieces is None:
@@ -54,7 +52,7 @@ def _split(text: str, position: int) -> tuple[list[str] | None, int]:
 
 def _bind(pieces: list[str], parameters: Iterable[str] | None) -> dict[str, object]:
     """Arguments by name. An unknown tool's are numbered, so that the model hears about the tool and not about them."""
-    names = iter(map(str, range(len(pieces))) if parameters is None else parameters)
+    names = iter(map(str, range(len(pieces))) if parameters is None else (p for p in parameters if p != OTHERS))
     arguments: dict[str, object] = {}
     for piece in pieces:
         keyword = _KEYWORD.match(piece)
@@ -70,4 +68,9 @@ def _bind(pieces: list[str], parameters: Iterable[str] | None) -> dict[str, obje
     return arguments
 
 
-COMPACT = Syntax(name="compact", start=rf"{LINE_START}[ \t]*+(?:(?P<fence>{_FENCE})|(?P<name>{_NAME})\()", read=_read)
+COMPACT = Syntax(
+    name="compact",
+    start=rf"{LINE_START}[ \t]*+(?:(?P<fence>{FENCE})|(?P<name>{_NAME})\()",
+    read=_read,
+    begins_line=r"\w[\w.-]*\(",
+)

@@ -1,14 +1,16 @@
 """The tokens of one episode, built by appending."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from drillyard.core.episode import Message, Reply, ToolSchema
 from drillyard.core.errors import InputError
-from drillyard.core.schema import arguments_of
 from drillyard.engine.chat.boundaries import TurnBoundaries
 from drillyard.engine.chat.foreign import with_our_calls
 from drillyard.engine.chat.messages import assistant, normalize
-from drillyard.engine.chat.syntax import Syntax, read_reply
+from drillyard.engine.chat.schemas import signature
+from drillyard.engine.chat.shapes import Shapes, call_shapes, with_misshapen_call
+from drillyard.engine.chat.syntax import Signatures, Syntax, read_reply
 from drillyard.engine.chat.templates import fallback_in
 
 
@@ -19,8 +21,6 @@ class Dialogue:
         self._boundaries = boundaries
         self._syntax = syntax
         self._tools = tuple(tools)
-        functions = (tool.get("function", tool) for tool in tools)
-        self._signatures = {f["name"]: arguments_of(f.get("parameters")) for f in functions}
 
     def open(self, messages: Sequence[Message]) -> list[int]:
         """The first prompt, ending with the generation prompt."""
@@ -33,12 +33,16 @@ class Dialogue:
         stopped = len(sampled) > 0 and sampled[-1] in self._boundaries.stop_ids
         decode = self._boundaries.renderer.vocabulary.decode
         raw = decode(sampled[:-1] if stopped else sampled)
-        if self._syntax.parse and self._tools:
-            return self._syntax.parse(decode(sampled), self._boundaries.prompt, self._tools), raw
-        text = self._boundaries.unwrap(raw)
-        if self._tools and fallback_in(self._boundaries.renderer.template):
-            text = with_our_calls(text, self._syntax, self._signatures)
-        return read_reply(text, self._syntax, self._signatures), raw
+        if not self._tools:
+            return read_reply(self._boundaries.unwrap(raw), self._syntax, {}), raw
+        if self._syntax.parse:
+            reply = self._syntax.parse(decode(sampled), self._boundaries.prompt, self._tools)
+        else:
+            text = self._boundaries.unwrap(raw)
+            if fallback_in(self._boundaries.renderer.template):
+                text = with_our_calls(text, self._syntax, self._signatures)
+            reply = read_reply(text, self._syntax, self._signatures)
+        return with_misshapen_call(reply, call_shapes(self._signatures)), raw
 
     def follow(self, sampled: Sequence[int], reply: Reply, results: Sequence[Message]) -> list[int]:
         """The tokens after `sampled`: the results and the next generation prompt. A cut turn is closed first."""
@@ -72,6 +76,19 @@ class Dialogue:
             own += [False] * len(context) + [given.get("weight") != 0] * len(written)
             heard = []
         return tokens, own
+
+    def shapes(self) -> Shapes:
+        """All that may be read as the beginning of a call, sound or broken."""
+        common, own = call_shapes(self._signatures), self._syntax
+        return Shapes(
+            anywhere="|".join(filter(None, [common.anywhere, own.begins])),
+            line="|".join(filter(None, [common.line, own.begins_line])),
+        )
+
+    @cached_property
+    def _signatures(self) -> Signatures:
+        functions = (tool.get("function", tool) for tool in self._tools)
+        return {function["name"]: signature(function.get("parameters") or {}) for function in functions}
 
     def _renderable(self, messages: Sequence[Message]) -> list[Message]:
         """Where the template takes one call a turn, a turn with several is given as the text that the model wrote."""

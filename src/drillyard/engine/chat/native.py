@@ -5,8 +5,9 @@ from itertools import islice
 from typing import Any
 
 from drillyard.core.episode import ToolCall
-from drillyard.engine.chat.syntax import LINE_START, Signatures, Syntax
-from drillyard.engine.chat.values import from_json, from_literal, kinds
+from drillyard.engine.chat.schemas import Schema, checker, types_of
+from drillyard.engine.chat.syntax import LINE_START, OTHERS, Signatures, Syntax
+from drillyard.engine.chat.values import from_json, from_literal
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _TAG = re.compile(f"{_OPEN}|{_CLOSE}")
@@ -44,7 +45,8 @@ def _unreadable(start: re.Match[str], why: str) -> tuple[ToolCall, int]:
 
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?")
-_VALUE_END = re.compile(rf"</parameter>|</function>\s*{_CLOSE}|{_OPEN}\s*<function=")
+VALUE_END = rf"</parameter>|</function>\s*{_CLOSE}|{_OPEN}\s*<function="
+_VALUE_END = re.compile(VALUE_END)
 _FUNCTION_END = re.compile(rf"\s*</function>\s*{_CLOSE}")
 
 
@@ -57,21 +59,23 @@ def _read_xml(start: re.Match[str], tools: Signatures) -> tuple[ToolCall, int]:
             if not end or end[0] != "</parameter>":
                 break
             key, value = parameter[1].strip(), text[parameter.end() : end.start()].removesuffix("\n")
-            arguments[key], position = _typed(value, tools.get(name, {}).get(key, {})), end.end()
+            schemas = tools.get(name, {})
+            arguments[key], position = _typed(value, schemas.get(key, schemas.get(OTHERS, {}))), end.end()
         if closed := _FUNCTION_END.match(text, position):
             return ToolCall(name=name, arguments=arguments), closed.end()
     return _unreadable(start, "write <function=name><parameter=key>value</parameter></function>")
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, schema: Schema) -> Any:
     """XML has no quotes, so only the schema tells the text `[1]` from a list."""
-    types = kinds(schema)
-    if "string" in types and not ("null" in types and text in ("null", "None")):
-        return text
     try:
-        return from_literal(text)
+        literal = from_literal(text)
     except ValueError:
         return text
+    types = types_of(schema)
+    as_text = "string" in types and not ("null" in types and text in ("null", "None"))
+    readings = [text, literal] if as_text else [literal, text]
+    return next(filter(checker(schema), readings), readings[0])
 
 
 _PYTHON_TAG = "<|python_tag|>"
@@ -112,6 +116,7 @@ LLAMA = Syntax(
     name="Llama JSON",
     start=rf"{re.escape(_PYTHON_TAG)}\s*|(?:{LINE_START}[ \t]*|(?<=\}}),? ?|; ?)(?={_CALL_OBJECT})",
     read=_read_llama,
+    begins=_CALL_OBJECT,
     separator="; ",
 )
 

@@ -12,8 +12,12 @@ THINK, END_THINK = "<think>", "</think>"
 # A line starts after reasoning too.
 LINE_START = rf"(?:^|(?<={END_THINK}))"
 
+FENCE = r"`{3,}+(?![^\n`]*+`)|~{3,}+"
+
 # Each offered tool's arguments in order: {tool: {argument: its JSON schema}}.
 Signatures = Mapping[str, Mapping[str, Any]]
+# The key, last in a signature, for arguments of any other name.
+OTHERS = "**"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,8 @@ class Syntax:
 
     `start` is a pattern for where one may begin. `read` gets its match and returns the call, or None for prose, and
     the position after it. Reading goes on from there, which keeps the pass linear.
+    `begins` and `begins_line` are patterns, with no look-around, for how a call may begin anywhere and at the start of
+    a line, beyond the shapes that are a call in every syntax.
     `separator` joins calls where the model's template can write only one in a turn.
     `parse` reads a whole turn instead, from its text with the stop token, the prompt before it and the tools.
     """
@@ -29,8 +35,16 @@ class Syntax:
     name: str
     start: str
     read: Callable[[re.Match[str], Signatures], tuple[ToolCall | None, int]]
+    begins: str | None = None
+    begins_line: str | None = None
     separator: str | None = None
     parse: Callable[[str, str, Sequence[ToolSchema]], Reply] | None = None
+
+
+def fence_end(opening: re.Match[str]) -> int:
+    """The position after a block of code, from a match whose group `fence` opens it."""
+    closing = re.compile(rf"^[ \t]*+{opening['fence']}[`~]*+[ \t\r]*+$", re.MULTILINE)
+    return found.end() if (found := closing.search(opening.string, opening.end())) else len(opening.string)
 
 
 def read_reply(text: str, syntax: Syntax, tools: Signatures) -> Reply:

@@ -4,7 +4,6 @@ import ast
 import json
 import math
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 # Beyond these, printing or storing the value would raise somewhere far from here.
@@ -34,16 +33,6 @@ def from_literal(text: str) -> Any:
         return _plain(ast.literal_eval(_JsonWords().visit(tree)))
     except (SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
         raise ValueError("not a literal") from None
-
-
-def kinds(schema: Any) -> list[str]:
-    """The JSON types that a schema names."""
-    if not isinstance(schema, Mapping):
-        return []
-    kind = schema.get("type", [])
-    kind = kind or ["string" for value in schema.get("enum", ()) if isinstance(value, str)]
-    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    return [*([kind] if isinstance(kind, str) else kind), *(k for option in options for k in kinds(option))]
 
 
 class _JsonWords(ast.NodeTransformer):

@@ -11,11 +11,13 @@ from random import Random
 from typing import Any
 
 from drillyard.core.episode import Episode, Message, Outcome, Reply, text_of
-from drillyard.engine.chat.values import kinds
-from drillyard.engine.grammar.rules import Argument, Calls
+from drillyard.engine.chat.schemas import Argument, Form, branches, checker, types_of, values_in
+from drillyard.engine.grammar.rules import Calls
 
 # Chances for a turn: that it may not end the episode, and that it is held to an untried tool.
 _PUT_OFF, _UNTRIED, _UNTRIED_BRANCH = 0.85, 0.5, 0.8
+# That it may have several calls. An untrained model would seldom stop at one, and so act before it had seen a result.
+_SEVERAL = 0.05
 # For an argument: that it stays free, that it takes a field of its own name, and that its values are thinned out.
 _FREE, _NAMED, _THINNED = 0.15, 0.6, 0.3
 # Otherwise: that it takes any value shown, or else one of the task's that a result repeats. The rest take a new one.
@@ -75,10 +77,16 @@ class Explorer:
         untried = [name for name in names if name not in self._tried]
         if untried and rng.random() < (_UNTRIED_BRANCH if branching else _UNTRIED):
             if branching:
-                untried = [name for name in untried for _ in range(1 + 2 * len(self._calls[name] or ()))]
+                untried = [name for name in untried for _ in range(1 + 2 * len(self._calls[name][0].arguments))]
             names, replies = [rng.choice(untried)], False
-        narrowed = {name: (given := self._calls[name]) and [self._ground(a) for a in given] for name in names}
-        return narrowed, replies
+        return {name: list(map(self._grounded, self._calls[name])) for name in names}, replies
+
+    def several(self) -> bool:
+        """Whether the next turn may have more than one call."""
+        return self._rng.random() < _SEVERAL
+
+    def _grounded(self, form: Form) -> Form:
+        return replace(form, arguments=list(map(self._ground, form.arguments)))
 
     def _ground(self, argument: Argument) -> Argument:
         rng = self._rng
@@ -113,9 +121,12 @@ def _newest_first(texts: Sequence[str]) -> str:
 
 
 def _candidates(argument: Argument, texts: Sequence[str]) -> list[Any]:
-    if "enum" in argument.schema or "const" in argument.schema:
-        return list(argument.schema.get("enum", ()))
-    text, types = _newest_first(texts), kinds(argument.schema)
+    """The values that the argument's schema lists, or else those in `texts`, as far as they fit it."""
+    listed = [value for branch in branches(argument.schema) for value in values_in(branch) or ()]
+    return list(filter(checker(argument.schema), listed or _shown(types_of(argument.schema), _newest_first(texts))))
+
+
+def _shown(types: Set[str], text: str) -> list[Any]:
     if "string" in types:
         found = (value.strip() for pattern in _VALUES for value in pattern.findall(text))
         return list(dict.fromkeys(value for value in found if value and value.isprintable()))

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from drillyard.core.episode import Reply, ToolCall
 from drillyard.engine.chat.dialogue import Dialogue
+from drillyard.engine.chat.shapes import Shapes
 
 _NAME, _TEXT, _KEYS, _VALUE = "Zq7name", "Zq7text", ("Zq7a", "Zq7b"), 70707
 _MARKS = re.compile("|".join([_NAME, *_KEYS, str(_VALUE)]))
@@ -13,16 +14,21 @@ _MARKS = re.compile("|".join([_NAME, *_KEYS, str(_VALUE)]))
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
-    """A turn is `lead`, then a plain reply and `trail`, or else a call:
+    """A turn is `lead`, then a plain reply and `trail`, or else calls:
 
-        before_name NAME after_name (no_arguments | first KEY assign VALUE (between KEY assign VALUE)* close)
+        before_name CALL (before_next CALL)* after_calls
+        CALL: NAME after_name (no_arguments | first KEY assign VALUE (between KEY assign VALUE)* close)
 
     Where strings have no quotes, `value_end` follows every value. Elsewhere it is empty.
+    A plain reply has none of the `shapes`.
     """
 
     lead: str
     trail: str
+    shapes: Shapes
     before_name: str
+    before_next: str
+    after_calls: str
     after_name: str
     no_arguments: str
     first: str
@@ -33,26 +39,31 @@ class Frame:
 
 
 def measure(dialogue: Dialogue) -> Frame:
-    def call(**arguments: object) -> str:
-        return dialogue.spelled(Reply(calls=(ToolCall(name=_NAME, arguments=arguments),)))
+    def call(times: int = 1, /, **arguments: object) -> str:
+        return dialogue.spelled(Reply(calls=(ToolCall(name=_NAME, arguments=arguments),) * times))
 
     said, _, trail = dialogue.spelled(Reply(text=_TEXT)).partition(_TEXT)
     opening, first, assign, between, _, close = _MARKS.split(call(**dict.fromkeys(_KEYS, _VALUE)))
-    no_arguments = call().partition(_NAME)[2]
+    _, onward, last = call(2).split(_NAME)
+    no_arguments = _common(onward, last)
+    after_calls = last.removeprefix(no_arguments)
     quoted = f'"{_TEXT}"' in call(key=_TEXT)
     lead, after_name = _common(said, opening), _common(first, no_arguments)
     value_end = "" if quoted else _common(between, close)
     return Frame(
         lead=lead,
         trail=trail.strip(),
+        shapes=dialogue.shapes(),
         before_name=opening.removeprefix(lead),
+        before_next=onward.removeprefix(no_arguments),
+        after_calls=after_calls,
         after_name=after_name,
         no_arguments=no_arguments.removeprefix(after_name),
         first=first.removeprefix(after_name),
         assign=assign,
         value_end=value_end,
         between=between.removeprefix(value_end),
-        close=close.removeprefix(value_end),
+        close=close.removeprefix(value_end).removesuffix(after_calls),
     )
 
 

@@ -1,21 +1,28 @@
 """From an episode's tools to the constraint on each of its turns."""
 
-import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import llguidance.hf
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import RunError
-from drillyard.core.schema import arguments_of
 from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.chat.schemas import Form, Schema, branches, forms, types_of
 from drillyard.engine.grammar.frame import Frame
 from drillyard.engine.grammar.matcher import Grammar, Matcher
-from drillyard.engine.grammar.rules import Argument, Calls, json_rule, turn_grammar
+from drillyard.engine.grammar.rules import Calls, json_rule, turn_grammar
+
+# Rules about a call's arguments together, which lists of arguments cannot express.
+_ACROSS_ARGUMENTS = {"not", "if", "dependentSchemas", "dependencies", "patternProperties", "propertyNames"}
+_ACROSS_ARGUMENTS |= {"minProperties", "maxProperties"}
+
+# Keeping calls out of plain replies takes the lexer more work than llguidance expects of a grammar.
+_LIMITS = LLParserLimits(initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000)
 
 
 class Grammars:
@@ -32,36 +39,45 @@ class Grammars:
     def calls(self, tools: Sequence[ToolSchema]) -> Calls:
         """What the grammar can hold of the tools' schemas."""
         functions = (tool["function"] for tool in tools)
-        return {f["name"]: self._arguments(f["name"], f.get("parameters") or {}) for f in functions}
+        return {f["name"]: self._forms(f["name"], f.get("parameters") or {}) for f in functions}
 
-    def matcher(self, frame: Frame, calls: Calls, *, replies: bool) -> Matcher:
-        """For one turn. With `replies` it may be plain text."""
-        return Matcher(self._compiled(turn_grammar(frame, self._special, calls, replies=replies), frame))
+    def matcher(self, frame: Frame, calls: Calls, *, replies: bool, several: bool = True) -> Matcher:
+        """For one turn. With `replies` it may be plain text, and with `several` it may have more than one call."""
+        grammar = turn_grammar(frame, self._special, calls, replies=replies, several=several)
+        return Matcher(self._compiled(grammar, frame))
 
-    def _arguments(self, tool: str, parameters: Mapping[str, Any]) -> list[Argument] | None:
-        if parameters.get("additionalProperties") or parameters.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
-            self._leave_free(f"the arguments of {tool}", "they are not a fixed list")
-            return None
-        shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
-        arguments = []
-        for name, schema in arguments_of(parameters).items():
-            if "$ref" in json.dumps(schema):
-                schema |= shared
-            if problem := self._problem(json_rule(schema)):
-                self._leave_free(f"the argument {name} of {tool}", problem.splitlines()[0])
-                schema = {}
-            arguments.append(Argument(name=name, schema=schema, required=name in parameters.get("required", ())))
-        return arguments
+    def _forms(self, tool: str, parameters: Schema) -> list[Form]:
+        if unheld := sorted(_ACROSS_ARGUMENTS & {key for parts in branches(parameters) for p in parts for key in p}):
+            self._leave_free(f"the arguments of {tool}", ", ".join(unheld))
+        held = []
+        for form in forms(parameters) or [Form(others={})]:
+            arguments = [
+                replace(a, schema=self._held(a.schema, f"the argument {a.name} of {tool}")) for a in form.arguments
+            ]
+            others = form.others and self._held(form.others, f"the other arguments of {tool}")
+            held.append(Form(arguments=arguments, others=others))
+        return held
+
+    def _held(self, schema: Schema, what: str) -> Schema:
+        """`schema`, if llguidance can express any of it, or else its types alone."""
+        if not (problem := self._problem(json_rule(schema, lenient=False))):
+            return schema
+        self._leave_free(what, problem.splitlines()[0])
+        simpler = (schema, {"type": sorted(types_of(schema))})
+        return next((option for option in simpler if not self._problem(json_rule(option))), {})
 
     def _leave_free(self, what: str, why: str) -> None:
         if what not in self._told:
             self._told.add(what)
-            warnings.warn(f"The grammar leaves {what} free: {why:.200}", stacklevel=1)
+            warnings.warn(f"The grammar leaves {what} free of a rule that it cannot express: {why:.200}", stacklevel=1)
 
     def _compile(self, text: str, frame: Frame) -> Grammar:
-        start = LLMatcher(self._tokenizer, text, log_level=0)
+        start = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
         if start.is_error():
             raise RunError(f"The tools give no grammar. Set grpo.grammar = false. {start.get_error():.200}")
-        endings = filter(None, [frame.value_end, '"', frame.close, frame.no_arguments, "}", "]", "0"])
+        endings = filter(
+            None,
+            [frame.value_end, '"', frame.close, frame.no_arguments, frame.assign, "}", "]", "0", frame.after_calls],
+        )
         spelled = [self._tokenizer.tokenize_str(ending, parse_special=True) for ending in endings]
         return Grammar(self._tokenizer, start, spelled)

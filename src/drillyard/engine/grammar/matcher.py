@@ -1,7 +1,9 @@
 """Following one turn through its grammar, a token at a time."""
 
+import re
 from collections.abc import Sequence
 
+import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from drillyard.core.errors import RunError
@@ -10,6 +12,10 @@ from drillyard.core.tokenset import TokenSet
 _MOST_REMEMBERED = 4096
 # An ending that fits this often in a row is being read as text, which it will never end.
 _MOST_REPEATS = 8
+
+# JSON puts no limit on a number's exponent, and a float does. So the grammar allows two digits there.
+_EXPONENT = re.compile(rb"\d[eE]\+?(\d{0,2})\Z")
+_TOO_LARGE = re.compile(rb"\+?\d{3}")
 
 
 class Grammar:
@@ -20,6 +26,7 @@ class Grammar:
         self.stop_id = tokenizer.eos_token
         self._tokenizer = tokenizer
         self._endings = endings
+        self._word = tokenizer.tokenize_bytes(b" word")
         self._known: dict[tuple[int, ...], TokenSet] = {}
 
     def allowed(self, state: LLMatcher, written: tuple[int, ...]) -> TokenSet:
@@ -28,6 +35,10 @@ class Grammar:
             allowed = TokenSet.from_bits(state.compute_bitmask())
             if state.is_error():
                 raise RunError(f"The grammar failed. Set grpo.grammar = false. {state.get_error():.200}")
+            if (exponent := _EXPONENT.search(self._tokenizer.decode_bytes(list(written[-5:])))) and self._in_number(
+                state
+            ):
+                allowed = self._within_range(allowed, exponent[1])
             if allowed.few and allowed.size > 1:
                 allowed = TokenSet.of(
                     [t for t in allowed.ids().tolist() if self._usual(state, t, allowed)] or allowed.ids()
@@ -36,6 +47,16 @@ class Grammar:
                 self._known.clear()
             self._known[written] = allowed
         return allowed
+
+    def _in_number(self, state: LLMatcher) -> bool:
+        """After a digit and an `e`, a string would take another letter or be closed, and a number takes neither."""
+        return not any(state.validate_tokens(self._tokenizer.tokenize_bytes(text)) for text in (b"a", b"A", b'"'))
+
+    def _within_range(self, allowed: TokenSet, digits: bytes) -> TokenSet:
+        mask = allowed.mask(self._tokenizer.vocab_size).copy()
+        for token in allowed.ids().tolist():
+            mask[token] = not _TOO_LARGE.match(digits + self._tokenizer.decode_bytes([token]))
+        return TokenSet.from_bits(np.packbits(mask, bitorder="little").tobytes()) if mask.any() else allowed
 
     def _usual(self, state: LLMatcher, token: int, allowed: TokenSet) -> bool:
         """False for a token that only spells, in odd pieces, text that another allowed token leads to as well."""
@@ -49,7 +70,10 @@ class Grammar:
         return usual == token or usual not in allowed
 
     def closing(self, state: LLMatcher, room: int, hint: list[int]) -> list[int] | None:
-        """Few tokens that end the turn from `state`, with the stop token, or None if none within `room` are found."""
+        """Few tokens that end the turn from `state`, with the stop token.
+
+        None if they do not fit in `room`. Empty if the search is stuck, as it is in reasoning and in some patterns.
+        """
         if hint and len(hint) <= room and state.validate_tokens(hint) == len(hint):
             return hint
         tokens, steps = list[int](), list[list[int]]()
@@ -58,13 +82,19 @@ class Grammar:
                 fitting = (ending for ending in self._endings if state.validate_tokens(ending) == len(ending))
                 step = state.compute_ff_tokens() or next(fitting, []) or self._any(state)
                 steps.append(step)
-                if len(tokens) + len(step) >= room or steps[-_MOST_REPEATS:] == [step] * _MOST_REPEATS:
+                if steps[-_MOST_REPEATS:] == [step] * _MOST_REPEATS:
+                    return []
+                if len(tokens) + len(step) >= room:
                     return None
                 state.consume_tokens(step)
                 tokens += step
             return [*tokens, self.stop_id] if len(tokens) < room else None
         finally:
             state.rollback(len(tokens))
+
+    def in_text(self, state: LLMatcher) -> bool:
+        """Whether a turn that may end at `state` is a plain reply. After a call, no word can follow."""
+        return state.validate_tokens(self._word) == len(self._word)
 
     def _any(self, state: LLMatcher) -> list[int]:
         return TokenSet.from_bits(state.compute_bitmask()).ids()[:1].tolist()
@@ -96,12 +126,13 @@ class Matcher:
         if not self._closes:
             if token == self._grammar.stop_id:
                 return token
+            # A plain reply needs only its stop token, and reasoning has no closing. Both are left to run out.
+            in_call = len(self._closing) > 1 or (bool(self._closing) and not self._grammar.in_text(self._state))
             self._state.consume_token(token)
             self._written += (token,)
             hint = self._closing[1:] if self._closing[:1] == [token] else self._closing
             closing = self._grammar.closing(self._state, room - 1, hint)
-            # A plain reply needs only its stop token, and reasoning has no closing. Both are left to run out.
-            if closing or len(self._closing) < 2:
+            if closing is not None or not in_call:
                 self._closing = closing or []
                 return token
             self._closes = True

@@ -1,56 +1,50 @@
-"""One turn's grammar, in llguidance's dialect of Lark: a single call, or a plain reply where that is taken."""
+"""One turn's grammar, in llguidance's dialect of Lark: calls, or a plain reply where that is taken."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from drillyard.engine.chat.renderer import any_of
+from drillyard.engine.chat.schemas import Argument, Form, Schema, branches, checker, types_in, values_in
 from drillyard.engine.chat.syntax import END_THINK, THINK
-from drillyard.engine.chat.values import kinds
 from drillyard.engine.grammar.frame import Frame
+from drillyard.engine.grammar.text import ANY_TEXT, bare_string, plain_reply
 
 # The spacing that templates write. Left open, white space could fill the turn.
-_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-_ANY_TEXT = "/(?s:.*)/"
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_CONSTANTS = {"boolean": [True, False], "null": [None]}
+
+# The forms that a tool's arguments may take, by its name.
+Calls = Mapping[str, Sequence[Form]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Argument:
-    """With `values`, only those may be written."""
-
-    name: str
-    schema: Mapping[str, Any]
-    required: bool
-    values: Sequence[Any] = ()
+def json_rule(schema: Schema, *, lenient: bool = True) -> str:
+    """A `lenient` rule holds what llguidance can of the schema, where any other is refused."""
+    return f"%json {json.dumps({**schema, 'x-guidance': _SPACING | {'lenient': lenient}})}"
 
 
-# A tool's arguments in order, by its name. None stands for any arguments.
-Calls = Mapping[str, Sequence[Argument] | None]
-
-
-def json_rule(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, **_SPACING})}"
-
-
-def turn_grammar(frame: Frame, special: Mapping[str, int], calls: Calls, *, replies: bool) -> str:
+def turn_grammar(frame: Frame, special: Mapping[str, int], calls: Calls, *, replies: bool, several: bool) -> str:
     """`special` holds the ids of the tokens that no text can spell."""
     rules = _Rules(frame, special)
-    options = [rules.call(name, arguments, after_text=replies) for name, arguments in calls.items()]
-    if replies:
-        options.append(f"TEXT {rules.literal(frame.trail)}")
-    return "\n".join([f"start: {rules.lead()} ({' | '.join(options)})", f"TEXT: {_ANY_TEXT}", *rules.lines])
+    first = rules.call_after_text(calls) if replies else rules.call(frame.before_name, calls)
+    more = f"({rules.call(frame.before_next, calls)})*" if several else ""
+    options = [f"{first} {more} {rules.literal(frame.after_calls)}", *[f"TEXT {rules.literal(frame.trail)}"] * replies]
+    start = f"start: {rules.lead()} ({' | '.join(options)})"
+    return "\n".join([start, *(plain_reply(frame.shapes) if replies else ()), *rules.definitions()])
 
 
 class _Rules:
-    """Each method returns an expression, and adds to `lines` the rules that it refers to."""
+    """Each method returns an expression. `definitions` has the rules and terminals that those refer to."""
 
     def __init__(self, frame: Frame, special: Mapping[str, int]) -> None:
         self._frame = frame
         self._special = special
         self._splitter = re.compile(f"({any_of(special).pattern})")
-        self.lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+
+    def definitions(self) -> list[str]:
+        return [f"{name}{suffix}: {body}" for (suffix, body), name in self._names.items()]
 
     def literal(self, text: str) -> str:
         pieces = filter(None, self._splitter.split(text))
@@ -61,59 +55,93 @@ class _Rules:
         before, thinks, after = self._frame.lead.partition(END_THINK)
         if not thinks:
             return self.literal(before)
-        thought = f"TEXT {self.literal(END_THINK)}" if END_THINK in self._special else self._until(END_THINK)
+        thought = f"{ANY_TEXT} {self.literal(END_THINK)}"
+        if END_THINK not in self._special:
+            thought = self._define("r", thought, "[lazy]")
         before, opens, _ = before.partition(THINK)
         rest = f"{thought} {self.literal(after)}"
         return f"({self.literal(before + opens)} {rest})?" if opens else rest
 
-    def call(self, name: str, arguments: Sequence[Argument] | None, *, after_text: bool) -> str:
-        head = self._frame.before_name + name + self._frame.after_name
-        rest = self._any_arguments() if arguments is None else self._arguments(arguments)
-        if not after_text:
-            return f"{self.literal(head)} {rest}"
-        if self._splitter.match(head := head.lstrip()):
-            return f"TEXT {self.literal(head)} {rest}"
-        # Text turns into a call once a line begins like one.
-        opened = self._rule(rf"/(?s:.*\n)?[ \t]*/ {_quoted(head)}", lazy=True)
-        return f"{opened} {rest}"
+    def call(self, before: str, calls: Calls) -> str:
+        """The fixed text up to the arguments is one literal, so that it is forced in its usual tokens."""
+        heads = ((self.literal(before + name + self._frame.after_name), forms) for name, forms in calls.items())
+        return self._either(f"{head} {self._arguments(forms)}" for head, forms in heads)
 
-    def _arguments(self, arguments: Sequence[Argument]) -> str:
+    def call_after_text(self, calls: Calls) -> str:
+        """Text turns into a call where one begins: at its tag, or if it has none, at the start of a line."""
+        before = self._frame.before_name.lstrip()
+        if self._splitter.match(before):
+            return f"TEXT {self.call(before, calls)}"
+        if before:
+            return f"{self._terminal('TEXT' if before.startswith('<') else 'LINES', before)} {self.call('', calls)}"
+        heads = ((self._terminal("LINES", name + self._frame.after_name), forms) for name, forms in calls.items())
+        return self._either(f"{head} {self._arguments(forms)}" for head, forms in heads)
+
+    def _arguments(self, forms: Sequence[Form]) -> str:
+        """In the schema's order, or with the required ones first, which is the order that llama-server enforces."""
+        return self._either(
+            self._in_order(arguments, form)
+            for form in forms
+            for arguments in (form.arguments, sorted(form.arguments, key=lambda argument: not argument.required))
+        )
+
+    def _in_order(self, arguments: Sequence[Argument], form: Form) -> str:
         """From the last back: the rest of the call where no argument has been written yet, and where one has."""
-        frame = self._frame
-        first, later = self.literal(frame.no_arguments), self.literal(frame.close)
+        frame, literal = self._frame, self.literal
+        first, later = literal(frame.no_arguments), literal(frame.close)
+        if form.others is not None:
+            taken = "".join(f" & ~{_quoted(argument.name)}" for argument in arguments)
+            name = self._terminal(f"(/[A-Za-z0-9_][A-Za-z0-9_.-]*/{taken})", frame.assign)
+            pair = f"{name} {self._value(form.others)}"
+            later = self._either([f"({literal(frame.between)} {pair})* {later}"])
+            first = self._either([f"{literal(frame.first)} {pair} {later}", first])
         for argument in reversed(arguments):
-            rest = f"{self._value(argument)} {later}"
+            name = _quoted(argument.name)[1:-1] if frame.assign.startswith('"') else argument.name
+            rest = f"{self._value(argument.schema, argument.values)} {later}"
             first, later = (
-                self._rule(
-                    f"{self.literal(gap + argument.name + frame.assign)} {rest}"
-                    + f" | {skip}" * (not argument.required)
-                )
+                self._either([f"{literal(gap + name + frame.assign)} {rest}", *[skip] * (not argument.required)])
                 for gap, skip in ((frame.first, first), (frame.between, later))
             )
         return first
 
-    def _any_arguments(self) -> str:
-        frame, literal = self._frame, self.literal
-        pair = rf"/[\w.-]+/ {literal(frame.assign)} {self._value(Argument(name='', schema={}, required=True))}"
-        some = f"{literal(frame.first)} {pair} ({literal(frame.between)} {pair})* {literal(frame.close)}"
-        return self._rule(f"{literal(frame.no_arguments)} | {some}")
+    def _value(self, schema: Schema, values: Sequence[Any] = ()) -> str:
+        if values:
+            return self._either(map(self._constant, values))
+        if self._frame.value_end:
+            return self._either(list(self._bare_values(schema)) or self._bare_values({}))
+        return self._either([json_rule(schema)])
 
-    def _value(self, argument: Argument) -> str:
-        end, schema = self._frame.value_end, argument.schema
-        if values := argument.values or (schema.get("enum") if end else None):
-            texts = (v if end and isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
-            return self._rule(" | ".join(_quoted(text + end) for text in texts))
-        if end and "string" in (kinds(schema) or ["string"]):
-            return self._until(end)
-        return f"{self._rule(json_rule(schema))} {self.literal(end)}"
+    def _bare_values(self, schema: Schema) -> Iterator[str]:
+        """Where a string has no quotes, and any other value is JSON."""
+        end, fits = self._frame.value_end, checker(schema)
+        for branch in branches(schema):
+            types, listed = types_in(branch), values_in(branch)
+            constants = [value for kind in sorted(types) for value in _CONSTANTS.get(kind, ())]
+            for value in filter(fits, constants if listed is None else listed):
+                yield self._constant(value)
+                if value is None or isinstance(value, bool):  # Templates print these as Python does.
+                    yield self._constant(str(value))
+            if listed is not None:
+                continue
+            if "string" in types or not types:
+                yield self._terminal(bare_string(branch), end)
+            if others := sorted(types - {"string", *_CONSTANTS}):
+                typed = {"allOf": [*branch, {"type": others}], "$defs": schema.get("$defs", {})}
+                yield f"{self._either([json_rule(typed)])} {self.literal(end)}"
 
-    def _until(self, end: str) -> str:
-        return self._rule(f"{_ANY_TEXT} {_quoted(end)}", lazy=True)
+    def _constant(self, value: Any) -> str:
+        end = self._frame.value_end
+        return _quoted((value if end and isinstance(value, str) else json.dumps(value, ensure_ascii=False)) + end)
 
-    def _rule(self, body: str, *, lazy: bool = False) -> str:
-        name = f"r{len(self.lines)}"
-        self.lines.append(f"{name}{'[lazy]' * lazy}: {body}")
-        return name
+    def _either(self, options: Iterable[str]) -> str:
+        return self._define("r", " | ".join(dict.fromkeys(options)))
+
+    def _terminal(self, expression: str, end: str) -> str:
+        """The lexer takes the longest match, so open-ended text must be in one terminal with what ends it."""
+        return self._define("T", f"{expression} {_quoted(end)}")
+
+    def _define(self, prefix: str, body: str, suffix: str = "") -> str:
+        return self._names.setdefault((suffix, body), f"{prefix}{len(self._names)}")
 
 
 def _quoted(text: str) -> str:
