@@ -1,6 +1,7 @@
 """A model that is ready to play: its weights, chat format and sampler together."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,7 @@ class Agent:
             max_turn_tokens=decoding.max_turn_tokens,
             max_episode_tokens=_within_context(self.model, decoding.max_episode_tokens),
             grammars=self.grammars if decoding.grammar else None,
+            grammars_on_demand=lambda: self._with_grammars.grammars,
         )
 
     def save(self, folder: Path, *, merge: bool, dtype: str | None = None) -> None:
@@ -104,6 +106,10 @@ class Agent:
             slower = "" if model.device.type == "cpu" else " It must see each token, so they are not drawn in bursts."
             notes.append(f"Tool calls are held to a grammar.{slower}")
         return [*notes, self.chat.description]
+
+    @cached_property
+    def _with_grammars(self) -> "Agent":
+        return self.with_grammars()
 
     def with_grammars(self) -> "Agent":
         if self.grammars:

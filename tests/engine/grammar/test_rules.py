@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from drillyard.core.episode import Reply
+from drillyard.core.errors import InputError
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.grammar.exploration import Explorer
 from drillyard.engine.grammar.frame import measure
@@ -51,11 +52,9 @@ def grammars_for(name):
     return Grammars(tokenizer, chat, len(tokenizer)), chat
 
 
-def matcher_for(grammars, chat, tools=ALL, replies=False, calls=None, several=True):
+def matcher_for(grammars, chat, tools=ALL, replies=False, calls=None, **options):
     dialogue = chat.dialogue(tools)
-    return grammars.matcher(
-        measure(dialogue), calls or grammars.calls(tools), replies=replies, several=several
-    ), dialogue
+    return grammars.matcher(measure(dialogue), calls or grammars.calls(tools), replies=replies, **options), dialogue
 
 
 def accepts(name, reply, **options):
@@ -125,6 +124,17 @@ def test_a_second_call_that_would_not_fit_is_not_begun(name):
     one, two = (written(dialogue, Reply(calls=(call("finish"),) * count)) for count in (1, 2))
     room = len(one) + 4
     assert [matcher.take(token, room - place) for place, token in enumerate(two[: len(one)])] == one
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS])
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_reply_can_be_held_to_a_json_schema(name, tools):
+    options = {"tools": tools, "replies": True, "json_reply": {"type": "object", "required": ["a"]}}
+    texts = ['{"a": 1}', '{"b": 1}', 'Here: {"a": 1}']
+    assert [accepts(name, Reply(text=text), **options) for text in texts] == [True, False, False]
+    assert accepts(name, Reply(calls=(call("finish"),)), **options) == bool(tools)
+    with pytest.raises(InputError, match="uniqueItems"):
+        accepts(name, Reply(), **options | {"json_reply": {"uniqueItems": True}})
 
 
 def test_an_exploring_turn_is_mostly_held_to_one_call():

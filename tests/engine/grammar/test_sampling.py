@@ -29,7 +29,11 @@ def folder(tmp_path_factory):
 
 
 def agent_for(folder, **overrides):
-    return Agent.load(resolve(load_recipe({"model": folder, "env": "-", "grpo.max_turn_tokens": 40}, overrides)).agent)
+    return Agent.load(
+        resolve(
+            load_recipe({"model": folder, "env": "-", "grpo.max_turn_tokens": 40, "tool_format": "compact"}, overrides)
+        ).agent
+    )
 
 
 def play(agent, sampler, env=Guess, count=6):

@@ -10,7 +10,7 @@ import llguidance.hf
 from llguidance import LLMatcher, LLParserLimits
 
 from drillyard.core.episode import ToolSchema
-from drillyard.core.errors import RunError
+from drillyard.core.errors import InputError, RunError
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.chat.schemas import Form, Schema, branches, forms, types_of
 from drillyard.engine.grammar.frame import Frame
@@ -41,9 +41,16 @@ class Grammars:
         functions = (tool["function"] for tool in tools)
         return {f["name"]: self._forms(f["name"], f.get("parameters") or {}) for f in functions}
 
-    def matcher(self, frame: Frame, calls: Calls, *, replies: bool, several: bool = True) -> Matcher:
-        """For one turn. With `replies` it may be plain text, and with `several` it may have more than one call."""
-        grammar = turn_grammar(frame, self._special, calls, replies=replies, several=several)
+    def matcher(
+        self, frame: Frame, calls: Calls, *, replies: bool, several: bool = True, json_reply: Schema | None = None
+    ) -> Matcher:
+        """For one turn. With `several` it may have more than one call.
+
+        With `replies` it may be plain text instead, which with a `json_reply` is JSON that fits that schema.
+        """
+        if json_reply is not None and (problem := self._problem(json_rule(json_reply, lenient=False))):
+            raise InputError(f"A reply cannot be held to this schema: {problem.splitlines()[0]:.200}")
+        grammar = turn_grammar(frame, self._special, calls, replies=replies, several=several, json_reply=json_reply)
         return Matcher(self._compiled(grammar, frame))
 
     def _forms(self, tool: str, parameters: Schema) -> list[Form]:

@@ -24,14 +24,24 @@ def json_rule(schema: Schema, *, lenient: bool = True) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _SPACING | {'lenient': lenient}})}"
 
 
-def turn_grammar(frame: Frame, special: Mapping[str, int], calls: Calls, *, replies: bool, several: bool) -> str:
+def turn_grammar(
+    frame: Frame, special: Mapping[str, int], calls: Calls, *, replies: bool, several: bool, json_reply: Schema | None
+) -> str:
     """`special` holds the ids of the tokens that no text can spell."""
-    rules = _Rules(frame, special)
-    first = rules.call_after_text(calls) if replies else rules.call(frame.before_name, calls)
-    more = f"({rules.call(frame.before_next, calls)})*" if several else ""
-    options = [f"{first} {more} {rules.literal(frame.after_calls)}", *[f"TEXT {rules.literal(frame.trail)}"] * replies]
+    rules, free, options = _Rules(frame, special), replies and json_reply is None, []
+    if calls:
+        # A JSON reply may open with the same brace as a call, and the lexer has to read it alike in both.
+        brace = "{" if json_reply is not None and frame.before_name.startswith("{") else ""
+        if free:
+            first = rules.call_after_text(calls)
+        else:
+            first = f"{rules.literal(brace)} {rules.call(frame.before_name.removeprefix(brace), calls)}"
+        more = f"({rules.call(frame.before_next, calls)})*" if several else ""
+        options.append(f"{first} {more} {rules.literal(frame.after_calls)}")
+    if replies:
+        options.append(f"{'TEXT' if json_reply is None else json_rule(json_reply)} {rules.literal(frame.trail)}")
     start = f"start: {rules.lead()} ({' | '.join(options)})"
-    return "\n".join([start, *(plain_reply(frame.shapes) if replies else ()), *rules.definitions()])
+    return "\n".join([start, *(plain_reply(frame.shapes) if free else ()), *rules.definitions()])
 
 
 class _Rules:
