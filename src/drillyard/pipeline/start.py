@@ -1,7 +1,6 @@
 """The model that a run starts from, where that is more than a checkpoint's name."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import Any
 
 from drillyard.core.errors import InputError
 from drillyard.engine.agent import Agent
-from drillyard.engine.model.adapters import base_of, merged
+from drillyard.engine.model.adapters import base_of
 from drillyard.engine.model.load import load_tokenizer
 from drillyard.engine.model.settings import ComputeSettings
 from drillyard.engine.samplers.vllm.settings import VllmSettings
+from drillyard.pipeline.loaded import loaded_writer
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.recipe import Recipe
 from drillyard.pipeline.trained import trained_agent
@@ -22,7 +22,7 @@ from drillyard.runs.folder import RunFolder
 def start_writer(recipe: Recipe, loaded: Any) -> Callable[[Path], None] | None:
     """What writes it to a folder as whole weights. `loaded` is the user's own object, if they gave one."""
     if loaded is not None:
-        return partial(_write_loaded, loaded, load_tokenizer(recipe.model))
+        return loaded_writer(loaded, load_tokenizer(recipe.model), recipe)
     earlier = RunFolder(Path(recipe.model))
     if not (earlier.exists() or (earlier.path.is_dir() and base_of(recipe.model))):
         return None
@@ -37,12 +37,3 @@ def start_writer(recipe: Recipe, loaded: Any) -> Callable[[Path], None] | None:
         compute = ComputeSettings(device="cpu", path="plain")
         agent = Agent.load(replace(resolve(recipe).agent, lora=None, compute=compute, vllm=VllmSettings()))
     return partial(agent.save, merge=True, dtype="float32")
-
-
-def _write_loaded(model: Any, tokenizer: Any, folder: Path) -> None:
-    adapted, quantized = hasattr(model, "merge_and_unload"), getattr(model, "is_quantized", False)
-    model = deepcopy(model) if adapted or quantized else model
-    if quantized:
-        model.dequantize()
-    (merged(model) if adapted else model).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from drillyard.core.errors import InputError, RunError
+from drillyard.core.errors import InputError, RunError, describe
 from drillyard.core.textfile import read_text, user_path
 from drillyard.engine.cluster import Cluster, join_cluster
-from drillyard.pipeline.load import load_recipe, stored_recipe
+from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import Inputs, check_inputs
+from drillyard.pipeline.provenance import begun_with
 from drillyard.pipeline.recipe import Recipe
 from drillyard.report.notebook import run_html
 from drillyard.report.observer import Callback, Observer
@@ -41,8 +42,9 @@ def train(
     """Train as a recipe says: a built-in's name, a TOML file or a dict. Keywords override its keys, table by table.
 
     `train("ops", grpo={"steps": 5})`, or `train(model="...", env=MyEnv)`. `model` may also be one that is
-    loaded, which is copied and not changed. The same call resumes the run in `out`,
-    which is `runs/<name>` by default. Bad input raises `ValueError`; a run that cannot go on raises `RuntimeError`.
+    loaded, which is copied and not changed; its LoRA and 4-bit settings are the defaults. The same call resumes the run
+    in `out`, which is `runs/<name>` by default.
+    Bad input raises `ValueError`; a run that cannot go on raises `RuntimeError`.
     Each of `callbacks` is called with a dict after every step, evaluation in mid-stage and stage: see its "event".
     """
     return run_recipe(recipe, overrides, out, callbacks)
@@ -63,18 +65,22 @@ def run_recipe(
             raise InputError("The model was not loaded from a name or folder, so it has no tokenizer. Save both first.")
         overrides = {**overrides, "model": loaded.config.name_or_path}
     recipe = load_recipe({} if source is None else source, overrides, folder)
+    if loaded is not None:
+        from drillyard.pipeline.loaded import settings_of  # It loads torch.
+
+        recipe = load_recipe({} if source is None else source, {**overrides, **settings_of(loaded, recipe)}, folder)
     if not (recipe.warmup.steps or recipe.training_phases() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
     cluster = join_cluster(recipe.compute.device)
     cluster.on_main(lambda: _check_folders(folder, recipe))
     observer = Observer(folder, recipe.report_to, callbacks) if cluster.rank == 0 else None
-    inputs = check_inputs(recipe)
+    inputs = check_inputs(recipe, folder)
     with ExitStack() as held:
         cluster.on_main(lambda: held.enter_context(folder.locked()))
         try:
             _run(recipe, inputs, folder, observer, cluster, loaded)
         except OSError as error:
-            raise RunError(f"Cannot write to {folder.path}: {error}. Its last checkpoint is whole.") from error
+            raise RunError(f"{describe(error)}. The last checkpoint in {folder.path} is whole.") from error
     return Run(folder=folder.path, summary=cluster.on_main(folder.summary))
 
 
@@ -83,6 +89,7 @@ def _run(
 ) -> None:
     # Imported only now, so that bad input is refused before torch loads.
     from drillyard.engine.agent import Agent
+    from drillyard.pipeline.loaded import continue_adapter
     from drillyard.pipeline.recorder import RunRecorder
     from drillyard.pipeline.training_run import TrainingRun
 
@@ -90,6 +97,8 @@ def _run(
     parts = resolve(recipe, folder if created else None)
     agent = Agent.load(parts.agent, cluster)
     try:
+        if created:
+            continue_adapter(agent.model, folder.start)
         cluster.on_main(lambda: _check_folder(folder, recipe))  # Loading may have fetched a new revision.
         recorder = RunRecorder(folder, recipe.checkpoint, observer, one_task=inputs.one_task) if observer else None
         run = TrainingRun(agent, parts, inputs, recorder, recipe.checkpoint.every)
@@ -98,7 +107,7 @@ def _run(
                 observer.terminal.note(note)
             if not created:
                 _create(folder, recipe)
-            elif recipe.extends(stored_recipe(folder)):
+            elif recipe.extends(begun_with(folder)):
                 replace_file(folder.recipe_file, recipe.with_digests().to_toml())
         inputs.answers.keep_in(folder.answers_file)
         with observer or nullcontext():
@@ -146,7 +155,7 @@ def _check_folder(folder: RunFolder, recipe: Recipe) -> bool:
         return False
     if not (folder.stages() or folder.checkpoints.all()):
         return False
-    earlier = stored_recipe(folder)
+    earlier = begun_with(folder)
     planned = bool(earlier.eval.episodes) + bool(earlier.warmup.steps) + len(earlier.training_phases())
     if changes := recipe.changes_from(earlier, finished=len(folder.stages()) == planned):
         raise InputError(
