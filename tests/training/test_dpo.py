@@ -65,8 +65,7 @@ def test_trls_layouts_give_the_same_pair(tiny):
     rows = [{"prompt": ask, "chosen": good, "rejected": bad, "score": 3}, whole, whole | {"prompt": "Tea?"}]
     first, *others = tokenized(tiny(), rows)
     assert first and others == [first] * 2 and len(first[0].targets) == len("Please") + 1
-    explicit, implicit = tokenized(tiny(), [ROWS[0], {"chosen": "Say 0: yes", "rejected": "Say 0: NO 0"}])
-    assert explicit == implicit
+    assert tokenized(tiny(), ROWS[:1]) == tokenized(tiny(), [{"chosen": "Say 0: yes", "rejected": "Say 0: NO 0"}])
 
 
 def test_a_tools_result_is_not_scored_and_empty_or_equal_pairs_are_skipped(tiny):
@@ -79,11 +78,16 @@ def test_a_tools_result_is_not_scored_and_empty_or_equal_pairs_are_skipped(tiny)
     }
     (chosen, _), *skipped = tokenized(tiny(), [row, row | {"rejected": row["chosen"]}, row | {"rejected": [said("")]}])
     scored = load_tokenizer(tiny()).decode([chosen.tokens[target] for target in chosen.targets])
-    assert scored == "finish()<|im_end|>Done<|im_end|>" and skipped == [(), ()]
+    assert (
+        "finish" in scored
+        and scored.endswith("<|im_end|>Done<|im_end|>")
+        and "SECRET" not in scored
+        and skipped == [(), ()]
+    )
     with pytest.raises(InputError, match=r"row 1: there is no column 'rejected'\. Did you mean 'reject'"):
         read_pairs("data", [{"chosen": "a", "reject": "b"}], ())
     with pytest.raises(InputError, match="share no prompt"):
-        read_pairs("data", [{"question": "Is it?", "chosen": "Yes", "rejected": "No"}], ())
+        read_pairs("data", [{"chosen": "Yes", "rejected": "No"}], ())
 
 
 def test_accuracy_on_held_out_pairs_rises_with_no_environment_and_the_run_resumes(tiny, tmp_path):

@@ -4,19 +4,15 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from drillyard.core.episode import Message, ToolSchema
 from drillyard.core.errors import InputError
-from drillyard.core.textfile import read_text
-from drillyard.envs.conversations import messages_of
-from drillyard.envs.rows import json_values
-from drillyard.envs.schemas import check_calls, tools_of
-
-_CONVERSATION_COLUMNS = {"messages", "conversations", "conversation", "prompt", "completion", "response"}
-_CONVERSATION_COLUMNS |= {"system", "system_prompt", "tools", "functions"}
+from drillyard.envs.conversations import role_of
+from drillyard.envs.layouts import CONVERSATION, QUESTION, REPLY, SYSTEM, Entry, entries, is_response, turns_of
+from drillyard.envs.rows import field, plain_name
+from drillyard.envs.schemas import check_calls, decoded, drop_padding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +25,75 @@ class Conversation:
     columns: Mapping[str, Any]
 
 
+def read_log(path: Path, tools: Sequence[ToolSchema] = ()) -> list[Conversation]:
+    """A row that names no tools gets `tools`. Equal tools are one object, which must not be changed."""
+    with _no_garbage_collection():
+        found = [_conversation(entry, tools) for entry in entries("The log", path, "train")]
+    if not found:
+        raise InputError(f"{path} holds no conversations.")
+    _check_labels(found)
+    return found
+
+
+def _conversation(entry: Entry, tools: Sequence[ToolSchema]) -> Conversation:
+    with entry.named_faults():
+        entry.open_request()
+        whole = entry.take(*CONVERSATION)
+        if not isinstance(whole := decoded(whole), list | None):
+            raise ValueError(f"expected `messages`, a list in which each has a role, not {whole!r:.40}")
+        turns = whole or turns_of(entry.question(), "user")
+        if not turns:
+            raise ValueError(f"expected `messages`, or a `prompt` and a `completion`. It has {_filled(entry)}")
+        messages = entry.conversation([*turns, *_reply(entry, turns)])
+        taught = [message for message in messages if message["role"] == "assistant" and message.get("weight") != 0]
+        if not taught:
+            raise ValueError(
+                f"there is no assistant message with a weight above 0, so no token to train on. It has {_filled(entry)}"
+            )
+        if not all(message["content"] or "tool_calls" in message for message in taught):
+            raise ValueError("an assistant message has neither text nor a call")
+        # Beside a whole conversation, a column such as `query` or `answer` is a note about it.
+        meant = ("prompt", "input", *SYSTEM) if whole else (*QUESTION, *SYSTEM)
+        if column := entry.unshown(messages, (*meant, "completion")):
+            raise ValueError(f"the text of {column!r} is not in the conversation. Put it there, or rename the column")
+        drop_padding(messages, offered := entry.tools(tools))
+        check_calls(messages, offered)
+        columns = entry.rest()
+        if entry.from_table:
+            columns |= {name: decoded(cell) for name, cell in columns.items() if str(cell).startswith(("[", "{"))}
+        if kwargs := entry.template_kwargs():
+            columns["chat_template_kwargs"] = kwargs
+    return Conversation(origin=entry.origin, messages=messages, tools=offered, columns=columns)
+
+
+def _reply(entry: Entry, turns: Sequence[Any]) -> list[Any]:
+    """What answers `turns`, where the row has that in a column of its own."""
+    named = [plain_name(column) for column, cell in entry.rest().items() if is_response(cell)]
+    answered = role_of(turns[-1]) == "assistant"
+    if column := entry.column(*named, *(() if answered else REPLY)):
+        reply = turns_of(entry.take(plain_name(column)), "assistant")
+        return [] if answered and reply == turns[-1:] else reply
+    return []
+
+
+def _filled(entry: Entry) -> str:
+    return f"the columns {', '.join(c for c in entry.row if entry.column(plain_name(c))) or 'all empty':.200}"
+
+
+def _check_labels(found: Sequence[Conversation]) -> None:
+    """In unpaired preference data, a false `label` marks a bad reply. Elsewhere it is a class: do not guess."""
+    labels = [str(field(conversation.columns, "label")).strip().lower() for conversation in found]
+    bad = {"false", "0", "0.0"} if set(labels) <= {"true", "false", "0", "1", "0.0", "1.0", "none"} else {"false"}
+    for conversation, label in zip(found, labels, strict=True):
+        if label in bad:
+            raise InputError(
+                f"{conversation.origin}: 'label' is {label}, which marks a reply that must not be imitated. "
+                "Remove such rows, or rename the column if it means something else."
+            )
+
+
 @contextmanager
-def _no_collections() -> Iterator[None]:
+def _no_garbage_collection() -> Iterator[None]:
     """A large log is millions of objects with no cycle. Searching them for garbage would take half of the time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -39,28 +102,3 @@ def _no_collections() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-@_no_collections()
-def read_log(path: Path, tools: Sequence[ToolSchema] = ()) -> list[Conversation]:
-    """A row is `{"messages": [...]}`, or the bare list. One that names no tools gets `tools`."""
-    rows = json_values(path, read_text(path))
-    first = list(islice(rows, 1))
-    if first and isinstance(first[0][1], dict) and first[0][1].keys() & {"role", "from"}:
-        first = [(first[0][0], [row for _, row in (*first, *rows)])]  # The file is one conversation.
-    found, seen = [], dict[str, ToolSchema]()
-    for line, row in chain(first, rows):
-        origin, fields = f"{path}, line {line}", row if isinstance(row, dict) else {"messages": row}
-        try:
-            messages, own = messages_of(fields), fields.get("functions") or fields.get("tools")
-            offered = tools if own is None else tools_of(own, seen)
-            check_calls(messages, offered)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{origin}: {str(error).rstrip('.')}{'' if str(error).endswith('?') else '.'}") from None
-        if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
-            raise InputError(f"{origin}: there is no assistant message with a weight above 0, so no token to train on.")
-        columns = {name: value for name, value in fields.items() if name not in _CONVERSATION_COLUMNS}
-        found.append(Conversation(origin=origin, messages=messages, tools=offered, columns=columns))
-    if not found:
-        raise InputError(f"{path} holds no demonstrations.")
-    return found

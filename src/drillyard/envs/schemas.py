@@ -16,7 +16,7 @@ from drillyard.core.schema import arguments_of
 _TYPES = {"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)}
 _TYPES |= {"array": (list,), "object": (dict,)}
 _PLAIN_KEYWORDS = {"type", "enum", "items", "properties", "required", "additionalProperties"}
-_PLAIN_KEYWORDS |= {"description", "title", "default", "examples", "format"}
+_PLAIN_KEYWORDS |= {"description", "title", "default", "examples", "format", "nullable", "minimum", "maximum"}
 
 
 def tools_of(value: Any, seen: dict[str, ToolSchema] | None = None) -> list[ToolSchema]:
@@ -37,8 +37,8 @@ def tools_of(value: Any, seen: dict[str, ToolSchema] | None = None) -> list[Tool
 
 
 def check_calls(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
-    """Those that will be taught. A null for an argument that takes none is a data set's padding, and is removed."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+    """Those that will be taught."""
+    schemas = _by_name(tools)
     for call in (call["function"] for m in messages if m.get("weight") != 0 for call in m.get("tool_calls", ())):
         if (name := call["name"]) not in schemas:
             raise ValueError(f"there is no tool {name!r:.60}. {suggest(name, schemas) if schemas else 'Give `tools`.'}")
@@ -46,13 +46,19 @@ def check_calls(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Non
             raise ValueError(f"the arguments of {name} are not a valid JSON object")
         schema = schemas[name]
         known, closed = schema.get("properties", {}), not schema.get("additionalProperties", "properties" not in schema)
-        for key, value in list(arguments.items()):
-            if value is None and (key not in known or not _takes_null(schema, key)):
-                del arguments[key]
-            elif closed and key not in known:
+        for key in arguments:
+            if closed and key not in known:
                 raise ValueError(f"{name} has no argument {key!r:.60}. {suggest(key, known)}")
         if not plainly_fits(schema, arguments) and (fault := _fault(schema, arguments)):
             raise ValueError(f"the call of {name} does not fit its schema: {fault:.200}")
+
+
+def drop_padding(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
+    """A table gives every call the arguments of all, set to None. Remove each null that its tool does not take."""
+    for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        if isinstance(arguments := call["arguments"], dict) and None in arguments.values():
+            schema = _by_name(tools).get(call["name"], {})
+            call["arguments"] = {k: v for k, v in arguments.items() if v is not None or _takes_null(schema, k)}
 
 
 def plainly_fits(schema: Any, value: Any) -> bool:
@@ -65,6 +71,9 @@ def plainly_fits(schema: Any, value: Any) -> bool:
         isinstance(value, str) and isinstance(schema["enum"], list) and value in schema["enum"]
     ):
         return False
+    if isinstance(value, int | float):
+        low, high = schema.get("minimum", value), schema.get("maximum", value)
+        return isinstance(low, int | float) and isinstance(high, int | float) and low <= value <= high
     if isinstance(value, list):
         return "items" not in schema or all(plainly_fits(schema["items"], item) for item in value)
     if isinstance(value, dict):
@@ -79,6 +88,10 @@ def decoded(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value
+
+
+def _by_name(tools: Sequence[ToolSchema]) -> dict[str, Any]:
+    return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
 
 
 def _tool(given: Any) -> ToolSchema:
@@ -102,7 +115,8 @@ def _without_padding(value: Any) -> Any:
 
 
 def _takes_null(schema: Mapping[str, Any], key: str) -> bool:
-    argument = arguments_of(schema)[key]
+    if (argument := arguments_of(schema).get(key)) is None:
+        return False
     return str(argument.get("type")) not in _TYPES and not _fault(argument | {"$defs": schema.get("$defs", {})}, None)
 
 

@@ -20,7 +20,7 @@ from drillyard.envs.configured import EnvFactory
 from drillyard.envs.session import Session
 from drillyard.interop.openenv.client.base import RemoteEnv
 from drillyard.interop.openenv.client.connection import NoSession
-from drillyard.interop.sources import Source
+from drillyard.interop.sources import Source, is_url
 
 # TRL starts a whole batch before it ends an episode, so our own sessions never come free while one waits.
 _QUEUE_SECONDS = 10.0
@@ -64,7 +64,9 @@ def to_trl(env: str | type, *, env_args: Mapping[str, Any] | None = None) -> dic
 
     members = _tool_methods(session) | {"_make_env": staticmethod(make_env), "_system": system}
     return {
-        "environment_factory": type(type(source.probe).__name__, (_Episodes,), members),
+        "environment_factory": type(
+            source.name if is_url(source.name) else type(source.probe).__name__, (_Episodes,), members
+        ),
         "train_dataset": data_set("train"),
         "eval_dataset": data_set("eval"),
         "reward_funcs": [environment_reward],

@@ -1,5 +1,6 @@
 """Pairs of a chosen and a rejected reply: from rows in TRL's layouts, or from the episodes of a run."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,18 @@ from typing import Any
 
 from drillyard.core.episode import Message, Reply, ToolCall, ToolSchema
 from drillyard.core.errors import InputError, suggest
-from drillyard.core.images import digests_in, mark
+from drillyard.core.images import mark
 from drillyard.core.seeds import derive
-from drillyard.envs.conversations import messages_of
-from drillyard.envs.schemas import tools_of
-from drillyard.interop.datasets import canonical, named_rows, numbered, place_images
+from drillyard.envs.conversations import messages_of, role_of
+from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries, turns_of
+from drillyard.envs.schemas import drop_padding
+from drillyard.interop.datasets import canonical
 from drillyard.interop.trl.splits import HELD_OUT_SHARE, MOST_HELD_OUT
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
+
+_CHOSEN, _REJECTED = ("chosen", "preferredoutput"), ("rejected", "nonpreferredoutput")
+_NOTES = re.compile(r"(.*[ _-])?(id|source|category|split|subset|model|system|history)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +43,11 @@ def read_pairs(key: str, source: Any, tools: Sequence[ToolSchema]) -> list[Pair]
         pairs = list(_stored_pairs(run, tools))
     else:
         split = "test" if key.endswith("eval_data") else "train"
-        rows = named_rows(key, source, split, typed=False) if isinstance(source, str) else numbered(key, source)
-        pairs = [_pair(origin, row, source, tools) for origin, row in rows]
+        rows, pairs = list(entries(key, source, split)), []
+        has_prompts = any(entry.column(*QUESTION, *CONVERSATION) for entry in rows)
+        for entry in rows:
+            with entry.named_faults():
+                pairs.append(_pair(entry, tools, has_prompts=has_prompts))
     if not pairs:
         raise InputError(f"{key} has no pairs. A run has one for each training group whose rewards differ.")
     return pairs
@@ -57,44 +65,60 @@ def split_pairs(pairs: Sequence[Pair], held_out: Sequence[Pair], seed: int) -> t
     return train, list(held_out)
 
 
-def _pair(origin: str, row: dict[str, Any], source: Any, tools: Sequence[ToolSchema]) -> Pair:
-    for column in ("chosen", "rejected"):
-        if column not in row:
-            raise InputError(f"{origin}: there is no column {column!r}. {suggest(column, row)}")
-    if row.get("prompt"):
-        place_images(origin, row, source)
-    else:
-        sides = {column: dict(row) for column in ("chosen", "rejected")}
-        for column, side in sides.items():
-            place_images(origin, side, source, column)
-            row[column] = side[column]
-    prompt, chosen, rejected = (row.get(column) or "" for column in ("prompt", "chosen", "rejected"))
-    if all(isinstance(part, str) for part in (prompt, chosen, rejected)) and not digests_in(prompt + chosen):
-        if not prompt:
-            prompt = chosen[: _shared(chosen, rejected)].removesuffix(" ")
-            chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-        if not prompt and chosen and rejected:
-            raise InputError(f"{origin}: chosen and rejected share no prompt. Name the column that holds it `prompt`.")
-        return Pair(origin=origin, prompt=prompt, chosen=chosen, rejected=rejected)
-    try:
-        lead = _messages(prompt, "user")
-        # Some data sets repeat the prompt at the head of each conversation.
-        whole = [_messages(side, "assistant") for side in (chosen, rejected)]
-        first, second = (side if side and side[0]["role"] != "assistant" else lead + side for side in whole)
-        offered = tools if row.get("tools") is None else tools_of(row["tools"])
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin}: {error}.") from None
-    start = len(lead) if lead and lead == first[: len(lead)] == second[: len(lead)] else _shared(first, second)
-    if not start:
-        raise InputError(f"{origin}: chosen and rejected share no prompt. Give a `prompt`, or begin both with it.")
+def _pair(entry: Entry, tools: Sequence[ToolSchema], *, has_prompts: bool) -> Pair:
+    """If the data set `has_prompts`, a pair of texts must have one too."""
+    entry.open_request()
+    for names in (_CHOSEN, _REJECTED):
+        if not entry.column(*names, filled=False):
+            raise ValueError(f"there is no column {names[0]!r}. {suggest(names[0], entry.row)}")
+    cells = [entry.take(*names) for names in (_CHOSEN, _REJECTED)]
+    sides = [turns_of(cell, "assistant") for cell in cells]
+    repeats = [bool(side) and role_of(side[0]) != "assistant" for side in sides]  # A side may begin with the prompt.
+    prompt = None if all(repeats) else entry.question() or entry.take(*CONVERSATION)
+    if prompt is None and not any(repeats) and not entry.pictures():
+        if has_prompts:
+            raise ValueError(f"{entry.column(*QUESTION, *CONVERSATION, filled=False) or 'prompt'!r} is empty")
+        if column := _other_text(entry):
+            raise ValueError(f"there is no `prompt`. If {column!r} holds it, rename that column; if not, remove it")
+    lead = turns_of(prompt, "user") or ([] if any(repeats) else turns_of("", "user"))
+    if lead and role_of(lead[-1]) == "assistant" and not all(repeats):
+        raise ValueError("the prompt ends with an assistant message. End it with the one to be answered")
+    first, second = (entry.conversation(s if whole else lead + s) for s, whole in zip(sides, repeats, strict=True))
+    if column := entry.unshown(first if prompt or repeats[0] else second):
+        raise ValueError(f"the text of {column!r} is not in the prompt. Put it there, or rename the column")
+    offered = entry.tools(tools)
+    if _is_raw_text(entry) and all(isinstance(part, str | None) for part in (prompt, *cells)):
+        return _text_pair(entry.origin, prompt, *(cell or "" for cell in cells))
+    for side in (first, second):  # A rejected reply may hold a wrong call, but no table's padding.
+        drop_padding(side, offered)
+    start = _shared(first, second)
+    if not any(repeats):
+        start = len(first) - len(messages_of(sides[0], entry.folder))
+    if not (start and any(message["content"] for message in first[:start])):
+        raise ValueError("chosen and rejected share no prompt. Give a `prompt`, or begin both with it")
     parts: dict[str, Any] = {"prompt": first[:start], "chosen": first[start:], "rejected": second[start:]}
-    return Pair(origin=origin, tools=offered, template_kwargs=row.get("chat_template_kwargs"), **parts)
+    return Pair(origin=entry.origin, tools=offered, template_kwargs=entry.template_kwargs(), **parts)
 
 
-def _messages(value: Any, role: str) -> list[Message]:
-    listed = [{"role": role, "content": value}] if isinstance(value, str) else value
-    listed = [listed] if isinstance(listed, dict) else listed
-    return messages_of({"messages": listed}, may_be_empty=True) if value else []
+def _is_raw_text(entry: Entry) -> bool:
+    """TRL's own layout is continued as it is. With any column that is part of a chat, it is one."""
+    chat_columns = (*SYSTEM, "history", "chathistory", *(() if entry.column("prompt") else QUESTION))
+    return not (entry.column(*chat_columns, filled=False) or entry.column("tools", "functions") or entry.pictures())
+
+
+def _text_pair(origin: str, prompt: str | None, chosen: str, rejected: str) -> Pair:
+    if prompt is None:
+        prompt = chosen[: _shared(chosen, rejected)].removesuffix(" ")
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+    if not prompt and chosen and rejected:
+        raise ValueError("chosen and rejected share no prompt. Name the column that holds it `prompt`")
+    return Pair(origin=origin, prompt=prompt, chosen=chosen, rejected=rejected)
+
+
+def _other_text(entry: Entry) -> str | None:
+    """A column that may hold the question, which the words that both sides begin with would silently replace."""
+    texts = (column for column, cell in entry.rest().items() if isinstance(cell, str) and cell.strip())
+    return next((c for c in texts if not (_NOTES.fullmatch(c) or re.fullmatch(r"[\d.-]+", entry.row[c]))), None)
 
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:

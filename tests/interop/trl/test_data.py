@@ -105,9 +105,9 @@ def test_one_prompt_is_split_by_seed_for_a_class_and_cannot_be_split_alone():
     ("data", "message"),
     [
         ([], "has no rows"),
-        ([{"question": "a"}], "row 1: train_dataset has no column 'prompt'"),
+        ([{"frage": "a"}], "row 1: train_dataset has no column 'prompt'"),
         ([{"prompt": "a"}, {"prompt": " "}], "row 2: 'prompt' must be text"),
-        ([{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "text content"),
+        ([{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "1 places for an image"),
         ([{"prompt": [{"role": "assistant", "content": "So"}]}], "ends with an assistant"),
         ([{"prompt": "a", "image": "cat.png"}], "row 1: an image cannot be read"),
         (["a"], "row 1: a row must be a dict"),

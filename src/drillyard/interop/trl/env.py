@@ -1,6 +1,7 @@
 """One episode under TRL's conventions: a row, an optional object whose methods are tools, and reward functions."""
 
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import is_dataclass, replace
@@ -9,10 +10,13 @@ from typing import Any, Self
 
 from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, RunError
-from drillyard.envs.base import Adapter, Env, NoReward
+from drillyard.core.verdict import as_solved
+from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response
 from drillyard.envs.content import as_text, has_media, is_content
-from drillyard.envs.tools import Tool, bind
+from drillyard.envs.schemas import check_calls
+from drillyard.envs.tools import Tool, bind, from_schema
 from drillyard.interop.trl.calls import SECONDS, accepted, settled
+from drillyard.interop.trl.pool import Pool
 from drillyard.interop.trl.rewards import NOT_PASSED, Graded, Rewards, unused, verdict
 from drillyard.interop.trl.splits import Tasks
 
@@ -21,18 +25,21 @@ _PLAYERS = ("oracle", "novice", "random")
 
 
 class TrlEnv(Adapter):
-    """With no `make`, an episode is the row's prompt and one reply."""
+    """With no `pool`, an episode is the row's prompt and one reply. An object that has `close` is used only once."""
 
     timeout = SECONDS
     _turns: Sequence[Turn] = ()
     _graded: Graded | None = None
 
-    def __init__(self, make: Callable[[], Any] | None, tasks: Tasks, rewards: Rewards) -> None:
-        self.inner: Any = make() if make else None
+    def __init__(self, pool: Pool | None, tasks: Tasks, rewards: Rewards) -> None:
+        self.inner: Any = None
+        self._give_back: Callable[[], None] | None = None
+        if pool:
+            self.inner, self._give_back = pool.take()
         self._tasks = tasks
         self._rewards = rewards
         self._noted: list[Turn] = []  # What can be seen from here, for when no rollout calls `review`.
-        methods = [bind(self.inner, name) for name in _tool_names(type(self.inner))]
+        methods = [bind(self.inner, name) for name in tool_names(type(self.inner))]
         self.tools = {tool.name: replace(tool, run=partial(self._run, tool)) for tool in methods}
         limit = inspect.getattr_static(self.inner, "max_turns", None)
         self.max_turns = (limit if isinstance(limit, int) and limit > 0 else Env.max_turns) if methods else 1
@@ -54,9 +61,15 @@ class TrlEnv(Adapter):
             row["seed"] = task.seed
         self._prompt = deepcopy(row["prompt"])
         if self.inner is not None:
+            give_back, self._give_back = self._give_back, None  # One that cannot be reset may be broken for good.
             self._prompt = _extended(self._prompt, settled(self.inner.reset(**accepted(self.inner.reset, row))))
+            self._give_back = give_back
             if not (self._prompt if isinstance(self._prompt, str) else any(map(text_of, self._prompt))):
                 raise RunError("there is no prompt: return one from reset, or give a train_dataset that has them")
+            if row.get("tools") and not takes_tools(type(self.inner)):
+                self.tools = {f["name"]: _shown_as(self.tools[f["name"]], f) for f in _functions(task)}
+        elif isinstance(self._prompt, str):
+            self.system = row.get("system") or ""
         return self._prompt if isinstance(self._prompt, str) else [{"content": ""} | m for m in self._prompt]
 
     def reply(self, text: str) -> None:
@@ -95,7 +108,11 @@ class TrlEnv(Adapter):
         return parts
 
     def close(self) -> None:
-        self._read("close")
+        give_back, self._give_back = self._give_back, None
+        if hasattr(self.inner, "close"):
+            self._read("close")
+        elif give_back:
+            give_back()
 
     def review(self, turns: Sequence[Turn]) -> None:
         self._turns = turns
@@ -109,7 +126,7 @@ class TrlEnv(Adapter):
 
     def _judge(self) -> None:
         if (solved := self._read("solved")) is not None:
-            self.solved = bool(solved)
+            self.solved = as_solved(solved)
 
     def _run(self, tool: Tool, /, **arguments: Any) -> str:
         try:
@@ -131,7 +148,7 @@ class TrlEnv(Adapter):
 
     def _completion(self, turns: Sequence[Turn]) -> str | list[Message]:
         """Text for a prompt that is text, else messages. Only where there are tools is a turn parsed, as in TRL."""
-        written = "".join(turn.raw or turn.reply.text for turn in turns)
+        written = "".join(turn.raw or _written(turn.reply) for turn in turns)
         if not turns or not (self.tools or turns[1:]):
             return written if isinstance(self._prompt, str) else [Reply(text=written).message()]
         if isinstance(self._prompt, str):
@@ -141,6 +158,28 @@ class TrlEnv(Adapter):
             unreadable = any(call.error for call in turn.reply.calls)
             messages += [(Reply(text=turn.raw) if unreadable else turn.reply).message(), *turn.results]
         return messages
+
+
+class ToolRows(TrlEnv, Conductor):
+    """Rows that have `tools`, and no class to run them. An episode is one turn, whose calls the reward reads."""
+
+    def reset(self, task: Task) -> Any:
+        self.tools = {function["name"]: from_schema(function, dict) for function in _functions(task)}
+        return super().reset(task)
+
+    async def respond(self, turn: Turn) -> Response:
+        self._noted.append(turn)
+        self.done = True
+        try:
+            check_calls([turn.reply.message()], [tool.schema() for tool in self.tools.values()])
+        except ValueError:
+            return Response(messages=(), well_formed=False)
+        return Response(messages=(), well_formed=not any(call.error for call in turn.reply.calls))
+
+
+def takes_tools(cls: Any) -> bool:
+    """Whether `reset` names the column `tools`, which is then the class's own to read."""
+    return "tools" in inspect.signature(cls.reset).parameters
 
 
 def env_class(cls: type) -> type[TrlEnv]:
@@ -157,9 +196,23 @@ def _players(cls: type) -> list[str]:
     return [name for name in _PLAYERS if inspect.isgeneratorfunction(getattr(cls, name, None))]
 
 
-def _tool_names(cls: type) -> list[str]:
+def tool_names(cls: type) -> list[str]:
     names = (name for name, _ in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_"))
     return [name for name in names if name not in (*_NOT_TOOLS, *_players(cls))]
+
+
+def _functions(task: Task) -> list[dict[str, Any]]:
+    return [tool["function"] for tool in task.data.get("tools") or ()]
+
+
+def _shown_as(method: Tool, function: dict[str, Any]) -> Tool:
+    return replace(from_schema(function, method.run), cast=method.cast)
+
+
+def _written(reply: Reply) -> str:
+    """For a player that gives its calls apart from its text, such as an endpoint."""
+    calls = (json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in reply.calls)
+    return reply.text + "".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
 
 
 def _extended(prompt: Any, observation: Any) -> Any:

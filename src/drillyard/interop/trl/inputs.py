@@ -12,10 +12,12 @@ from typing import Any
 from drillyard.core.episode import Task
 from drillyard.core.errors import InputError, suggest
 from drillyard.envs.configured import EnvFactory
-from drillyard.interop.datasets import Row, canonical, load_rows, numbered
+from drillyard.envs.tables import numbered
+from drillyard.interop.datasets import Row, canonical, load_data_sets
 from drillyard.interop.named import load_named
 from drillyard.interop.trl.calls import lacking
-from drillyard.interop.trl.env import TrlEnv, env_class
+from drillyard.interop.trl.env import ToolRows, TrlEnv, env_class, takes_tools, tool_names
+from drillyard.interop.trl.pool import Pool
 from drillyard.interop.trl.rewards import Rewards, TrainerState, function_name
 from drillyard.interop.trl.splits import Tasks, hold_out, row_tasks, seeded_tasks, without
 
@@ -52,21 +54,27 @@ class TrlInputs:
                 raise InputError(f"{key} was a Python object in this run. Repeat the Python call, or set {key}.")
         functions = self.functions()
         rewards = Rewards(functions, self.reward_weights or [1.0] * len(functions), self.state)
-        rows = {key: load_rows(key, source, need_prompt=cls is None) for key, source in self._data_sets().items()}
+        offers_tools = not (cls and takes_tools(cls))
+        rows = self._rows(need_prompt=cls is None, offers_tools=offers_tools)
+        offered = [tool for found in rows.values() for row in found if offers_tools for tool in row.get("tools") or ()]
         for key, columns in ({key: list(found[0]) for key, found in rows.items()} or {"train_dataset": []}).items():
             rewards.check(key, [*columns, "environments"] if cls else columns)
             if cls:
                 _check_reset(cls, key, columns)
         if cls is None:
-            return partial(TrlEnv, None, self._tasks(rows, has_class=False), rewards)
-        return partial(env_class(cls), partial(cls, **arguments), self._tasks(rows, has_class=True), rewards)
+            return partial(ToolRows if offered else TrlEnv, None, self._tasks(rows, has_class=False), rewards)
+        if unknown := min({tool["function"]["name"] for tool in offered} - set(tool_names(cls)), default=None):
+            raise InputError(
+                f"A row's `tools` has {unknown!r:.60}, and {cls.__name__} has no method to run it. "
+                + suggest(unknown, tool_names(cls))
+            )
+        return partial(env_class(cls), Pool(partial(cls, **arguments)), self._tasks(rows, has_class=True), rewards)
 
     def agent_tasks(self) -> Tasks:
         """For a function agent, which gives its own reward."""
         if self.reward_funcs:
             raise InputError("A function agent returns its own reward. Remove reward_funcs.")
-        rows = {key: load_rows(key, source, need_prompt=False) for key, source in self._data_sets().items()}
-        return self._tasks(rows, has_class=True)
+        return self._tasks(self._rows(need_prompt=False, offers_tools=False), has_class=True)
 
     def names(self) -> dict[str, Any]:
         """The keys that may hold Python objects, as TOML can store them."""
@@ -84,6 +92,11 @@ class TrlInputs:
     def _data_sets(self) -> dict[str, Any]:
         sources = {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}
         return {key: source for key, source in sources.items() if source is not None}
+
+    def _rows(self, *, need_prompt: bool, offers_tools: bool) -> dict[str, list[Row]]:
+        held_out = [dict(task.data) for task in self.evaluated_on or ()]
+        sources = {key: rows for key, rows in self._data_sets().items() if key == "train_dataset" or not held_out}
+        return load_data_sets(sources, need_prompt=need_prompt, offers_tools=offers_tools, beside=held_out)
 
     def _tasks(self, rows: Mapping[str, list[Row]], *, has_class: bool) -> Tasks:
         if not rows:
