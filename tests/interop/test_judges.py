@@ -49,7 +49,7 @@ def group(size=1, policy="random", **keys):
 
 
 def judge(server, **keys):
-    return [{"model": server.url, "rubric": "Be $mood."} | keys]
+    return [{"model": server.url, "rubric": "Be kind."} | keys]
 
 
 @pytest.mark.parametrize(("mode", "requests"), [("score", 6), ("rank", 1)])
@@ -73,8 +73,34 @@ def test_a_judge_adds_to_the_environments_reward_and_equal_episodes_are_judged_o
 
 def test_rows_need_no_reward_function_and_fill_the_rubric(server):
     server.script = [says(text='{"episode_1": 7}')]
-    (episode,) = group(train_dataset=[{"prompt": "Hi", "mood": "kind"}], eval={"episodes": 0}, judges=judge(server))
-    assert episode.score.reward == 0.7 and "Be kind." in server.requests[0]["messages"][0]["content"]
+    keys = {"eval": {"episodes": 0}, "judges": judge(server, rubric="Be $mood for $5 or $$x.")}
+    (episode,) = group(train_dataset=[{"prompt": "Hi", "mood": "calm"}], **keys)
+    assert episode.score.reward == 0.7 and "Be calm for $5 or $x." in server.requests[0]["messages"][0]["content"]
+    with pytest.raises(InputError, match=r"\$mood, which is not a column .* Did you mean 'Mood'"):
+        group(train_dataset=[{"prompt": "Hi", "Mood": "calm"}], **keys)
+    assert len(server.requests) == 1
+
+
+def test_a_judge_sees_a_rows_tools_and_the_calls(server):
+    server.script = [says(text='{"episode_1": 7}')]
+    group(train_dataset=[{"prompt": "Hi", "tools": [{"name": "wave"}]}], eval={"episodes": 0}, judges=judge(server))
+    seen = shown(server.requests[0])
+    assert seen["tools_offered"][0]["function"] == {"name": "wave"}
+    assert seen["episode_1"][-1]["tool_calls"][0]["function"]["name"] == "wave"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        json.dumps({"reason": 'It wrote \\boxed{4} and {"episode_1": 10}', "episode_1": 7}),
+        '{"episode_1": 7, "reason": "\\(\\sqrt{4}\\) is\nright"}',
+        '{"scores": {"episode_1": 7}, "notes": {"a": 1}}',
+        'A set {1, 2 and "quote. {"episode_1": 7} So \\boxed{7} {}',
+    ],
+)
+def test_a_verdict_is_read_whatever_surrounds_it(server, answer):
+    server.script = [says(text=answer)]
+    assert group(env=Unrewarded, judges=judge(server))[0].score.reward == 0.7
 
 
 @pytest.mark.parametrize("bad", ["", "Good", "{}", *(f'{{"episode_1": {v}}}' for v in (11, -1, "NaN", "true", '"7"'))])
@@ -151,7 +177,8 @@ def test_a_simulated_user_sees_only_what_was_said_and_reward_reads_the_transcrip
 
     server.script = [says(text=""), says(text="More"), says(text="Thanks. [END]")]
     (episode,) = group(1, "oracle", env=Desk, user={"model": server.url, "instructions": "Ask twice."})
-    assert (episode.outcome, len(episode.turns), episode.score.reward) == ("finished", 3, 1)
+    assert (episode.outcome, len(episode.turns), episode.score.reward) == ("finished", 4, 1)
+    assert [turn.results[0]["content"] for turn in episode.turns[1:3]] == ["More", "Thanks."]
     assert shown(server.requests[-1])[1:] == [{"assistant": "Yes?"}, {"user": "More"}, {"assistant": "Yes?"}]
     server.script = [refuses(400)]
     assert (

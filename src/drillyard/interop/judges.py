@@ -6,7 +6,7 @@ To ask one is an episode of its own, so any policy can answer, and a bad answer 
 import asyncio
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from drillyard.core.episode import Episode, Message, Outcome, Task, text_of
-from drillyard.core.errors import RunError
+from drillyard.core.errors import InputError, RunError, suggest
 from drillyard.core.seeds import derive
 from drillyard.core.settings import NAME, Settings
 from drillyard.envs.base import Adapter
@@ -147,7 +147,8 @@ class RubricJudge(_Asked):
         )
         grade = {"type": "integer", "enum": list(range(TOP + 1))}
         fields = {"type": "object", "properties": dict.fromkeys(labels, grade), "required": labels}
-        data = dict(zip(labels, map(json.loads, texts), strict=True))
+        data = {"tools_offered": task.data["tools"]} if task.data.get("tools") else {}
+        data |= dict(zip(labels, map(json.loads, texts), strict=True))
         try:
             scores = await self._ask(system, data, partial(_scores, labels, form), self._calls and fields, salt)
         except RunError as error:
@@ -168,23 +169,51 @@ class SimulatedUser(_Asked):
     def __init__(self, settings: UserSettings, policy: Policy, answers: Answers) -> None:
         super().__init__(settings, policy, answers)
         self._instructions = settings.instructions
+        self._farewells: set[str] = set()  # Hashes of the conversations that end with the user's last words.
 
     async def __call__(self, task: Task, transcript: Sequence[Message]) -> str | None:
-        """It sees what a user would: no system prompt, no call and no result."""
+        """It sees what a user would: no system prompt, no call and no result.
+
+        What it says as it leaves is heard, and the episode ends with the assistant's answer to that.
+        """
         said = [{m["role"]: text_of(m)} for m in transcript if m["role"] in ("user", "assistant") and text_of(m)]
+        last = max((place for place, message in enumerate(said) if "user" in message), default=0)
+        if self._answers.key([task.id, said[: last + 1]]) in self._farewells:
+            return None
+        text = await self._next(task, said)
+        if (words := text.replace(_END, "").strip()) and _END in text:
+            self._farewells.add(self._answers.key([task.id, [*said, {"user": words}]]))
+        return words or None
+
+    async def _next(self, task: Task, said: Sequence[Message]) -> str:
         system = (
             f"You play the user in a conversation with an assistant.\n\n{_filled(self._instructions, task)}\n\n"
             f"{_QUOTED} Write only the user's next message, or {_END} if the user would now leave."
         )
         try:
-            text = await self._ask(system, said, _spoken, salt=task.seed)
+            return await self._ask(system, said, _spoken, salt=task.seed)
         except RunError as error:
             raise RunError(f"the simulated user: {error}") from error
-        return None if _END in text else text
+
+
+def check_columns(judges: Sequence[JudgeSettings], user: UserSettings | None, tasks: Sequence[Task]) -> None:
+    """Refuse a `$name` that some task cannot fill in."""
+    texts = [*(judge.rubric for judge in judges), *([user.instructions] if user else [])]
+    for task in {tuple(task.data): task for task in tasks}.values() if texts else ():
+        for text in texts:
+            _filled(text, task)
 
 
 def _filled(text: str, task: Task) -> str:
-    return Template(text).safe_substitute(task.data)
+    """An empty cell gives no text."""
+    template = Template(text)
+    for name in template.get_identifiers():
+        if name not in task.data:
+            raise InputError(
+                f"A rubric or the user's instructions have ${name}, which is not a column of the task {task.id}. "
+                f"{suggest(name, task.data) if task.data else 'It has none.'} Write $$ for a dollar sign."
+            )
+    return template.safe_substitute({name: "" if value is None else value for name, value in task.data.items()})
 
 
 def _spoken(text: str) -> str:
@@ -194,10 +223,31 @@ def _spoken(text: str) -> str:
 
 
 def _scores(labels: Sequence[str], form: str, answer: Any) -> list[float]:
-    """In text, the last object counts: earlier ones may be quoted from the episode."""
-    with suppress(ValueError, IndexError, KeyError, RecursionError):
-        given = json.loads(re.findall(r"\{[^{}]*\}", answer)[-1]) if isinstance(answer, str) else answer
+    """In text, the last object with a score counts: earlier ones may be quoted from the episode."""
+    with suppress(IndexError, KeyError):
+        given = [found for found in _objects(answer) if labels[0] in found][-1] if isinstance(answer, str) else answer
         scores = [given[label] for label in labels]
         if all(type(score) in (int, float) and 0 <= score <= TOP for score in scores):
             return scores
     raise BadCall(f"answer with {form}, where a score is a number from 0 to {TOP}")
+
+
+def _objects(text: str) -> Iterator[dict[str, Any]]:
+    """The JSON objects in `text`, each after those that are its values. What is in their strings is not looked at."""
+    found: list[dict[str, Any]] = []
+
+    def keep(item: dict[str, Any]) -> dict[str, Any]:
+        found.append(item)
+        return item
+
+    # Judges write LaTeX such as \( in a string with one backslash, which JSON does not allow.
+    text = re.sub(r'(\\[\\"])|\\', lambda escape: escape[1] or "\\\\", text)
+    decoder, at = json.JSONDecoder(object_hook=keep, strict=False), text.find("{")
+    while at >= 0:
+        found.clear()
+        try:
+            end = decoder.raw_decode(text, at)[1]
+            yield from found
+        except (ValueError, RecursionError):
+            end = at + 1
+        at = text.find("{", end)
