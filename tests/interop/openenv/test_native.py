@@ -85,10 +85,10 @@ def test_a_group_queues_for_our_own_server():
 
 def test_the_client_sends_the_token_and_says_when_one_is_needed(monkeypatch):
     with serve(token="sesame") as host:
-        monkeypatch.delenv("DRILLYARD_TOKEN", raising=False)
-        with pytest.raises(InputError, match="Put its token in DRILLYARD_TOKEN"):
-            Source(host.url, {})
         monkeypatch.setenv("DRILLYARD_TOKEN", "sesame\n")
+        with pytest.raises(InputError, match="HTTP 401") as refusal:
+            Source(host.url, {})
+        monkeypatch.setenv(*str(refusal.value).rpartition(" set ")[2].split("=", 1))  # As the message says to.
         assert play(host.url, calling("add", amount=5))[0].score.solved
         with pytest.raises(InputError, match="give size to `drillyard serve`"):
             Source(host.url, {"size": 3})

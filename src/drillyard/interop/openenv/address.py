@@ -1,6 +1,5 @@
 """Where an OpenEnv server is, and the plain HTTP questions that a client asks it."""
 
-import os
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from drillyard.core.errors import InputError, describe
+from drillyard.core.keys import PAIRS_VARIABLE, Key, key_for, read_key
 from drillyard.core.waiting import waiting_for
 
 TOKEN_VARIABLE = "DRILLYARD_TOKEN"
@@ -16,11 +16,8 @@ ANSWER_SECONDS = 15.0
 
 
 def token() -> str:
-    """The bearer token that a server demands and a client sends. Empty for none."""
-    value = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not (value.isascii() and value.isprintable()):
-        raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII on one line.")
-    return value
+    """The bearer token that our servers demand. Empty for none. What a client sends is its `Address.key`."""
+    return read_key(TOKEN_VARIABLE)
 
 
 def is_loopback(host: str) -> bool:
@@ -48,7 +45,7 @@ class Address:
         if not host or parts.query or "@" in parts.netloc:
             raise InputError(
                 f"An environment's URL is http[s]://HOST[:PORT][/PATH], with no query or password. "
-                f"A token goes in {TOKEN_VARIABLE}."
+                f"To send a token, set {TOKEN_VARIABLE} to it, and {PAIRS_VARIABLE} to URL={TOKEN_VARIABLE}."
             )
         if host == "huggingface.co":
             raise InputError(f"{url} is a Space's page. Its server is at https://OWNER-NAME.hf.space.")
@@ -56,8 +53,9 @@ class Address:
         rest += parts.path.rstrip("/").removesuffix("/ws")
         return cls(http=f"http{rest}", socket=f"ws{rest}/ws", local=is_loopback(host))
 
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {token()}"} if token() else {}
+    def key(self) -> Key:
+        """The token that the user has paired with this server, if any."""
+        return key_for(self.http)
 
     def fetch(self, path: str, body: Any = None, *, seconds: float = ANSWER_SECONDS) -> tuple[int, dict[str, Any]]:
         """GET, or POST a `body`. Returns the status and the JSON object, which is empty if the answer is not one."""
@@ -67,16 +65,14 @@ class Address:
                     "GET" if body is None else "POST",
                     self.http + path,
                     json=body,
-                    headers=self.headers(),
+                    headers=self.key().headers(),
                     timeout=seconds,
                     trust_env=not self.local,
                 )
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise InputError(f"No answer from {self.http}. Is the server running? {describe(error)}") from None
         if answer.status_code in (401, 403):
-            raise InputError(
-                f"{self.http} refused us with HTTP {answer.status_code}. Put its token in {TOKEN_VARIABLE}."
-            )
+            raise InputError(f"{self.http} answered HTTP {answer.status_code}. {self.key().advice(TOKEN_VARIABLE)}")
         try:
             found = answer.json()
         except ValueError:

@@ -17,8 +17,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 
 from drillyard.core.background import event_loop
 from drillyard.core.errors import RunError, describe
+from drillyard.core.keys import Key
 from drillyard.core.waiting import waiting_for
-from drillyard.interop.openenv.address import Address
+from drillyard.interop.openenv.address import TOKEN_VARIABLE, Address
 
 T = TypeVar("T")
 
@@ -45,6 +46,13 @@ class NoSession(RunError):
 
 class _Full(Exception):
     """The server has no free session."""
+
+
+class _ConnectWithoutRedirects(connect):
+    """The token is meant for one server, and some versions of websockets would send it on to another."""
+
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
 
 
 class _Queue:
@@ -76,7 +84,7 @@ class Connection:
 
     def __init__(self, address: Address, seconds: float) -> None:
         self.seconds = seconds
-        self._address = address
+        self._address, self._key = address, address.key()
         self._queue = _queue(address.socket)
         self._socket: ClientConnection | None = None
         self._inside = False
@@ -134,9 +142,9 @@ class Connection:
 
     async def _connect(self) -> None:
         try:
-            self._socket = await connect(
+            self._socket = await _ConnectWithoutRedirects(
                 self._address.socket,
-                additional_headers=self._address.headers(),
+                additional_headers=self._key.headers(),
                 proxy=None if self._address.local else True,
                 compression=None,
                 max_size=MAX_ANSWER_BYTES,
@@ -147,7 +155,8 @@ class Connection:
             if status in (429, 503):
                 raise _Full from None
             failure = ConnectionError if status >= 500 else RunError
-            raise failure(f"{self._address.socket} refused a WebSocket with HTTP {status}") from None
+            advice = f". If it is an OpenEnv server: {self._key.advice(TOKEN_VARIABLE)}" if status in (401, 403) else ""
+            raise failure(f"{self._address.socket} refused a WebSocket with HTTP {status}{advice}") from None
         except (OSError, WebSocketException) as error:
             raise ConnectionError(describe(error)) from None
         # A full server says so only after accepting, so ask something harmless. Any other answer means we are in.
@@ -169,7 +178,7 @@ class Connection:
                 with suppress(ConnectionClosed):  # The server's last words may still be there to read.
                     await self._socket.send(text)
                 with waiting_for(f"{self._address.http} to answer a {message['type']}"):
-                    return _read(await self._socket.recv())
+                    return _read(await self._socket.recv(), self._key)
         except BaseException as error:
             inside = self._inside
             self._drop()
@@ -177,7 +186,7 @@ class Connection:
                 raise RunError(f"the server took more than {self.seconds:g} s to answer a {message['type']}") from None
             if isinstance(error, ConnectionClosed):
                 failure = RunError if inside else ConnectionError
-                raise failure(f"the session on the server was lost ({error})") from None
+                raise failure(f"the session on the server was lost ({self._key.hide(str(error))})") from None
             raise
 
     def _drop(self) -> None:
@@ -191,9 +200,12 @@ class Connection:
             self._queue.freed.set()
 
 
-def _read(text: str | bytes) -> dict[str, Any]:
+def _read(text: str | bytes, key: Key) -> dict[str, Any]:
+    """An error's text is shown and stored, so the key is taken out of it."""
     with suppress(ValueError, RecursionError):
         answer = json.loads(text)
         if isinstance(answer, dict) and isinstance(answer.get("data"), dict):
+            if answer.get("type") == "error" and "message" in answer["data"]:
+                answer["data"]["message"] = key.hide(str(answer["data"]["message"] or ""))
             return answer
-    raise RunError(f"the server's answer is not an OpenEnv message: {text!r:.200}")
+    raise RunError(f"the server's answer is not an OpenEnv message: {key.hide(repr(text)):.200}")

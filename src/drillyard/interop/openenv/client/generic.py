@@ -35,7 +35,7 @@ def factory(address: Address, metadata: Mapping[str, Any], arguments: Mapping[st
         if start(_lists_tools(address, options)).result():
             return partial(GenericEnv, address, options, None, estimator)
     except RunError as error:
-        raise InputError(f"{address.http} cannot be used as an OpenEnv server: {error}.") from None
+        raise InputError(f"{address.http} cannot be used as an OpenEnv server: {error}") from None
     action = address.fetch("/schema")[1].get("action")
     if not isinstance(action, dict) or "tool_name" in action.get("properties", {}):
         raise InputError(f"{address.http} lists no tools, and has no action of its own at /schema.")
@@ -153,8 +153,9 @@ class GenericEnv(RemoteEnv):
         self.done = self._finished = flag("done", answer.get("done"))
         shown = [part for part in (seen, seen.get("metadata")) if isinstance(part, dict)]
         said = [] if "solved" in self._options.hidden() else [p["solved"] for p in shown if p.get("solved") is not None]
-        if said or self.solved:
-            self.solved = True in [flag("solved", each, "If it means something else, give hide=solved") for each in said]
+        verdicts = [flag("solved", each, "If it means something else, give hide=solved") for each in said]
+        if verdicts or self.solved:
+            self.solved = any(verdicts)
         return seen
 
     def _complaint(self, refusal: Refusal, action: Mapping[str, Any]) -> str | None:

@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response, WebSocket
 
 from drillyard.core.errors import InputError
 from drillyard.interop.openenv.server import mcp, sockets
+from drillyard.interop.openenv.server.arrival import TimedProtocol
 from drillyard.interop.openenv.server.bodies import Bodies
 from drillyard.interop.openenv.server.guard import Guard
 from drillyard.interop.openenv.server.sessions import SessionPool
@@ -132,6 +133,7 @@ def create_server(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         log_level="warning",
+        http=TimedProtocol,
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,
