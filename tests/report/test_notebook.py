@@ -45,3 +45,11 @@ def test_results_display_themselves_with_text_as_text(tmp_path):
     page = found._repr_html_()
     assert "The second against the first: better" in page and escape("<b>[red]x[/red]\\x1b") in page
     assert "<img" not in page and json.loads(json.dumps(found)) == found
+
+
+def test_the_example_says_how_to_make_the_zip_file_that_it_lacks(tmp_path):
+    cells = json.loads((ROOT / "examples" / "notebook.ipynb").read_text())["cells"]
+    check = "".join(cells[2]["source"]).partition("%pip")[0]
+    with pytest.raises(FileNotFoundError, match="git archive"):
+        exec(check, {"SOURCE": str(tmp_path / "drillyard.zip")})
+    exec(check, {"SOURCE": str(tmp_path)})

@@ -10,6 +10,7 @@ from drillyard.cli import check, compare, doctor, evaluate, export, host, report
 from drillyard.cli.play import command as play
 from drillyard.cli.watchdog import watch
 from drillyard.core.errors import InputError, RunError
+from drillyard.report.quiet import quiet_libraries
 from drillyard.report.terminal import Terminal
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,6 +43,7 @@ def _root(
 
 def main() -> None:
     watch()
+    quiet_libraries()
     try:
         app(prog_name="drillyard")
     except (InputError, RunError) as error:

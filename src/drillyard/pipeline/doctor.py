@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, describe
-from drillyard.engine.kernels.cpu import built_library
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.load import load_model
 from drillyard.engine.model.memory import free_bytes
@@ -27,16 +27,13 @@ from drillyard.engine.samplers.base import Completion, Request, Sampling
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.pipeline.evaluate import evaluate
+from drillyard.report.quiet import is_ours
 
 T = TypeVar("T")
 
 _SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 _VOCABULARY, _PROMPT, _REPLY, _EPISODES = 4096, 256, 16, 8
 _PLAIN = 'Set compute.path = "plain", or compute.device = "cpu", and report this.'
-_NO_KERNELS = (
-    "No C kernels were built for this processor, so torch's serve, which is slower. They are built as Drillyard is "
-    "installed, with gcc or Apple's clang, for AVX2, AVX-512 and NEON, and not on Windows."
-)
 
 
 def examine() -> Iterator[Finding]:
@@ -56,6 +53,7 @@ def _guarded(check: str, findings: Callable[[], Iterator[Finding]]) -> Iterator[
 def _model() -> Iterator[Finding]:
     with TemporaryDirectory() as folder, warnings.catch_warnings(record=True, action="always") as caught:
         torch.manual_seed(0)
+        disable_progress_bar()
         LlamaForCausalLM(LlamaConfig(vocab_size=_VOCABULARY, num_key_value_heads=2, **_SHAPE)).save_pretrained(folder)
         model = load_model(folder, lora=LoraSettings(), compute=ComputeSettings())
     model.restore({name: 0.02 * torch.randn_like(weight) for name, weight in model.snapshot().items()})
@@ -73,9 +71,7 @@ def _model() -> Iterator[Finding]:
         "Triton attention": "attention" in model.triton,
         "Triton head": "head" in model.triton,
     }
-    faults = [str(w.message) for w in caught or () if "drillyard" in w.filename] + [model.plain_reason or ""]
-    if model.fused and built_library() is None:
-        faults.append(_NO_KERNELS)
+    faults = [str(w.message) for w in caught or () if is_ours(w.filename)] + [model.plain_reason or ""]
     off = [name for name, used in on.items() if not used]
     message = f"On: {', '.join(name for name in on if name not in off) or 'none'}. Off: {', '.join(off) or 'none'}."
     yield Finding("fast_paths", Status.WARNING if any(faults) else Status.PASS, message, " ".join(faults).strip())

@@ -51,6 +51,14 @@ def built_library() -> Path | None:
     return next((file for file in map(library_path, usable_instructions()) if file.exists()), None)
 
 
+def why_no_kernels() -> str | None:
+    if built_library() is not None:
+        return None
+    if not usable_instructions():
+        return "They need Linux or macOS, and a processor with AVX2 or NEON."
+    return "Install gcc, or Xcode's command line tools on a Mac, or set CC; then install Drillyard again."
+
+
 @cache
 def checked_kernels(file: Path | None) -> Kernels:
     if file is None:

@@ -18,7 +18,7 @@ from drillyard.engine.model.attention import TREE_ATTENTION, TreePass
 from drillyard.engine.model.fused.decoder import FusedDecoder
 from drillyard.engine.model.fused.kept import KeptActivations
 from drillyard.engine.model.head import Head
-from drillyard.engine.model.memory import Budget, free_bytes, is_out_of_memory
+from drillyard.engine.model.memory import Budget, empty_cache, free_bytes, is_out_of_memory
 from drillyard.engine.model.sharding import is_sliced, joined, sliced_like
 from drillyard.engine.model.tree import TokenTree
 
@@ -89,7 +89,13 @@ class LanguageModel:
             self.set_budget(smaller)
             self.forget_copies()
             gc.collect()
-            torch.cuda.empty_cache()
+            empty_cache(self.device)
+
+    def stepped(self) -> None:
+        """Call it after each step of the optimizer."""
+        self.version += 1
+        if self.device.type == "mps":  # Its cache keeps a buffer for every shape, and each step has new shapes.
+            empty_cache(self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)

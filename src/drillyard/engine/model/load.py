@@ -1,5 +1,6 @@
 """From a name or folder to a `LanguageModel` whose fast path has been checked against its own forward pass."""
 
+import logging
 import warnings
 from functools import partial
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from transformers import (
 )
 
 from drillyard.core.errors import InputError, describe
+from drillyard.core.waiting import waiting_for
 from drillyard.engine.cluster import ALONE, Cluster
 from drillyard.engine.model.adapters import add_adapter, base_of, with_saved_adapter
 from drillyard.engine.model.language_model import LanguageModel
@@ -26,6 +28,9 @@ from drillyard.engine.model.memory import choose_budget
 from drillyard.engine.model.paths import choose_paths, failed_check
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.model.sharding import shard
+
+# On a CPU with avx512_bf16, bitsandbytes warns as it is imported that it lacks a kernel. We never use that kernel.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -88,7 +93,8 @@ def _load(
         )
     try:
         _no_dropout(text_config)
-        module = _model_class(name, config).from_pretrained(
+        module = _pretrained(
+            _model_class(name, config),
             base,
             config=config,
             # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
@@ -122,6 +128,17 @@ def _load(
     model = LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster)
     choose_paths(model, longest, plain=compute.path == "plain")
     return model
+
+
+def _pretrained(loader: Any, name: str, **options: Any) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    with waiting_for(f"the weights of {name} to download and load"):
+        module, found = loader.from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(found["missing_keys"]):
+        warnings.warn(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which start at random.", stacklevel=1
+        )
+    return module
 
 
 def stop_ids(model: LanguageModel) -> list[int]:
@@ -158,12 +175,22 @@ def _model_class(name: str, config: Any) -> Any:
 
 
 def _device(name: str, *, alone: bool) -> torch.device:
-    if name == "auto":  # Processes cannot add up tensors that are on MPS.
-        name = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+    chosen = name
+    if name == "auto":
+        mps = alone and torch.backends.mps.is_available()  # Processes cannot add up tensors that are on MPS.
+        chosen = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     try:
-        return torch.zeros(1, device=name).device
+        return torch.zeros(1, device=chosen).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f'compute.device {name!r} is not available here; "auto" picks one that is.') from error
+        if name != "auto":
+            raise InputError(f'compute.device {name!r} is not available here; "auto" picks one that is.') from error
+        if chosen != "mps":
+            raise InputError(
+                f'The GPU fails: {describe(error):.200}. Free it, or set compute.device = "cpu".'
+            ) from error
+        # A virtual Mac may report MPS and then refuse it any memory.
+        warnings.warn(f"This model runs on the CPU, because MPS fails: {describe(error):.200}", stacklevel=1)
+        return torch.device("cpu")
 
 
 def _dtype(name: str, device: torch.device, config: Any) -> torch.dtype:

@@ -78,6 +78,14 @@ def free_bytes(device: torch.device) -> int:
         return free
 
 
+def empty_cache(device: torch.device) -> None:
+    """Give back what torch's allocator holds and no tensor uses."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+
+
 def return_freed_pages() -> None:
     """glibc keeps what a thread has freed for that thread, so the sampler's memory would be of no use to the update."""
     if platform.libc_ver()[0] == "glibc":

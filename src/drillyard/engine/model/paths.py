@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from drillyard.core.errors import InputError
+from drillyard.engine.kernels.cpu import why_no_kernels
 from drillyard.engine.model.attention import Layer
 from drillyard.engine.model.forks import going_on_from, prefilled
 from drillyard.engine.model.fused.decoder import is_llama_like
@@ -184,6 +185,8 @@ def _try_fused(model: LanguageModel) -> None:
         model.fused = False
         model.forget_copies()
         warnings.warn(f"This model runs in its own layers, which is slower: the fused pass {fault}.", stacklevel=1)
+    elif why := why_no_kernels():
+        warnings.warn(f"No C kernels were built, so this runs at about half speed. {why}", stacklevel=1)
 
 
 def _try_flex(model: LanguageModel) -> None:
