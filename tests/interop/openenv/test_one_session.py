@@ -10,13 +10,13 @@ from openenv.core.env_server import Action, Observation
 
 import drillyard
 from drillyard.core import waiting
-from drillyard.core.episode import Reply
-from drillyard.interop.openenv.client import connection
+from drillyard.core.episode import Reply, Turn
+from drillyard.interop.openenv.client import base, connection
 from drillyard.interop.sources import Source
 from drillyard.rollout.loop import Rollout
 from drillyard.runs.folder import RunFolder
-from tests.interop.openenv.kit import Moves, calling, play
-from tests.interop.openenv.peers import Adder, Plain, peer
+from tests.interop.openenv.kit import Moves, calling, play, results
+from tests.interop.openenv.peers import Adder, Plain, Seen, peer
 
 
 class Board(Observation):
@@ -117,6 +117,47 @@ def test_many_episodes_that_need_a_penalty_share_one_session(monkeypatch):
         groups = Rollout(make_env=source.make_env, policy=Erratic()).groups(source.tasks("train")[:4], 8, 0)
         assert [episode.error for group in groups for episode in group.episodes] == [None] * 32
         assert host.env.living == 0
+
+
+class Gathering:
+    """Makes no move until `size` episodes wait for their first, as a batch of a model's does."""
+
+    def __init__(self, size):
+        self._together = asyncio.Barrier(size)
+
+    def join(self, session, seed):
+        return self
+
+    async def act(self, messages):
+        if messages[0]["role"] == "user":
+            await asyncio.wait_for(self._together.wait(), 20)
+        return Turn(reply=calling("step", kind="add", amount=2))
+
+
+def test_episodes_hold_no_session_until_their_first_valid_action(monkeypatch):
+    monkeypatch.setattr(base, "_QUICK_RESET_SECONDS", 60)
+    with peer(Adder) as host:
+        source = Source(host.url, {})
+        play(source, calling("step", kind="stop"), seeds=range(4))  # These find the server full.
+        plays = [(source.tasks("train")[seed], 0) for seed in (2, 4, 6, 8)]
+        played = Rollout(make_env=source.make_env, policy=Gathering(4)).episodes(plays)
+        assert [(len(each.turns), each.score.solved) for each in played] == [(n, True) for n in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize("kinds", [2, 10**9])
+def test_a_step_is_taken_in_the_task_that_the_model_was_shown_even_if_resets_differ(kinds):
+    rng = Random(0)
+
+    class Unseeded(Adder):
+        def reset(self):
+            return super().reset(rng.randrange(kinds))
+
+        def step(self, action):
+            return Seen(text=f"Reach {self.goal}.", reward=0, done=True)
+
+    with peer(Unseeded) as host:
+        for episode in play(host.url, calling("step", kind="stop"), seeds=range(16)):
+            assert results(episode) == [episode.opening[0]["content"]]
 
 
 def test_a_long_wait_for_a_session_or_an_answer_says_what_it_is_for(monkeypatch, caplog):

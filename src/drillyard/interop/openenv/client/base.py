@@ -3,30 +3,29 @@
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from drillyard.core.errors import RunError
 from drillyard.envs.base import Adapter
 from drillyard.envs.tools import Tool
 from drillyard.interop.openenv.address import Address
-from drillyard.interop.openenv.client.connection import Connection, run
+from drillyard.interop.openenv.client.connection import Connection, Refusal, run
 
-
-def flag(name: str, value: Any, advice: str = "") -> bool:
-    """A server's yes or no. Anything else, such as the text "False", fails the episode and is not guessed at."""
-    if value not in (True, False, None):
-        raise RunError(f"the server's `{name}` is {value!r:.60}, not true or false. {advice}".rstrip(". "))
-    return bool(value)
+_QUICK_RESET_SECONDS = 2.0
+_MOST_RESETS = 20
 
 
 class RemoteEnv(Adapter):
-    """One episode in one session. If the session is lost the episode fails, and is excluded."""
+    """One episode, whose steps are all in one session. If the session is lost the episode fails, and is excluded."""
 
     timeout = math.inf  # The connection limits each answer, and time spent queueing is nobody's fault.
     patience: float | None = None  # Seconds to queue at a full server, in place of the connection's own limits.
 
     def __init__(self, address: Address, seconds: float) -> None:
-        self._connection = Connection(address, seconds)
+        self._address, self._connection = address, Connection(address, seconds)
+        self._resets_quickly = False
+        self._before_next_step: Callable[[], Awaitable[None]] | None = None
         self.tools: dict[str, Tool] = {}
 
     async def close(self) -> None:
@@ -34,9 +33,41 @@ class RemoteEnv(Adapter):
 
     async def _begin(self, options: dict[str, Any]) -> dict[str, Any]:
         await run(self._connection.open(self.patience))
+        started, answer = monotonic(), await self._reset(options)
+        self._resets_quickly = monotonic() - started < _QUICK_RESET_SECONDS
+        return answer
+
+    async def _reset(self, options: dict[str, Any]) -> dict[str, Any]:
         return await run(self._connection.ask("reset", options))
 
+    def _should_share(self) -> bool:
+        """Whether more resets are worth a free session. A caller that sets `patience` cannot wait in a step."""
+        return self._connection.scarce and self._resets_quickly and self.patience is None
+
+    async def _release_until_first_step(self, options: dict[str, Any], same: Callable[[dict[str, Any]], bool]) -> None:
+        """Free the session while the model writes its first valid action, so that other episodes share its batches.
+
+        No step has been taken, so any reset whose answer is the `same` as the first is as good as that one.
+        """
+
+        async def take_another() -> None:
+            self._connection = Connection(self._address, self._connection.seconds)
+            try:
+                await run(self._connection.open())
+                for _ in range(_MOST_RESETS):
+                    if same(await self._reset(options)):
+                        return
+            except Refusal as refusal:  # It must not pass for a refusal of the model's action.
+                raise RunError(f"the server failed to reset: {refusal}") from None
+            raise RunError("the server's reset does not give the same task for the same seed")
+
+        await self.close()
+        self._before_next_step = take_another
+
     async def _ask(self, action: dict[str, Any]) -> dict[str, Any]:
+        if (prepare := self._before_next_step) is not None:
+            self._before_next_step = None
+            await prepare()
         return await run(self._connection.ask("step", action))
 
     async def _list_tools(self, call: Callable[..., Awaitable[str]], given: Mapping[str, Any] | None = None) -> None:

@@ -63,6 +63,7 @@ class _Queue:
         self.freed = asyncio.Event()
         self.inside = 0
         self.moved = 0.0
+        self.was_full = False
 
 
 @cache
@@ -88,6 +89,11 @@ class Connection:
         self._queue = _queue(address.socket)
         self._socket: ClientConnection | None = None
         self._inside = False
+
+    @property
+    def scarce(self) -> bool:
+        """Whether this process has ever had to queue for a session on this server."""
+        return self._queue.was_full
 
     async def open(self, patience: float | None = None) -> None:
         """Take a session, queueing while the server is full."""
@@ -126,6 +132,7 @@ class Connection:
                 try:
                     return await self._connect()
                 except _Full:
+                    queue.was_full = True
                     allowed = patience or (STALLED_SECONDS if queue.inside else FULL_SECONDS)
                     failure: type[RunError] = NoSession
                     trouble = f"had no free session for {allowed:g} s. Close its other clients, or raise its capacity"

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -11,19 +10,19 @@ from typing import Any
 
 from drillyard.core.episode import Task
 from drillyard.core.errors import InputError, RunError
+from drillyard.core.verdict import as_solved
 from drillyard.envs.base import random_arguments
 from drillyard.envs.configured import EnvFactory
 from drillyard.envs.tools import BadCall, Tool
 from drillyard.interop.openenv.address import Address
-from drillyard.interop.openenv.client.base import RemoteEnv, flag
+from drillyard.interop.openenv.client.actions import complaint, lean_schema, text_field
+from drillyard.interop.openenv.client.base import RemoteEnv
 from drillyard.interop.openenv.client.connection import Connection, Refusal, start
 from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
 from drillyard.interop.openenv.client.options import Options, read_options
 from drillyard.interop.openenv.client.penalties import PenaltyEstimator, RandomEpisode
 
 _FIRST_SESSION_SECONDS = 10.0
-# A server reports a bad move and its own failure under one code, so only the words tell them apart.
-_BLAME = re.compile(r"\b(action|move|illegal)\b|index out of", re.IGNORECASE)
 
 
 def factory(address: Address, metadata: Mapping[str, Any], arguments: Mapping[str, Any]) -> EnvFactory:
@@ -39,7 +38,7 @@ def factory(address: Address, metadata: Mapping[str, Any], arguments: Mapping[st
     action = address.fetch("/schema")[1].get("action")
     if not isinstance(action, dict) or "tool_name" in action.get("properties", {}):
         raise InputError(f"{address.http} lists no tools, and has no action of its own at /schema.")
-    return partial(GenericDialogue if _text_field(action) else GenericEnv, address, options, action, estimator)
+    return partial(GenericDialogue if text_field(action) else GenericEnv, address, options, action, estimator)
 
 
 async def _lists_tools(address: Address, options: Options) -> bool:
@@ -57,6 +56,12 @@ async def _lists_tools(address: Address, options: Options) -> bool:
         await connection.close()
 
 
+def _is_done(answer: Mapping[str, Any]) -> bool:
+    if (done := answer.get("done")) not in (True, False, None):
+        raise RunError(f"the server's `done` is {done!r:.60}, not true or false")
+    return bool(done)
+
+
 class GenericEnv(RemoteEnv):
     """`action` is the schema of a plain environment's action, or None where the server lists tools."""
 
@@ -65,21 +70,30 @@ class GenericEnv(RemoteEnv):
     ) -> None:
         super().__init__(address, options.timeout)
         self.system, self.max_turns = options.system or "", options.max_turns
-        self._address, self._options, self._action, self._estimator = address, options, action, estimator
+        self._options, self._action, self._estimator = options, action, estimator
         self._reader = ObservationReader(options.hidden())
         self._steps: list[float | None] = []  # The reward of each that the server took.
         self._finished = False
         self._mistakes = 0
 
     async def reset(self, task: Task) -> str:
-        answer = await self._begin(self._options.reset | {"seed": task.seed})
-        if flag("done", answer.get("done")):
+        answer = await self._begin(options := self._options.reset | {"seed": task.seed})
+        release = False
+        if self._should_share():
+            # The second reset shows whether a third will give this task again. Its answer is the one that counts.
+            first, answer = answer, await self._reset(options)
+            release = self._same_opening(first, answer)
+        if _is_done(answer):
             raise RunError("the server's episode was over at reset")
         if self._action is None:
             await self._list_tools(self._call)
         else:
             about = self._action.get("description") or "Take an action."
-            self.tools["step"] = Tool(name="step", description=about, parameters=_lean(self._action), run=self._act)
+            self.tools["step"] = Tool(
+                name="step", description=about, parameters=lean_schema(self._action), run=self._act
+            )
+        if release:
+            await self._release_until_first_step(options, partial(self._same_opening, answer))
         return "\n".join(filter(None, [self._options.prompt, self._reader.tell(answer["observation"])])) or "Begin."
 
     def malformed(self, error: str) -> None:
@@ -105,6 +119,10 @@ class GenericEnv(RemoteEnv):
 
     async def reward_so_far(self) -> float:
         return math.fsum(reward or 0.0 for reward in self._steps) if self._options.reward == "sum" else 0.0
+
+    def _same_opening(self, *answers: dict[str, Any]) -> bool:
+        hidden = self._options.hidden()
+        return len({(ObservationReader(hidden).tell(a["observation"]), bool(a.get("done"))) for a in answers}) == 1
 
     async def _play_at_random(self, seed: int) -> RandomEpisode:
         other, rng = type(self)(self._address, self._options, self._action, self._estimator), Random(seed)
@@ -142,39 +160,24 @@ class GenericEnv(RemoteEnv):
         try:
             answer = await self._ask(action)
         except Refusal as refusal:
-            if complaint := self._complaint(refusal, action):
+            if why := complaint(refusal, action, self._action or {}):
                 self.done = refusal.code == "SESSION_ERROR"  # The server has hung up.
-                raise BadCall(complaint) from None
+                raise BadCall(why) from None
             raise
         seen, reward = answer["observation"], answer.get("reward")
         if reward is not None and not (isinstance(reward, int | float) and math.isfinite(reward)):
             raise RunError(f"a step's reward is {reward!r:.60}, not a finite number")
         self._steps.append(reward)
-        self.done = self._finished = flag("done", answer.get("done"))
+        self.done = self._finished = _is_done(answer)
         shown = [part for part in (seen, seen.get("metadata")) if isinstance(part, dict)]
         said = [] if "solved" in self._options.hidden() else [p["solved"] for p in shown if p.get("solved") is not None]
-        verdicts = [flag("solved", each, "If it means something else, give hide=solved") for each in said]
+        try:
+            verdicts = list(map(as_solved, said))
+        except RunError as error:
+            raise RunError(f"{error}. If the server means something else by it, give hide=solved") from None
         if verdicts or self.solved:
             self.solved = any(verdicts)
         return seen
-
-    def _complaint(self, refusal: Refusal, action: Mapping[str, Any]) -> str | None:
-        """What was wrong with the action. None if it was not the action: a server also validates its observations."""
-        if refusal.code == "SESSION_ERROR" and "serializ" in str(refusal).lower():
-            return "the action is not valid"  # OpenEnv fails to send the words of an action's own validator.
-        if refusal.code == "EXECUTION_ERROR":
-            values = (str(value) for value in action.values() if isinstance(value, str | int) and str(value).strip())
-            echoed = any(re.search(rf"(?<![\w.]){re.escape(value)}(?!\w)", str(refusal)) for value in values)
-            return f"the action is not valid: {refusal}"[:300] if echoed or _BLAME.search(str(refusal)) else None
-        if refusal.code != "VALIDATION_ERROR":
-            return None
-        if not refusal.details:
-            return str(refusal)[:300]
-        problem = refusal.details[0]
-        name = next(iter(problem.get("loc", ())), None)
-        if name is None or name in action or name in (self._action or {}).get("required", ()):
-            return f"{name or 'arguments'}: {problem.get('msg')}"[:300]
-        return None
 
 
 class GenericDialogue(GenericEnv):
@@ -182,24 +185,7 @@ class GenericDialogue(GenericEnv):
 
     async def reply(self, text: str) -> str:
         try:
-            return await self._act(**{_text_field(self._action or {}): text})
+            return await self._act(**{text_field(self._action or {}): text})
         except BadCall as error:
             self.malformed(str(error))
             return f"Error: {error}"
-
-
-def _lean(action: Mapping[str, Any]) -> dict[str, Any]:
-    """Without titles, and without the `metadata` that every OpenEnv action inherits."""
-    fields = {
-        name: {key: value for key, value in field.items() if key != "title"}
-        for name, field in action.get("properties", {}).items()
-        if name != "metadata"
-    }
-    kept = {key: action[key] for key in ("required", "anyOf", "oneOf", "$defs") if key in action}
-    return {"type": "object", "properties": fields} | kept
-
-
-def _text_field(action: Mapping[str, Any]) -> str:
-    fields = _lean(action)["properties"]
-    texts = [name for name, field in fields.items() if field.get("type") == "string" and "enum" not in field]
-    return texts[0] if len(fields) == len(texts) == 1 else ""

@@ -10,11 +10,12 @@ from urllib.parse import quote
 from drillyard.core.episode import Message, Split, Task, Turn
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.images import mark
+from drillyard.core.verdict import as_solved
 from drillyard.envs.base import Conductor, Response, Script
 from drillyard.envs.configured import EnvFactory
 from drillyard.envs.tools import BadCall
 from drillyard.interop.openenv.address import Address
-from drillyard.interop.openenv.client.base import RemoteEnv, flag
+from drillyard.interop.openenv.client.base import RemoteEnv
 from drillyard.interop.openenv.client.connection import start
 from drillyard.interop.openenv.wire import PROTOCOL, WholeTurn, sendable
 
@@ -83,7 +84,7 @@ class NativeEnv(RemoteEnv):
         if self._last["reward"] is None:
             raise RunError(seen["failure"])
         if seen.get("solved_reported", True):
-            self.solved = flag("solved", seen["solved"])
+            self.solved = as_solved(seen["solved"])
         return seen["reward_parts"] or self._last["reward"]
 
     async def reward_so_far(self) -> float:
