@@ -32,7 +32,7 @@ def test_a_run_leaves_the_folder_that_the_contract_describes(train):
     run = train(warmup={"steps": 12, "learning_rate": 0.03})
     summary = json.loads((run.path / "summary.json").read_text())
     baseline, warmup, grpo = summary["stages"]
-    assert (summary["format"], [s["kind"] for s in summary["stages"]]) == (1, ["baseline", "warmup", "grpo"])
+    assert (summary["format"], [s["kind"] for s in summary["stages"]]) == (2, ["baseline", "warmup", "grpo"])
     assert baseline["gain"] is None and warmup["gain"]["reward"]["mean"] > 0 and warmup["well_formed"] == 1
     assert grpo["gain"]["reward"]["mean"] == pytest.approx(grpo["reward"]["mean"] - warmup["reward"]["mean"])
     assert all(s["seconds"] > 0 and s["solved"]["low"] <= s["solved"]["high"] for s in summary["stages"])
@@ -49,6 +49,7 @@ def test_evaluating_a_run_and_its_base_model_repeats_the_summary(train, tiny):
     run = train()
     found = drillyard.evaluate("tests.toys:Letters", tiny(), run.path, episodes=6)
     assert [result["reward"] for result in found["results"]] == [stage["reward"] for stage in run.stages()]
+    assert {result["decoding"]["temperature"] for result in found["results"]} == {0}
     assert found["difference"] == run.stages()[-1]["gain"]
 
 
@@ -69,7 +70,7 @@ def test_a_model_with_no_tool_template_trains_in_a_stated_format(train, tmp_path
     run = train(model=save_tiny(tmp_path / "model", template=template), env=Guess, warmup={"steps": 3})
     losses = [row["loss"] for row in run.metrics() if row["kind"] == "warmup"]
     assert losses[-1] < losses[0]
-    assert "compact tool calls" in capsys.readouterr().err
+    assert "tool calls" in capsys.readouterr().err
 
 
 def test_a_model_that_the_tree_cannot_serve_trains_and_says_so(train, tiny, capsys):

@@ -3,7 +3,7 @@
 from drillyard.core.episode import Episode, Outcome, Reply, Score, Task, Turn
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import episode_metrics, record_of
-from drillyard.runs.results import difference, result
+from drillyard.runs.results import played_as, ranking, stage_result
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>[red]x[/red]\x1b[2J\u202e $\\frac$ {0} café 日本 🟩'
 SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
@@ -41,13 +41,19 @@ def add_step(folder, step, episodes, stage="grpo", **changes):
     folder.log_step(metrics(step, episodes, stage, **changes), records)
 
 
-def add_stage(folder, name, episodes):
-    stages, records = folder.stages(), [record_of(each) for each in episodes]
-    folder.write_evaluation(name, records)
-    gain = difference(list(folder.episodes(stages[-1]["name"], "eval")), records) if stages else None
+def add_stage(folder, name, episodes, sampled=None):
+    """`episodes` are greedy."""
+
+    def played(own, temperature, split):
+        records, decoding = [record_of(each) for each in own], {"temperature": temperature, "grammar": False}
+        earlier = {stage["name"]: list(folder.episodes_of(played_as(stage, decoding))) for stage in folder.stages()}
+        about = {"decoding": decoding, "episodes_file": folder.write_evaluation(name, records, split)}
+        return about | episode_metrics(own) | stage_result(records, earlier) | ranking(records)
+
     steps = sum(row["stage"] == name for row in folder.metrics())
-    entry = {"name": name, "kind": name, "steps": steps, "seconds": 60.0, "gain": gain, "checkpoint": None}
-    folder.write_stages([*stages, episode_metrics(episodes) | result(records) | entry])
+    entry = {"name": name, "kind": name, "steps": steps, "seconds": 60.0, "checkpoint": None}
+    also = {"also": {"sampled": played(sampled, 1.0, "sampled.eval")}} if sampled else {}
+    folder.write_stages([*folder.stages(), entry | played(episodes, 0.0, "eval") | also])
 
 
 def learned_run(path, text=""):

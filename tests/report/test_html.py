@@ -59,7 +59,7 @@ def test_heads_are_the_records_less_their_text(tmp_path):
     records = [tricky, record_of(episode(2, False, text=HOSTILE, outcome=Outcome.ENV_ERROR))]
     (path := tmp_path / "log").write_text(to_jsonl(records))
     for record, (place, head) in zip(records, read_heads(path), strict=True):
-        assert head | {key: record[key] for key in ("opening", "turns")} == read_record(path, place) == record
+        assert head | {key: record[key] for key in ("opening", "tools", "turns")} == read_record(path, place) == record
         assert "turns" not in head
 
 

@@ -23,8 +23,8 @@ ToolSchema = dict[str, Any]
 class Task:
     """One problem. The same task and the same actions give the same episode, anywhere.
 
-    `id` is unique among an environment's tasks. `data` holds plain JSON values. Tasks that come from one source, such as
-    one function or one conversation, name it as their `cluster`: an interval does not count them as independent.
+    `id` is unique among an environment's tasks. `data` holds plain JSON values. Tasks that come from one source, such
+    as one function or one conversation, name it as their `cluster`: an interval does not count them as independent.
     """
 
     id: str
@@ -33,6 +33,10 @@ class Task:
     difficulty: str = ""
     cluster: str = ""
     data: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def value_of(self, key: str) -> Any:
+        """Under `key` in its data, or None. Its `difficulty` counts as data."""
+        return self.data.get(key, self.difficulty or None if key == "difficulty" else None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,42 +1,71 @@
-"""A run's evaluation: the same held-out episodes at every stage, in each way that the model may be put to use."""
+"""A run's evaluation: the same held-out episodes at every stage, first of all as the exported model would play them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from drillyard.core.episode import Episode, Task
 from drillyard.engine.policy import ModelPolicy
-from drillyard.engine.samplers.base import Sampling
+from drillyard.evaluation.plays import check_key
+from drillyard.evaluation.settings import EvalSettings
 from drillyard.rollout.loop import Rollout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Played:
+    """`decoding` has the `temperature` and `grammar` that the episodes were played with. `by` is `eval.by`."""
+
+    episodes: Sequence[Episode]
+    decoding: dict[str, Any] | None = None
+    by: str | None = None
 
 
 class Evaluator(Protocol):
     def __len__(self) -> int: ...
 
-    def ways(self, *, trained: bool) -> list[str]:
-        """The recipe's own way of playing comes first, and has no name."""
+    def ways(self, *, trained: bool = True) -> list[str]:
+        """The ways of playing. The exported model's comes first, and has no name."""
 
-    def play(self, way: str, on_episode: Callable[[Episode], None]) -> list[Episode]: ...
+    def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOut:
+    """`policy` plays as the exported model does, and `as_trained` with GRPO's temperature and grammar."""
+
     rollout: Rollout
     policy: ModelPolicy
     plays: Sequence[tuple[Task, int]]
     has_tools: bool
+    as_trained: ModelPolicy | None = None
+    settings: EvalSettings = field(default_factory=EvalSettings)
+
+    def __post_init__(self) -> None:
+        check_key([task for task, _ in self.plays], self.settings.by, "eval.by")
 
     def __len__(self) -> int:
         return len(self.plays)
 
-    def ways(self, *, trained: bool) -> list[str]:
-        guided = bool(self.policy.grammars) and self.has_tools and trained
-        return ["", *["greedy"] * bool(self.policy.sampling.temperature), *["no_grammar"] * guided]
+    def ways(self, *, trained: bool = True) -> list[str]:
+        """Less any that would repeat another."""
+        ways = [""]
+        for way in ("grammar", "sampled"):
+            if way in self.settings.also and _decoding(self._policy(way)) not in map(
+                _decoding, map(self._policy, ways)
+            ):
+                ways.append(way)
+        return ways
 
-    def play(self, way: str, on_episode: Callable[[Episode], None]) -> list[Episode]:
-        policies = {
-            "": self.policy,
-            "greedy": replace(self.policy, sampling=Sampling(temperature=0.0)),
-            "no_grammar": replace(self.policy, grammars=None),
-        }
-        return replace(self.rollout, policy=policies[way]).episodes(self.plays, on_episode)
+    def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played:
+        policy = self._policy(way)
+        episodes = replace(self.rollout, policy=policy).episodes(self.plays, on_episode)
+        return Played(episodes=episodes, decoding=_decoding(policy), by=self.settings.by)
+
+    def _policy(self, way: str) -> ModelPolicy:
+        trained = self.as_trained or self.policy
+        grammars = trained.grammars if way and self.has_tools else None
+        return replace(trained if way == "sampled" else self.policy, grammars=grammars)
+
+
+def _decoding(policy: ModelPolicy) -> dict[str, Any]:
+    return {"temperature": policy.sampling.temperature, "grammar": policy.grammars is not None}

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from drillyard.core.errors import InputError
-from drillyard.core.statistics import Interval
 from drillyard.pipeline.load import stored_recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
@@ -15,16 +14,14 @@ def compare(runs: Sequence[RunFolder]) -> dict[str, Any]:
     """A run stands for its last evaluated stage. A task is shared if it has the same id and opens the same."""
     if len(runs) < 2:
         raise InputError("Give two or more run folders.")
-    stages = [next((stage for stage in reversed(run.stages()) if stage["reward"]), None) for run in runs]
+    stages = [next((stage for stage in reversed(run.stages()) if stage.get("episodes")), None) for run in runs]
     settings = [stored_recipe(run).settings() for run in runs]
     values = {key: [each.get(key) for each in settings] for key in {key: None for each in settings for key in each}}
-    records = [
-        list(run.episodes(stage["name"], "eval")) if stage else [] for run, stage in zip(runs, stages, strict=True)
-    ]
+    records = [list(run.episodes_of(stage)) if stage else [] for run, stage in zip(runs, stages, strict=True)]
     return {
         "runs": [
             {"run": str(run.path), "stage": stage and stage["name"]}
-            | {key: stage and stage[key] for key in ("reward", "solved")}
+            | {key: stage and stage[key] for key in ("reward", "solved", "episodes", "errors", "decoding")}
             for run, stage in zip(runs, stages, strict=True)
         ],
         "settings": {key: found for key, found in values.items() if any(value != found[0] for value in found)},
@@ -34,12 +31,13 @@ def compare(runs: Sequence[RunFolder]) -> dict[str, Any]:
     }
 
 
-def _paired(first: Sequence[Record], second: Sequence[Record]) -> dict[str, int | Interval | None]:
-    def tasks(records: Sequence[Record]) -> set[tuple[str, str]]:
-        return {
-            (record["task"], record["opening"][-1]["content"]) for record in records if record["reward"] is not None
-        }
-
-    shared = {task for task, _ in tasks(first) & tasks(second)}
+def _paired(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any]:
+    """An episode that failed before its opening stays in, to be counted as excluded."""
+    ours, theirs = (
+        {record["task"]: record["opening"][-1]["content"] for record in side if record["opening"]}
+        for side in (first, second)
+    )
+    ids = {record["task"] for record in first} & {record["task"] for record in second}
+    shared = {task for task in ids if task not in ours or task not in theirs or ours[task] == theirs[task]}
     found = difference(*([record for record in side if record["task"] in shared] for side in (first, second)))
-    return {"tasks": len(shared)} | (found or {"reward": None, "solved": None})
+    return {"tasks": len(shared) if found else 0} | (found or {"reward": None, "solved": None})

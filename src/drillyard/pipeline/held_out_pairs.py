@@ -7,6 +7,7 @@ from drillyard.core.episode import Episode, Message, Outcome, Reply, Score, Task
 from drillyard.core.errors import InputError
 from drillyard.core.seeds import derive
 from drillyard.engine.model.language_model import LanguageModel
+from drillyard.evaluation.held_out import Played
 from drillyard.interop.datasets import canonical
 from drillyard.training.dpo import Reference, preferred, summed_logprobs
 from drillyard.training.pair_batches import Tokenized
@@ -25,24 +26,25 @@ class HeldOutPairs:
     def __len__(self) -> int:
         return len(self._pairs)
 
-    def ways(self, *, trained: bool) -> list[str]:
+    def ways(self, *, trained: bool = True) -> list[str]:
         return [""]
 
-    def play(self, way: str, on_episode: Callable[[Episode], None]) -> list[Episode]:
+    def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played:
         samples = [sample for _, sides in self._pairs for sample in sides]
         before = self._reference(samples)
         now = summed_logprobs(self._model, samples) if self._model.version else before
         ratios = [new - old for new, old in zip(now, before, strict=True)]
         margins = [self._beta * (won - lost) for won, lost in zip(ratios[::2], ratios[1::2], strict=True)]
-        return [_episode(pair, margin) for (pair, _), margin in zip(self._pairs, margins, strict=True)]
+        return Played(episodes=[_episode(pair, margin) for (pair, _), margin in zip(self._pairs, margins, strict=True)])
 
 
 def _episode(pair: Pair, margin: float) -> Episode:
     def text(part: str | Sequence[Message]) -> str:
         return part if isinstance(part, str) else "\n".join(text_of(m) + str(m.get("tool_calls", "")) for m in part)
 
+    name, prompt = derive(canonical([pair.prompt, pair.chosen, pair.rejected])), derive(canonical(pair.prompt))
     return Episode(
-        task=Task(id=f"pair-{derive(canonical([pair.prompt, pair.chosen, pair.rejected])):x}", split="eval"),
+        task=Task(id=f"pair-{name:x}", split="eval", cluster=f"prompt-{prompt:x}"),
         outcome=Outcome.FINISHED,
         opening=({"role": "user", "content": text(pair.prompt)},),
         turns=tuple(Turn(reply=Reply(text=f"{side}: {text(getattr(pair, side))}")) for side in ("chosen", "rejected")),

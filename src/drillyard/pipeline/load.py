@@ -14,17 +14,10 @@ from drillyard.core.errors import InputError, suggest
 from drillyard.core.overrides import merge
 from drillyard.core.settings import explain
 from drillyard.core.textfile import read_text, user_path
-from drillyard.pipeline.recipe import ROW_KEYS, Recipe, flatten
+from drillyard.pipeline.recipe import ROW_KEYS, Recipe
 from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.folder import RunFolder
 from drillyard.training.settings import SELF
-
-# By key, the defaults of runs that were stored before it existed.
-_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "grpo.grammar": {"grpo.steps": 10, "grpo.grammar": False},
-    "response_template": {"response_template": False},
-    "lora.decoder_only": {"lora.decoder_only": False},
-}
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -46,11 +39,9 @@ def load_recipe(
         values, label = merge({}, source), "Recipe"
     else:
         values, label = _read(os.fspath(source)), f"Recipe {os.fspath(source)}"
-    if run and run.exists():
-        for key in _FORMER_DEFAULTS.keys() - dict(flatten(_read(str(run.recipe_file)))):
-            values = merge(merge({}, _FORMER_DEFAULTS[key]), values)
     values = merge(values, overrides)
     if run and run.exists():
+        values = run.as_begun(values)
         _name_first_phase(values, run)
     _anchor_paths(values, Path.cwd())
     try:

@@ -1,7 +1,7 @@
 """A recipe, resolved once into what each part of a run needs. Nothing after this reads the recipe."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from drillyard.core.textfile import read_text
@@ -18,11 +18,12 @@ class Parts:
     """A phase's `exploration` is a number. `max_turns` holds in warm-up and evaluation.
 
     `teaching` is how a model plays as warm-up's teacher, and `teacher_exploration` how much it explores if it is the
-    one in training.
+    one in training. `agent.held_out` is how the exported model plays, and `as_trained` how `[grpo]` has it play.
     """
 
     agent: AgentSpec
     warmup: WarmupSettings
+    as_trained: Decoding
     teaching: Decoding
     teacher_exploration: float
     phases: Sequence[tuple[Phase | DpoPhase, Decoding]]
@@ -36,11 +37,13 @@ class Parts:
 def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
     """What `run` has stored of its starting model and its chat template stands in for the recipe's own."""
     grpo, warmed, phases = recipe.grpo, bool(recipe.warmup.steps), recipe.training_phases()
-    held_out = _decoding(grpo, auto=not warmed, temperature=recipe.eval.temperature)
+    as_trained = _decoding(grpo, auto=not warmed)
+    sampling = replace(as_trained.sampling, temperature=recipe.eval.temperature)
+    held_out = replace(as_trained, sampling=sampling, grammar=False)
     playing = [phase if isinstance(phase, Phase) else grpo for phase in phases]
     training = [_decoding(settings, auto=not warmed) for settings in playing]
     teaching = _decoding(grpo, auto=True)
-    own = [held_out, *training, *([teaching] if warmed and recipe.warmup.teacher == SELF else [])]
+    own = [as_trained, *training, *([teaching] if warmed and recipe.warmup.teacher == SELF else [])]
     wants_grammar = recipe.plays and any(decoding.grammar for decoding in own)
     template = run.template() if run else None
     if template is None and recipe.chat_template:
@@ -66,6 +69,7 @@ def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
     return Parts(
         agent=agent,
         warmup=recipe.warmup,
+        as_trained=as_trained,
         teaching=teaching,
         teacher_exploration=_exploration(grpo, auto=True),
         phases=list(zip(exploring, training, strict=True)),
@@ -77,10 +81,9 @@ def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
     )
 
 
-def _decoding(settings: GrpoSettings, *, auto: bool, temperature: float | None = None) -> Decoding:
-    temperature = settings.temperature if temperature is None else temperature
+def _decoding(settings: GrpoSettings, *, auto: bool) -> Decoding:
     return Decoding(
-        sampling=Sampling(temperature=temperature, top_k=settings.top_k, top_p=settings.top_p),
+        sampling=Sampling(temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p),
         max_turn_tokens=settings.max_turn_tokens,
         max_episode_tokens=settings.max_episode_tokens,
         grammar=auto if settings.grammar == "auto" else settings.grammar,

@@ -31,13 +31,13 @@ def check_policy(name: str, source: Source) -> Recipe | None:
         for member in source.members().values():
             ScriptedPolicy(name).check(member.probe)
     elif is_endpoint(name):
-        _endpoint_rollout(name, source, None, None)
+        _endpoint_rollout(name, source, None, 0.0)
     elif (run := _run(name)).exists():
         recipe = stored_recipe(run)
-        if _differs_in_arguments(recipe, source):
+        if differing := _other_arguments(recipe, source):
             Terminal().note(
-                f"{name} was evaluated with the env_args {recipe.env_args}, and now plays with "
-                f"{dict(source.arguments)}. To play the same tasks, give the run's with -e, or the run as ENV."
+                f"{name} was evaluated with other env_args ({', '.join(differing)}) than it now plays with. "
+                "To play the same tasks, give the run's with -e, or the run as ENV."
             )
         return recipe
     else:
@@ -52,23 +52,34 @@ def check_policy(name: str, source: Source) -> Recipe | None:
 
 
 def rollout_for(
-    name: str, source: Source, terminal: Terminal, *, like: Recipe | None = None, temperature: float | None = None
+    name: str,
+    source: Source,
+    terminal: Terminal,
+    *,
+    like: Recipe | None = None,
+    temperature: float | None = None,
+    as_trained: bool = False,
 ) -> Rollout:
-    """A model that is not a run takes its limits, grammar and chat settings from `like`, or else has no grammar."""
+    """A model plays as it is exported, or `as_trained` with GRPO's temperature and grammar.
+
+    One that is not a run takes its limits, grammar and chat settings from `like`, or else has no grammar.
+    """
     if name in SCRIPTED:
         return Rollout(make_env=source.make_env, policy=ScriptedPolicy(name))
     if is_endpoint(name):
-        if temperature is None and like:
-            temperature = like.grpo.temperature if like.eval.temperature is None else like.eval.temperature
+        if temperature is None:
+            temperature = like.eval.temperature if like else 0.0
         return _endpoint_rollout(name, source, like.grpo if like else None, temperature)
-    agent, recipe = agent_for(name, terminal, like)
-    policy = agent.policy()
+    agent, recipe = agent_for(name, terminal, like, as_trained=as_trained)
+    policy = agent.policy(resolve(recipe, _run(name)).as_trained if as_trained else None)
     if temperature is not None:
         policy = replace(policy, sampling=replace(policy.sampling, temperature=temperature))
     return Rollout(make_env=source.make_env, policy=policy, max_turns=recipe.grpo.max_turns)
 
 
-def agent_for(name: str, terminal: Terminal, like: Recipe | None = None) -> "tuple[Agent, Recipe]":
+def agent_for(
+    name: str, terminal: Terminal, like: Recipe | None = None, *, as_trained: bool = False
+) -> "tuple[Agent, Recipe]":
     """A run's model or any other, with the recipe that says how it plays."""
     from drillyard.engine.agent import Agent
     from drillyard.pipeline.trained import trained_agent
@@ -82,7 +93,7 @@ def agent_for(name: str, terminal: Terminal, like: Recipe | None = None) -> "tup
             shared += ["chat_template"] if Path(like.model).resolve() == Path(name).resolve() else []
             recipe = recipe.model_copy(update={key: getattr(like, key) for key in shared})
         agent = Agent.load(replace(resolve(recipe).agent, lora=None))
-    for note in agent.notes():
+    for note in agent.notes(tools=as_trained):  # Those on tools are about the grammar.
         terminal.note(note)
     return agent, recipe
 
@@ -110,14 +121,14 @@ def open_env(
     return source, recipe
 
 
-def _endpoint_rollout(url: str, source: Source, limits: GrpoSettings | None, temperature: float | None) -> Rollout:
+def _endpoint_rollout(url: str, source: Source, limits: GrpoSettings | None, temperature: float) -> Rollout:
     """With no `limits`, only the server limits a turn: a recipe's default would cut most reasoning short."""
     from drillyard.interop.openai.client import REQUESTS_AT_ONCE, Completions
     from drillyard.interop.openai.policy import EndpointPolicy
 
     policy = EndpointPolicy(
         server=Completions(url),
-        temperature=1.0 if temperature is None else temperature,
+        temperature=temperature,
         max_turn_tokens=limits.max_turn_tokens if limits else None,
     )
     max_turns = limits.max_turns if limits else None
@@ -125,8 +136,8 @@ def _endpoint_rollout(url: str, source: Source, limits: GrpoSettings | None, tem
     return Rollout(make_env=source.make_env, policy=policy, max_turns=max_turns, concurrency=REQUESTS_AT_ONCE)
 
 
-def _differs_in_arguments(recipe: Recipe, source: Source) -> bool:
-    """Whether this is the run's environment with other arguments. A run may have made its paths absolute."""
+def _other_arguments(recipe: Recipe, source: Source) -> list[str]:
+    """If this is the run's environment, the arguments that differ. A run may have made its paths absolute."""
 
     def whole(value: Any) -> Any:
         return os.path.realpath(value) if isinstance(value, str) and value.isprintable() else value
@@ -136,7 +147,8 @@ def _differs_in_arguments(recipe: Recipe, source: Source) -> bool:
 
     env = str(recipe.env)
     same = whole(env) == whole(source.name) or env.endswith(f":{source.name}")
-    return same and spelled(recipe.env_args) != spelled(source.arguments)
+    then, now = spelled(recipe.env_args), spelled(source.arguments)
+    return [key for key in then | now if same and then.get(key) != now.get(key)]
 
 
 def _run(name: str) -> RunFolder:

@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from drillyard.core.episode import Episode
+from drillyard.core.errors import InputError
 from drillyard.core.textfile import user_path
+from drillyard.evaluation.held_out import Played
 from drillyard.pipeline.stages import Plan
 from drillyard.report.observer import Observer
 from drillyard.runs.checkpoints import CheckpointSettings, Position
 from drillyard.runs.folder import RunFolder
-from drillyard.runs.records import episode_metrics, record_of
-from drillyard.runs.results import by_difficulty, difference, result
+from drillyard.runs.records import Record, episode_metrics, read_heads, record_of
+from drillyard.runs.results import Result, played_as, ranking, require_a_score, result, stage_result
 from drillyard.training.checkpoint import read_stage_state, read_weights, write_tensors
 
 
@@ -67,37 +68,50 @@ class RunRecorder:
         self.folder.checkpoints.add(position, lambda folder: write_tensors(folder, weights, stage_state))
         self._tidy()
 
-    def log_interim(self, position: Position, episodes: Sequence[Episode]) -> dict[str, Any]:
-        row = {"stage": position.stage, "step": position.step, "checkpoint": position.name}
-        row |= episode_metrics(episodes) | result([record_of(episode) for episode in episodes])
+    def log_interim(self, position: Position, played: Played) -> dict[str, Any]:
+        records = _records(played)
+        row = {"stage": position.stage, "step": position.step, "checkpoint": position.name, "decoding": played.decoding}
+        row |= episode_metrics(played.episodes) | result(records) | ranking(records)
         self.folder.log_interim(row)
         return row
 
     def close_stage(
-        self, plan: Plan, position: Position | None, held_out: Mapping[str, Sequence[Episode]], seconds: float
+        self,
+        plan: Plan,
+        position: Position | None,
+        held_out: Mapping[str, Played],
+        seconds: float,
+        held_out_loss: float | None = None,
     ) -> None:
-        """`held_out` has the episodes of each way of playing, the recipe's own under "". They took `seconds`."""
+        """`held_out` has each way of playing, the exported model's under "". They took `seconds`.
+
+        A run with nothing to play has a `held_out_loss` instead.
+        """
         seconds += position.seconds if position else 0.0
         entry: dict[str, Any] = {"name": plan.name, "kind": plan.kind, "steps": plan.steps, "seconds": seconds}
         entry |= {"reward": None, "solved": None, "gain": None, "checkpoint": position and position.name}
         entry |= {"one_task": True} if self._one_task else {}
-        for way, episodes in held_out.items():
-            if not way:
-                entry |= self._evaluation(plan.name, "eval", episodes)
-            elif any(episode.score for episode in episodes):
-                entry[way] = self._evaluation(plan.name, f"{way}.eval", episodes)
+        entry |= {} if held_out_loss is None else {"held_out_loss": held_out_loss}
+        if held_out:
+            records = {way: _records(played) for way, played in held_out.items()}
+            require_a_score([record for own in records.values() for record in own])
+            results = {way: self._result(plan.name, way, played, records[way]) for way, played in held_out.items()}
+            entry |= results.pop("") | ranking(records[""]) | ({"also": results} if results else {})
         self._stages.append(entry)
         self.folder.write_stages(self._stages)
         self.observer.finished(entry)
         self._tidy()
 
-    def _evaluation(self, stage: str, split: str, episodes: Sequence[Episode]) -> dict[str, Any]:
-        """Store the episodes, and compare them with the stage before, played in the same way."""
-        records = [record_of(episode) for episode in episodes]
-        self.folder.write_evaluation(stage, records, split)
-        before = list(self.folder.episodes(self._stages[-1]["name"], split)) if self._stages else []
-        summed = {"gain": difference(before, records), "by_difficulty": by_difficulty(records)}
-        return episode_metrics(episodes) | result(records) | summed
+    def _result(self, stage: str, way: str, played: Played, records: Sequence[Record]) -> Result:
+        """Store the episodes, and compare them with those that earlier stages played in the same way."""
+        file = self.folder.write_evaluation(stage, records, f"{way}.eval" if way else "eval")
+        alike = {each["name"]: played_as(each, played.decoding) for each in self._stages}
+        earlier = {
+            name: [head for _, head in read_heads(self.folder.file_of(found))] if found else []
+            for name, found in alike.items()
+        }
+        about = {"decoding": played.decoding, "episodes_file": file}
+        return about | episode_metrics(played.episodes) | stage_result(records, earlier)
 
     def _tidy(self) -> None:
         """Drop old checkpoints and bring the copy up to date. A copy that fails does not stop the run."""
@@ -110,6 +124,10 @@ class RunRecorder:
                 elif copy.path.resolve() != self.folder.path.resolve():
                     self.folder.copy_to(copy)
                     copy.prune(self._settings.keep)
-            except OSError as error:
+            except (OSError, InputError) as error:
                 warning = f"Warning: the checkpoint was not copied to {copy.path}: {error}"
                 self.observer.terminal.note(warning, style="yellow")
+
+
+def _records(played: Played) -> list[Record]:
+    return [record_of(episode, played.by) for episode in played.episodes]

@@ -1,14 +1,13 @@
 """What a run has logged, without its episodes: all that the live view, the charts and the diagnoses need."""
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from drillyard.core.textfile import read_text
 from drillyard.interop.sources import BUILT_IN
 from drillyard.report.diagnosis import can_diagnose, diagnose, plain_facts
 from drillyard.runs.folder import RunFolder
+from drillyard.runs.public import public_recipe
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -16,7 +15,10 @@ T = TypeVar("T")
 
 @dataclass(kw_only=True)
 class History:
-    """`steps` holds each stage's metrics, `stages` the summary of the finished ones, `interim` mid-stage results."""
+    """`steps` holds each stage's metrics, `stages` the summary of the finished ones, `interim` mid-stage results.
+
+    `recipe` has only what may leave the run folder.
+    """
 
     recipe: dict[str, Any] = field(default_factory=dict)
     steps: dict[str, list[Row]] = field(default_factory=dict)
@@ -25,8 +27,7 @@ class History:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "History":
-        history = cls(stages=folder.stages(), interim=folder.interim())
-        history.recipe = tomllib.loads(read_text(folder.recipe_file))
+        history = cls(stages=folder.stages(), interim=folder.interim(), recipe=public_recipe(folder.recipe()))
         for row in folder.metrics():
             history.add_step(row)
         return history
@@ -39,10 +40,18 @@ class History:
 
     def evaluations(self) -> list[Row]:
         """Every held-out result in order, each with its `stage`. `step` is None at a stage's end."""
-        ends = [stage | {"stage": stage["name"], "step": None} for stage in self.stages if stage["reward"]]
+        ends = [stage | {"stage": stage["name"], "step": None} for stage in self.stages]
         order = list(dict.fromkeys([*(stage["name"] for stage in self.stages), *self.steps]))
-        rows = [row for row in (*self.interim, *ends) if row["stage"] in order]
+        rows = [row for row in (*self.interim, *ends) if row["stage"] in order and ("episodes" in row or "also" in row)]
         return sorted(rows, key=lambda row: order.index(row["stage"]))
+
+    def scored(self) -> list[Row]:
+        """The stages that have figures for the model as it is exported."""
+        return [stage for stage in self.stages if stage["reward"]]
+
+    def overall(self) -> Row | None:
+        """The last evaluated stage against the first."""
+        return next((stage.get("overall") for stage in reversed(self.stages) if stage.get("episodes")), None)
 
     def faults(self, stage: str) -> dict[str, str]:
         return diagnose(self.steps.get(stage, ()), solvable=self._reports_solved(), limits=self._settings(stage))

@@ -8,10 +8,10 @@ from hashlib import sha256
 from importlib.resources import files
 from typing import Any
 
+import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from drillyard.core.textfile import read_text
 from drillyard.report import wording
 from drillyard.report.charts import charts
 from drillyard.report.diagnosis import can_diagnose
@@ -24,16 +24,17 @@ from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record, read_heads
 from drillyard.runs.results import difference, result
 
-PLOTS = "report_plots"
+_MOST_VALUES = 100  # Rows in a table of figures by value.
+_USUAL_ORDER = {"easy": 0, "medium": 1, "hard": 2}
 
-_MOST_DIFFICULTIES = 20
 
-
-def write_report(folder: RunFolder, *, plots: bool = True) -> None:
+def write_report(folder: RunFolder, *, plots: bool = True, running: bool = False) -> None:
+    """A page that is written while the run is `running` says so."""
     history = History.read(folder)
-    heads = held_out_heads(folder, history)
+    files = {stage["name"]: folder.file_of(stage) for stage in history.stages if stage.get("episodes")}
+    heads = {name: dict(read_heads(file)) for name, file in files.items()}
     selection = Selection()
-    selection.add_held_out({stage: folder.episodes_file(stage, "eval") for stage in heads}, heads)
+    selection.add_held_out(files, heads)
     for stage, rows in history.steps.items():
         kind = "teacher" if rows[0]["kind"] == "warmup" else "training"
         selection.add_training(stage, kind, folder.episodes_file(stage, "train"), 1 / len(history.steps))
@@ -42,12 +43,13 @@ def write_report(folder: RunFolder, *, plots: bool = True) -> None:
         "report.jinja",
         name=folder.path.resolve().name,
         history=history,
-        overall=overall_gain(heads),
+        running=running,
+        evaluated=list(heads),
         diagnosed=any(map(can_diagnose, history.steps.values())),
         charts=drawn,
-        difficulties=_by_difficulty(heads),
+        breakdowns=_breakdowns(heads),
         task_count=len({head["task"] for found in heads.values() for head in found.values()}),
-        recipe=read_text(folder.recipe_file),
+        recipe=tomli_w.dumps(history.recipe),
         # With no "<" in it, nothing in the data can end its element.
         data=Markup(to_json(selection.data(folder.images)).replace("<", "\\u003c")),
         script=script,
@@ -55,18 +57,7 @@ def write_report(folder: RunFolder, *, plots: bool = True) -> None:
     )
     replace_file(folder.report_file, page)
     for chart in drawn if plots else ():
-        write_plot(chart, folder.path / PLOTS)
-
-
-def held_out_heads(folder: RunFolder, history: History) -> dict[str, Heads]:
-    names = [stage["name"] for stage in history.stages if stage["reward"]]
-    return {name: dict(read_heads(folder.episodes_file(name, "eval"))) for name in names}
-
-
-def overall_gain(heads: Mapping[str, Heads]) -> dict[str, Any] | None:
-    """The last evaluated stage minus the first, paired by task."""
-    stages = [list(found.values()) for found in heads.values()]
-    return difference(stages[0], stages[-1]) if len(stages) > 1 else None
+        write_plot(chart, folder.plots)
 
 
 def render(template: str, **values: Any) -> str:
@@ -92,24 +83,23 @@ def _asset(name: str) -> Markup:
     return Markup((files("drillyard.report") / "templates" / name).read_text(encoding="utf-8"))
 
 
-def _by_difficulty(heads: Mapping[str, Heads]) -> dict[str, dict[str, Any]]:
-    """For the commonest difficulties: the number of tasks, each stage's result, and the gain from first to last."""
-    levels: dict[str, dict[str, list[Record]]] = defaultdict(lambda: {stage: [] for stage in heads})
+def _breakdowns(heads: Mapping[str, Heads]) -> dict[str, dict[str, Any]]:
+    """A table for the key in `eval.by`, and one for the difficulty, by their titles."""
+    tables: dict[str, dict[str, dict[str, list[Record]]]] = defaultdict(dict)
     for stage, found in heads.items():
         for head in found.values():
-            if head["reward"] is not None:
-                levels[head["difficulty"]][stage].append(head)
-    if not any(levels):
-        return {}
-    rows = {level: _difficulty_row(list(stages.values())) for level, stages in levels.items()}
-    kept = sorted(rows, key=lambda level: -rows[level]["tasks"])[:_MOST_DIFFICULTIES]
-    usual = {"easy": 0, "medium": 1, "hard": 2}
-    return {level: rows[level] for level in sorted(kept, key=lambda level: (usual.get(level, 3), str(level)))}
+            for key, value in (head.get("by", {}) | {"difficulty": head["difficulty"]}).items():
+                tables[key].setdefault(str(value), {name: [] for name in heads})[stage].append(head)
+    return {key: _table(values) for key, values in tables.items() if any(values)}
 
 
-def _difficulty_row(stages: Sequence[Sequence[Record]]) -> dict[str, Any]:
-    return {
-        "tasks": len({head["task"] for heads in stages for head in heads}),
-        "results": [result(heads) if heads else None for heads in stages],
-        "gain": difference(stages[0], stages[-1]),
-    }
+def _table(values: Mapping[str, Mapping[str, Sequence[Record]]]) -> dict[str, Any]:
+    """For the commonest values: the number of tasks, each stage's result, and the gain from first to last."""
+    tasks = {value: len({head["task"] for own in stages.values() for head in own}) for value, stages in values.items()}
+    kept = sorted(values, key=lambda value: -tasks[value])[:_MOST_VALUES]
+    rows = {}
+    for value in sorted(kept, key=lambda value: (_USUAL_ORDER.get(value, 3), value)):
+        stages = list(values[value].values())
+        results = [result(own) if own else None for own in stages]
+        rows[value] = {"tasks": tasks[value], "results": results, "gain": difference(stages[0], stages[-1])}
+    return {"rows": rows, "left_out": len(values) - len(kept)}

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from drillyard.report.history import History, Row, bins
 from drillyard.report.terminal import Pace, Terminal
-from drillyard.report.wording import ending, messages, moment, reward_text, solved_text
+from drillyard.report.wording import ending, figures_text, messages, moment
 from drillyard.runs.records import Record
 
 _TREND_WIDTH = 24
@@ -80,4 +80,4 @@ def _trends(steps: Sequence[Row], bars: str) -> list[tuple[str, str, str]]:
 
 def _held_out(row: Row) -> str:
     when = moment(row["stage"], row["step"])
-    return f"Held out ({when}): reward {reward_text(row['reward'])}, solved {solved_text(row['solved'])}"
+    return f"Held out ({when}): {figures_text(row)}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from drillyard.report.charts import Chart, charts
 from drillyard.report.history import History
-from drillyard.report.html import held_out_heads, overall_gain, render
+from drillyard.report.html import render
 from drillyard.report.live import Status, sample_lines
 from drillyard.runs.folder import RunFolder
 
@@ -52,9 +52,7 @@ class Evaluation(dict[str, Any]):
 
 
 def run_html(folder: RunFolder) -> str:
-    history = History.read(folder)
-    overall = overall_gain(held_out_heads(folder, history))
-    return render("run.jinja", history=history, overall=overall, report=str(folder.report_file))
+    return render("run.jinja", history=History.read(folder), report=str(folder.report_file))
 
 
 def _main_charts(history: History) -> list[Chart]:

@@ -15,7 +15,7 @@ from drillyard.report.live import Status, panel, sample_lines
 from drillyard.report.notebook import NotebookView
 from drillyard.report.terminal import Pace, Terminal
 from drillyard.report.trackers import Trackers
-from drillyard.report.wording import WAYS, moment, result_text, stage_line, step_line
+from drillyard.report.wording import moment, result_text, stage_line, step_line
 from drillyard.runs.files import to_json
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
@@ -24,6 +24,8 @@ Callback = Callable[[dict[str, Any]], object]
 
 # Between sample episodes: long enough to read one in a view that is redrawn, and not to flood a log.
 _REDRAWN_SECONDS, _LOGGED_SECONDS = 10.0, 180.0
+# Between writings of the report in mid-stage, which never take more than this share of the run's time.
+_REPORT_SECONDS, _REPORT_SHARE = 20.0, 0.02
 
 
 class Observer:
@@ -39,6 +41,7 @@ class Observer:
         self._status = Status()
         self._notebook = NotebookView(self._status) if self.terminal.console.is_jupyter else None
         self._next_sample = 0.0
+        self._next_report = 0.0
         self._reported = False
         self._open = ExitStack()
 
@@ -47,8 +50,8 @@ class Observer:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._open.close()
-        if not self._reported and (error is None or isinstance(error, RunError)):
-            self._write_report(plots=True)
+        if not self._reported and self._status.names:
+            self._write_report(plots=error is None or isinstance(error, RunError), running=False)
 
     def began(self, names: Sequence[str], finished: Sequence[Row]) -> None:
         """The folder's logs are as the run will go on from them. `names` are all its stages."""
@@ -75,10 +78,12 @@ class Observer:
         if metrics["kind"] == "grpo" and records and monotonic() >= self._next_sample:
             self._sample(_as_logged(records[metrics["step"] % len(records)]))
         self._trackers.log("warmup" if metrics["kind"] == "warmup" else "train", logged, status.history.step_count())
+        if monotonic() >= self._next_report:
+            self._write_report(plots=False, running=True)
         self._announce("step", metrics | {"diagnoses": list(status.faults.values())})
 
     def evaluating(self, stage: str, step: int | None, episodes: int, at_once: int, way: str = "") -> None:
-        status, label = self._status, f"evaluating {moment(stage, step)}" + (f", {WAYS[way]}" if way else "")
+        status, label = self._status, f"evaluating {moment(stage, step)}" + (f" ({way})" if way else "")
         status.stage, status.evaluating = stage, Pace(label, episodes, at_once=at_once)
         self._show()
 
@@ -98,7 +103,8 @@ class Observer:
         status.training = None
         self._evaluated(stage, stage_line(stage))
         self._reported = stage["name"] == status.names[-1]
-        self._write_report(plots=self._reported)
+        self._write_report(plots=self._reported, running=not self._reported)
+        self._next_report = 0.0  # The next stage's first step shows at once.
         self._announce("stage", stage)
 
     def _advance(self, pace: Pace | None, line: str = "") -> None:
@@ -134,11 +140,13 @@ class Observer:
         if self._notebook:
             self._notebook.update(now=now)
 
-    def _write_report(self, *, plots: bool) -> None:
+    def _write_report(self, *, plots: bool, running: bool) -> None:
+        started = monotonic()
         try:
-            write_report(self._folder, plots=plots)
+            write_report(self._folder, plots=plots, running=running)
         except Exception as error:  # Hours of training are worth more than a page that can be written again.
             self.terminal.note(f"Warning: the report was not written. {describe(error)}", style="yellow")
+        self._next_report = monotonic() + max(_REPORT_SECONDS, (monotonic() - started) / _REPORT_SHARE)
 
 
 def _as_logged(row: Row) -> Row:

@@ -11,6 +11,8 @@ from typing import Any
 
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
+_COMPARED_BYTES = 65536
+
 
 def replace_file(path: Path, text: str) -> None:
     with new_file(path) as partial:
@@ -46,6 +48,32 @@ def new_folder(path: Path) -> Iterator[Path]:
         move(partial, path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def copy_file(source: Path, target: Path) -> bool:
+    """Say whether there was anything new to copy."""
+    if not source.exists() or (target.exists() and stamp(target) == stamp(source)):
+        return False
+    with new_file(target) as partial:
+        shutil.copy2(source, partial)
+    return True
+
+
+def copy_log(source: Path, target: Path) -> None:
+    """Add only what `target` lacks, unless `source` has since been cut short and written again."""
+    if source.exists() and target.exists():
+        with source.open("rb") as new, target.open("r+b") as old:
+            new.seek(old.seek(max(0, target.stat().st_size - _COMPARED_BYTES)))
+            if new.read(len(tail := old.read())) == tail:
+                shutil.copyfileobj(new, old)
+                old.flush()
+                os.fsync(old.fileno())
+                return
+    copy_file(source, target)
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, path.stat().st_mtime_ns
 
 
 @retry(retry=retry_if_exception_type(PermissionError), stop=stop_after_delay(3), wait=wait_fixed(0.1), reraise=True)

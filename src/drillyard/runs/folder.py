@@ -4,8 +4,10 @@ import json
 import os
 import platform
 import shutil
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,9 @@ from drillyard.core.errors import InputError
 from drillyard.core.images import digests_in, file_of
 from drillyard.core.textfile import read_text
 from drillyard.runs.checkpoints import Checkpoints
-from drillyard.runs.files import new_file, new_folder, replace_file, sync, to_json, to_jsonl
+from drillyard.runs.files import copy_file, copy_log, new_file, new_folder, replace_file, stamp, sync, to_json, to_jsonl
+from drillyard.runs.migration import FORMAT, as_begun, upgrade_interim, upgrade_summary
 from drillyard.runs.records import Record
-
-FORMAT = 1
 
 _PACKAGES = ("drillyard", "torch", "transformers", "peft", "accelerate")
 
@@ -29,6 +30,8 @@ class RunFolder:
         self.path = path
         self.recipe_file = path / "recipe.toml"
         self.report_file = path / "report.html"
+        self.plots = path / "report_plots"
+        self.inputs_file = path / "inputs.json"
         self.start = path / "start"
         self.answers_file = path / "answers.jsonl"
         self.images = path / "images"
@@ -37,13 +40,16 @@ class RunFolder:
         self._metrics_file = path / "metrics.jsonl"
         self._template_file = path / "trained_template.jinja"
         self._interim_file = path / "interim.jsonl"
+        self._versions_file = path / "versions.json"
+        self._former_summary_file = path / "summary.before-upgrade.json"
+        self._upgraded: dict[tuple[int, int], dict[str, Any]] = {}  # By the stamp of the older summary.
 
     def exists(self) -> bool:
         return self._summary_file.is_file()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer. The system frees the lock if the process dies."""
+        """Be the only writer, of a run in today's format. The system frees the lock if the process dies."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -53,32 +59,49 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from error
         try:
+            if self.exists():
+                self._check_resumable()
+                if "migrated" in self.summary() and not self._former_summary_file.exists():
+                    copy_file(self._summary_file, self._former_summary_file)
+                if self._upgraded:
+                    self.write_stages(self.stages())
             yield
         finally:
             lock.release()
 
     def check_free(self) -> None:
         """Refuse a folder that is not a run, if a run would overwrite something in it."""
-        if (self.path / "versions.json").exists() and (self.checkpoints.all() or any(self.path.glob("episodes/*"))):
+        folders = (self.start, self.plots, self.checkpoints.folder, self.path / "episodes")
+        ours = (*self._fixed_files(), self.report_file, self.answers_file, *self._logs(), *folders)
+        if clash := next((path for path in ours if os.path.lexists(path)), None):
+            lost = " If it is a run that has lost its summary.json, restore that." * bool(self.checkpoints.all())
             raise InputError(
-                f"{self.path} holds a run that has lost its summary.json. Restore it, or give another --out."
+                f"{self.path} is not a run folder, and a run would overwrite {clash}. Give another --out.{lost}"
             )
-        ours = (self.recipe_file, self.report_file, self.start, self.checkpoints.folder, self.path / "episodes")
-        clash = next((path for path in (*ours, *self._logs()) if path.exists()), None)
-        if clash and not (self.path / "versions.json").exists():
-            raise InputError(f"{self.path} is not a run folder, and a run would overwrite {clash}. Give another --out.")
 
     def create(self, recipe_text: str, template: str | None) -> None:
         """`template` is the recipe's own chat template, kept so that the run does not depend on its file."""
+        if not self.exists():
+            self.check_free()
+        self._write_summary({"format": FORMAT, "stages": []})  # First, as the proof that the rest is ours.
+        for path in self._fixed_files():
+            path.unlink(missing_ok=True)
+        shutil.rmtree(self.start, ignore_errors=True)
         versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
-        replace_file(self.path / "versions.json", to_json(versions, indent=2) + "\n")
+        replace_file(self._versions_file, to_json(versions, indent=2) + "\n")
         replace_file(self.recipe_file, recipe_text)
-        self._template_file.unlink(missing_ok=True)
         if template is not None:
             replace_file(self._template_file, template)
-        shutil.rmtree(self.start, ignore_errors=True)
         self._metrics_file.touch()
-        self.write_stages([])
+
+    def recipe(self) -> dict[str, Any]:
+        """The stored recipe's values."""
+        return self.as_begun(self._stored_recipe())
+
+    def as_begun(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
+        """A recipe's values, with the defaults under which this run began, if it got anywhere."""
+        begun = self.exists() and (self.stages() or self.checkpoints.all())
+        return as_begun(recipe, self.summary()) if begun else dict(recipe)
 
     def template(self) -> str | None:
         return read_text(self._template_file) if self._template_file.exists() else None
@@ -89,28 +112,36 @@ class RunFolder:
         try:
             summary = json.loads(self._summary_file.read_bytes())
             newer = summary["format"] > FORMAT
+            if not (newer or isinstance(summary["stages"], list)):
+                raise TypeError
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(f"{self._summary_file} is not the summary of a Drillyard run.") from error
         if newer:
             raise InputError(f"{self.path} was written by a newer Drillyard, in format {summary['format']}. Upgrade.")
-        return summary
+        if summary["format"] == FORMAT:
+            return summary
+        if (key := stamp(self._summary_file)) not in self._upgraded:
+            self._upgraded[key] = upgrade_summary(summary, self._stored_recipe(), self.path)
+        return deepcopy(self._upgraded[key])
 
     def stages(self) -> list[dict[str, Any]]:
         """Those that are trained and evaluated."""
         return self.summary()["stages"]
 
     def write_stages(self, stages: list[dict[str, Any]]) -> None:
-        replace_file(self._summary_file, to_json({"format": FORMAT, "stages": stages}, indent=2) + "\n")
+        self._write_summary(self.summary() | {"stages": stages})
 
     def checkpoint(self, *, best: bool = False) -> Path:
-        """The newest, or the best by held-out reward."""
+        """The newest, or the best by its reward on half of the held-out tasks."""
         self.summary()
         if not (paths := self.checkpoints.all()):
             raise InputError(f"Run {self.path} has no checkpoint yet.")
         if not best:
             return paths[-1]
         if (name := self._best()) is None:
-            raise InputError(f"Run {self.path} has no best checkpoint, because none was evaluated.")
+            raise InputError(
+                f"Run {self.path} has no best checkpoint, as none was evaluated with few episodes excluded."
+            )
         return self.checkpoints.folder / name
 
     def prune(self, keep: int) -> None:
@@ -120,32 +151,41 @@ class RunFolder:
         def progress(run: RunFolder) -> tuple[tuple[int, ...], int]:
             return run.checkpoints.progress(), len(run.stages()) if run.exists() else 0
 
-        return bool(self.checkpoints.all()) and progress(self) > progress(other)
+        if not self.checkpoints.all():  # They may have been deleted.
+            return self._has_trained() and progress(self)[1] > progress(other)[1]
+        return progress(self) > progress(other)
 
     def copy_to(self, other: "RunFolder") -> None:
-        """Make `other` a run folder that can be resumed. The summary goes last, as it speaks of the rest."""
+        """Make `other` a run folder that can be resumed. Checkpoints go last, as each relies on the rest."""
 
-        def copy_file(path: Path) -> None:
-            target = other.path / path.relative_to(self.path)
-            if path.exists() and not (target.exists() and _stamp(target) == _stamp(path)):
-                with new_file(target) as partial:
-                    shutil.copy2(path, partial)
+        def there(path: Path) -> Path:
+            return other.path / path.relative_to(self.path)
 
-        files = [self.path / "versions.json", self.recipe_file, self._template_file, self.report_file, *self._logs()]
-        for path in (*files, self.answers_file, *self.path.glob("episodes/*.eval.jsonl"), *self.images.glob("*.png")):
-            copy_file(path)
-        for path in (self.start, *self.checkpoints.all()):
-            if path.exists() and not (target := other.path / path.relative_to(self.path)).exists():
-                with new_folder(target) as partial:
+        def copy_folder(path: Path) -> None:
+            if path.exists() and not there(path).exists():
+                with new_folder(there(path)) as partial:
                     shutil.copytree(path, partial, dirs_exist_ok=True)
-        copy_file(self._summary_file)
+
+        if not other.exists():
+            other.check_free()
+            other._write_summary({"format": FORMAT, "stages": []})
+        for path in (*self._fixed_files(), *self.path.glob("episodes/*.eval.jsonl"), *self.images.glob("*.png")):
+            copy_file(path, there(path))
+        for path in (*self._logs(), self.answers_file):
+            copy_log(path, there(path))
+        copy_folder(self.start)
+        if copy_file(self._summary_file, other._summary_file):  # The report is large, so only as a stage ends.
+            copy_file(self.report_file, other.report_file)
+        for path in self.checkpoints.all():
+            copy_folder(path)
 
     def log_interim(self, row: Mapping[str, Any]) -> None:
         _append(self._interim_file, [row])
 
     def interim(self) -> list[dict[str, Any]]:
         """Evaluations in mid-stage."""
-        return list(_read(self._interim_file))
+        summary = self.summary()
+        return [upgrade_interim(row, summary) for row in _read(self._interim_file)]
 
     def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Record]) -> None:
         _append(self.episodes_file(metrics["stage"], "train"), map(self._keeping_images, episodes))
@@ -154,8 +194,17 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return list(_read(self._metrics_file))
 
-    def write_evaluation(self, stage: str, episodes: Iterable[Record], split: str = "eval") -> None:
-        replace_file(self.episodes_file(stage, split), to_jsonl(map(self._keeping_images, episodes)))
+    def write_evaluation(self, stage: str, episodes: Iterable[Record], split: str = "eval") -> str:
+        """Return what a result of these episodes has as its `episodes_file`."""
+        replace_file(file := self.episodes_file(stage, split), to_jsonl(map(self._keeping_images, episodes)))
+        return file.relative_to(self.path).as_posix()
+
+    def file_of(self, result: Mapping[str, Any]) -> Path:
+        """Where the episodes of one of the summary's results are."""
+        return self.path / "episodes" / Path(result["episodes_file"]).name
+
+    def episodes_of(self, result: Mapping[str, Any]) -> Iterator[Record]:
+        return _read(self.file_of(result))
 
     def episodes(self, stage: str, split: str) -> Iterator[Record]:
         return _read(self.episodes_file(stage, split))
@@ -191,8 +240,36 @@ class RunFolder:
 
     def _best(self) -> str | None:
         held = {path.name for path in self.checkpoints.all()}
-        evaluated = [row for row in (*self.interim(), *self.stages()) if row["reward"] and row["checkpoint"] in held]
-        return max(((row["reward"]["mean"], row["checkpoint"]) for row in evaluated), default=(0, None))[1]
+        ranked = [row for row in (*self.interim(), *self.stages()) if row.get("selection") is not None]
+        scores = [(row["selection"], row["checkpoint"]) for row in ranked if row["checkpoint"] in held]
+        return max(scores, default=(0, None))[1]
+
+    def _has_trained(self) -> bool:
+        return self.exists() and any(stage["checkpoint"] for stage in self.stages())
+
+    def _check_resumable(self) -> None:
+        """With no checkpoint a run starts over, which may drop only the steps before its first was due."""
+        if self.checkpoints.all() or not (steps := len(self.metrics())) + self._has_trained():
+            return
+        if self._has_trained() or steps > self._stored_recipe()["checkpoint"]["every"]:
+            raise InputError(
+                f"{self.path} holds a run whose checkpoints are gone, so training there again would replace its logs "
+                "and results. Restore them, or give another --out."
+            )
+
+    def _stored_recipe(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads(read_text(self.recipe_file))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{self.recipe_file} is damaged: it is not valid TOML. {error}") from None
+
+    def _write_summary(self, summary: Mapping[str, Any]) -> None:
+        replace_file(self._summary_file, to_json(summary, indent=2) + "\n")
+        self._upgraded.clear()
+
+    def _fixed_files(self) -> list[Path]:
+        """Those that do not change from step to step."""
+        return [self._versions_file, self.recipe_file, self.inputs_file, self._template_file, self._former_summary_file]
 
     def _logs(self) -> list[Path]:
         logs = (self._metrics_file, self._interim_file, *self.path.glob("episodes/*.train.jsonl"))
@@ -200,10 +277,6 @@ class RunFolder:
 
     def episodes_file(self, stage: str, split: str) -> Path:
         return self.path / "episodes" / f"{stage}.{split}.jsonl"
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    return path.stat().st_size, path.stat().st_mtime_ns
 
 
 def _append(path: Path, rows: Iterable[Any]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from drillyard.core.episode import Episode, Outcome, Turn, text_of
+from drillyard.core.episode import Episode, MixedTask, Outcome, Turn, text_of
 
 Record = dict[str, Any]
 
@@ -16,16 +16,19 @@ Record = dict[str, Any]
 _TEXT = b', "opening": ['
 
 
-def record_of(episode: Episode) -> Record:
+def record_of(episode: Episode, by: str | None = None) -> Record:
     """`reward` is None for an excluded episode, and `solved` also where it was not reported.
 
-    The text comes last, for `read_heads`.
+    `by` is a key of the task's data, whose value is recorded. The text comes last, for `read_heads`.
     """
-    score = episode.score
+    score, task = episode.score, episode.task
+    cluster = (task.own if isinstance(task, MixedTask) else task).cluster
     return {
-        "task": episode.task.id,
+        "task": task.id,
         **({"env": episode.env} if episode.env else {}),
-        "difficulty": episode.task.difficulty,
+        **({"cluster": str(cluster)} if cluster else {}),
+        **({"by": {by: _label(task.value_of(by))}} if by else {}),
+        "difficulty": task.difficulty,
         "outcome": episode.outcome.value,
         "reward": score.reward if score else None,
         "solved": score.solved if score and score.judged else None,
@@ -33,12 +36,13 @@ def record_of(episode: Episode) -> Record:
         **({"logged": dict(score.logged)} if score and score.logged else {}),
         "error": episode.error,
         "opening": [{"role": message["role"], "content": text_of(message)} for message in episode.opening],
+        "tools": list(episode.tools),
         "turns": [_turn(turn) for turn in episode.turns],
     }
 
 
 def read_heads(path: Path) -> Iterator[tuple[int, Record]]:
-    """Each whole line's place in the file, and its record less `opening` and `turns`, which are slow to parse."""
+    """Each whole line's place in the file, and its record less the text, which is slow to parse."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -71,6 +75,8 @@ def _metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     scores = [episode.score for episode in episodes if episode.score]
     turns = [turn for episode in scored for turn in episode.turns]
     causes = Counter(episode.error for episode in episodes if episode.error)
+    malformed = [e.score for e in scored if e.score and e.turns and not any(turn.well_formed for turn in e.turns)]
+    lowest = min((score.reward for score in scores), default=0.0)
     names = dict.fromkeys(name for score in scores for name in score.parts)
     return {
         "reward": _mean([score.reward for score in scores]),
@@ -83,6 +89,10 @@ def _metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
         "turns": _mean([len(episode.turns) for episode in scored]),
         "sampled_tokens": sum(len(turn.sampled_tokens) for turn in turns),
         "well_formed": _mean([turn.well_formed for turn in turns]),
+        # The share of episodes with no well-formed turn at all that were solved, or paid more than the worst one.
+        "malformed_paid": sum(s.solved or s.reward > max(lowest, 0) for s in malformed) / len(scored)
+        if scored
+        else None,
         "out_of_turns": _mean([episode.outcome == Outcome.OUT_OF_TURNS for episode in scored]),
         "out_of_tokens": _mean([episode.outcome == Outcome.OUT_OF_TOKENS for episode in scored]),
         # The mean surprise of a sampled token estimates the policy's entropy, at no cost.
@@ -101,6 +111,10 @@ def _turn(turn: Turn) -> dict[str, Any]:
         "context_tokens": len(turn.context_tokens),
         "sampled_tokens": len(turn.sampled_tokens),
     }
+
+
+def _label(value: Any) -> str:
+    return "(none)" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _mean(values: Sequence[float]) -> float | None:

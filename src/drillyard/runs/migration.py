@@ -1,0 +1,119 @@
+"""The one module that knows the older forms of a run folder.
+
+An older run is brought up to date as it is read, so it opens on a read-only disk. Only its summary is ever rewritten,
+by one rename, when training goes on in it. No episode file is moved, as each result names its own, and no log is
+edited, as checkpoints hold their lengths.
+
+In format 1 a stage's figures were played as in training: sampled, and with the grammar if the run had one. `greedy` and
+`no_grammar` each changed one of the two. Whichever was played as format 2's headline is becomes the headline, and the
+others stand below it under their true decoding.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from drillyard.core.overrides import merge
+from drillyard.runs.records import Record, read_heads
+from drillyard.runs.results import MOST_EXCLUDED, Result, played_as, ranking, stage_result
+
+FORMAT = 2
+
+# By table and key, the defaults of runs that were stored before that key existed.
+_FORMER_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
+    ("grpo", "grammar"): {"grpo.steps": 10, "grpo.grammar": False},
+    ("", "response_template"): {"response_template": False},
+    ("lora", "decoder_only"): {"lora.decoder_only": False},
+}
+# What a stage's entry and a mid-stage row have besides their result.
+_ABOUT = ("name", "kind", "stage", "step", "steps", "seconds", "checkpoint", "one_task")
+_NO_RESULT = {"reward": None, "solved": None, "gain": None}
+
+
+def upgrade_summary(summary: Mapping[str, Any], recipe: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """From format 1. `migrated` keeps what the recipe and the mid-stage rows cannot say of themselves."""
+    defaults: dict[str, Any] = {}
+    for (table, key), former in _FORMER_DEFAULTS.items():
+        if key not in (recipe.get(table, {}) if table else recipe):
+            defaults |= former
+    own = _decoding(merge(merge({}, defaults), recipe), summary["stages"])
+    temperature = recipe.get("eval", {}).get("temperature")
+    if temperature is None:  # Greedy, unless the run has figures and none is greedy with no grammar.
+        evaluated = [stage for stage in summary["stages"] if stage["reward"]]
+        sampled_only = own and evaluated and (own["grammar"] or not any("greedy" in stage for stage in evaluated))
+        temperature = own["temperature"] if own and sampled_only else 0.0
+        defaults["eval.temperature"] = temperature
+    migrated = {"from": 1, "defaults": defaults, "decoding": own, "temperature": temperature}
+    stages: list[Result] = []
+    for stage in summary["stages"]:
+        stages.append(_stage(stage, stages, migrated, folder))
+    return {"format": FORMAT, "stages": stages, "migrated": migrated}
+
+
+def upgrade_interim(row: Result, summary: Mapping[str, Any]) -> Result:
+    if "decoding" in row or "migrated" not in summary:
+        return row
+    plays = {way: found | {"episodes_file": None} for way, found in _plays(row, summary["migrated"]).items()}
+    return _entry(row, plays, summary["migrated"]) | {"selection": _as_ranked_then(row), "confirmation": None}
+
+
+def as_begun(recipe: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's values, with the defaults and meanings that they had when this run began."""
+    if "migrated" not in summary:
+        return dict(recipe)
+    values = merge(merge({}, summary["migrated"]["defaults"]), recipe)
+    return values | {"tool_format": "auto-compact"} if values.get("tool_format", "auto") == "auto" else values
+
+
+def _decoding(recipe: Mapping[str, Any], stages: list[Result]) -> dict[str, Any] | None:
+    """Of a stage's own figures. None for preference pairs, which are scored and not played."""
+    if not any(recipe.get(key) for key in ("env", "envs", "train_dataset", "reward_funcs")):
+        return None
+    grpo, trained = recipe.get("grpo", {}), [stage for stage in stages if stage["reward"] and stage["checkpoint"]]
+    wanted = not recipe.get("warmup", {}).get("steps") if grpo["grammar"] == "auto" else grpo["grammar"]
+    # A grammar that took effect left a `no_grammar` result in each trained stage.
+    grammar = wanted and (not trained or any("no_grammar" in stage for stage in trained))
+    return {"temperature": recipe.get("eval", {}).get("temperature", grpo.get("temperature", 1.0)), "grammar": grammar}
+
+
+def _plays(row: Result, migrated: Mapping[str, Any]) -> dict[str, Result]:
+    """The row's results by their names in format 1, each with its decoding."""
+    own = migrated["decoding"]
+    plays = {"": {key: value for key, value in row.items() if key not in (*_ABOUT, "greedy", "no_grammar")}}
+    plays[""]["decoding"] = own
+    for way, change in {"greedy": {"temperature": 0.0}, "no_grammar": {"grammar": False}}.items():
+        if way in row:
+            plays[way] = row[way] | {"decoding": own | change}
+    return plays
+
+
+def _entry(row: Result, plays: Mapping[str, Result], migrated: Mapping[str, Any]) -> Result:
+    exported = migrated["decoding"] and {"temperature": migrated["temperature"], "grammar": False}
+    headline = next((found for found in plays.values() if found["decoding"] == exported), _NO_RESULT)
+    own_name = "grammar" if plays[""]["decoding"] and plays[""]["decoding"]["grammar"] else "sampled"
+    also = {way or own_name: found for way, found in plays.items() if found is not headline}
+    return {key: row[key] for key in _ABOUT if key in row} | headline | ({"also": also} if also else {})
+
+
+def _stage(stage: Result, earlier: list[Result], migrated: Mapping[str, Any], folder: Path) -> Result:
+    """Intervals and gains are computed again, wherever the episodes are still there."""
+    if not stage["reward"]:
+        return stage
+
+    def records(found: Result | None) -> list[Record]:
+        return [head for _, head in read_heads(folder / found["episodes_file"])] if found else []
+
+    plays = _plays(stage, migrated)
+    for way, found in plays.items():
+        found["episodes_file"] = f"episodes/{'.'.join(filter(None, [stage['name'], way]))}.eval.jsonl"
+        if own := records(found):
+            found |= stage_result(own, {each["name"]: records(played_as(each, found["decoding"])) for each in earlier})
+    entry = _entry(stage, plays, migrated)
+    # Mid-stage rows kept no episodes, so where there are any, the stages are ranked as those were.
+    if (folder / "interim.jsonl").exists() or not (entry["reward"] and records(entry)):
+        return entry | {"selection": _as_ranked_then(stage), "confirmation": None}
+    return entry | ranking(records(entry))
+
+
+def _as_ranked_then(row: Result) -> float | None:
+    return row["reward"]["mean"] if row["errors"] <= MOST_EXCLUDED * row["episodes"] else None
