@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig
+
 from drillyard.core.errors import InputError, describe
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.chat.probe import episode_tokens
@@ -78,11 +80,25 @@ class Agent:
         save_model(
             self.model, folder, merge=merge, dtype=dtype, stop_ids=self.chat.stop_ids, embeddings=bool(self.repaired)
         )
+        self._save_decoding(folder)
         self.vision.save(folder)
         self.tokenizer.chat_template = self.chat.template
         if template := self.chat.response_template():
             self.tokenizer.response_template = template
         self.tokenizer.save_pretrained(folder)
+
+    def reported(self) -> Decoding:
+        """How it plays held-out tasks, within the model's own context. An export has these settings."""
+        decoding = self.spec.held_out
+        return replace(decoding, max_episode_tokens=_within_context(self.model, decoding.max_episode_tokens))
+
+    def _save_decoding(self, folder: Path) -> None:
+        decoding, config = self.reported(), GenerationConfig.from_pretrained(folder)
+        sampling = decoding.sampling
+        config.max_new_tokens, config.do_sample, config.top_k = decoding.max_turn_tokens, sampling.temperature > 0, None
+        if config.do_sample:
+            config.temperature, config.top_k, config.top_p = sampling.temperature, sampling.top_k, sampling.top_p
+        config.save_pretrained(folder)
 
     def notes(self, *, tools: bool = True) -> list[str]:
         """What the user should know about how the model is run, in an environment with `tools` or none."""

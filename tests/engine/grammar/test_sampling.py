@@ -84,7 +84,9 @@ def test_a_forced_token_costs_no_pass_and_few_choices_cost_no_whole_head(folder,
     passes = watch_passes(monkeypatch)
     (episode,) = play(agent, LocalSampler(model, "single"), Answering, 1)
     choices = sum(allowed.size > 1 for turn in episode.turns for allowed in turn.allowed)
-    assert len(passes) <= choices < len(sample_of(episode).targets) - 12 and max(widths, default=0) <= 12
+    # A turn's last choice is overruled where a second call would not fit.
+    assert len(passes) - len(episode.turns) <= choices < len(sample_of(episode).targets) - 12
+    assert max(widths, default=0) <= 12
 
 
 def test_vllm_says_at_the_start_that_it_has_no_grammar(folder):

@@ -1,13 +1,12 @@
-"""A merged export as one GGUF file for llama.cpp, with a Modelfile for Ollama. llama.cpp's own package writes it."""
+"""A merged export as one GGUF file for llama.cpp and Ollama. llama.cpp's own package writes it."""
 
 import json
-from collections.abc import Set
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError
-from drillyard.pipeline.export.modelfile import modelfile
+from drillyard.engine.spec import Decoding
 
 FILE = "model.gguf"
 
@@ -28,17 +27,22 @@ def check_model(config: Any, tokenizer: Any) -> None:
     _pre_tokenizer(tokenizer)
 
 
-def write_gguf(folder: Path, module: Any, tokenizer: Any, stop_ids: Set[int], end_id: int, dtype: str) -> None:
-    """`module` has no adapter, and `folder` holds its tokenizer."""
+def write_gguf(folder: Path, module: Any, tokenizer: Any, end_id: int, decoding: Decoding) -> None:
+    """`module` has no adapter, and `tokenizer` has the trained template. `decoding` becomes llama.cpp's default."""
     import gguf
 
     config, name = module.config, _ARCHITECTURES[module.config.model_type]
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    dtype = str(module.dtype).removeprefix("torch.")
     writer = gguf.GGUFWriter(folder / FILE, name, use_temp_file=True)
     kinds = {"float32": ("F32", "ALL_F32"), "float16": ("F16", "MOSTLY_F16"), "bfloat16": ("BF16", "MOSTLY_BF16")}
     writer.add_file_type(gguf.LlamaFileType[kinds[dtype][1]])
     writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
+    writer.add_context_length(decoding.max_episode_tokens)
+    writer.add_float32("general.sampling.temp", decoding.sampling.temperature)
+    writer.add_int32("general.sampling.top_k", decoding.sampling.top_k)
+    writer.add_float32("general.sampling.top_p", decoding.sampling.top_p)
+    writer.add_float32("general.sampling.min_p", 0.0)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
@@ -65,7 +69,6 @@ def write_gguf(folder: Path, module: Any, tokenizer: Any, stop_ids: Set[int], en
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    (folder / "Modelfile").write_text(modelfile(FILE, tokenizer, stop_ids, end_id), encoding="utf-8", newline="\n")
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any, size: int, end_id: int) -> None:
