@@ -1,10 +1,12 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import GenerationConfig
 
 import drillyard
 from drillyard.core.errors import InputError
@@ -86,6 +88,22 @@ def test_exports_give_the_trained_models_prompts_and_log_probs_without_drillyard
         assert found["logprobs"] == pytest.approx(wanted[name][1], abs=1e-3), name
 
 
+@pytest.mark.parametrize("kind", ["adapter", "merged", "all weights"])
+def test_the_cards_code_gives_the_evaluated_reply_whatever_the_bases_generation_config(tmp_path, kind):
+    model = save_tiny(tmp_path / "model")  # Its eos is not its template's end of turn.
+    base = GenerationConfig.from_pretrained(model)
+    base.update(do_sample=True, temperature=5.0, repetition_penalty=3.0, min_new_tokens=100)
+    base.save_pretrained(model)
+    keys = {"warmup": {"steps": 30}, "grpo": {"steps": 0, "max_turn_tokens": 30}, "eval": {"episodes": 0}}
+    run = trained(model, tmp_path / "run", tool_format="compact", lora={"rank": 16 * (kind != "all weights")}, **keys)
+    episode = play(Rollout(make_env=Guess, policy=trained_agent(run).policy()))
+    out = export(run, tmp_path / "out", merge=kind == "merged")
+    names = {"FOLDER": str(out), "messages": list(episode.opening), "tools": list(episode.tools)}
+    exec(re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1], names)
+    assert tuple(names["reply"].tolist()) == episode.turns[0].sampled_tokens
+    assert names["tokenizer"].convert_tokens_to_ids("<|im_end|>") in names["model"].generation_config.eos_token_id
+
+
 def test_qlora_takes_real_steps_on_4_bit_weights(tmp_path):
     model = save_tiny(tmp_path / "model", hidden_size=64, intermediate_size=128)
     grpo = {"steps": 2, "group_size": 8}
@@ -120,3 +138,25 @@ def test_an_export_never_replaces_other_files_but_may_be_repeated(run, tmp_path)
     with pytest.raises(InputError, match="not empty"):
         export(run, out, merge=True)
     assert (out / "notes.txt").read_text() == "mine" and not (out / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("lost", ["adapter_model.safetensors", "tokenizer.json"])
+def test_exporting_again_writes_what_was_deleted_and_keeps_what_was_edited(run, tmp_path, lost):
+    out = export(run, tmp_path / "out")
+    (out / "README.md").write_text("Mine")
+    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    (out / lost).unlink()
+    assert {path.name: path.read_bytes() for path in export(run, out).iterdir()} == before
+    (out / "adapter_model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(InputError, match="has changed since it was exported"):
+        export(run, out)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_empty_folder_is_filled_in_place_with_files_of_one_mode(run, tmp_path, merge):
+    """In place, because a mount point cannot be replaced."""
+    (out := tmp_path / "out").mkdir()
+    (mine := tmp_path / "mine").touch()
+    folder = out.stat().st_ino
+    assert {path.stat().st_mode for path in export(run, out, merge).iterdir()} == {mine.stat().st_mode}
+    assert out.stat().st_ino == folder

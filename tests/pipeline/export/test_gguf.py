@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from gguf import GGUFReader
+from transformers import GenerationConfig
 
 import drillyard
 from drillyard.core.errors import RunError
@@ -22,15 +24,23 @@ def exported(run, out, dtype=None):
 @pytest.mark.parametrize(
     ("family", "template", "tool_format", "dtype"),
     [
-        ("llama", "smollm2", "hermes", None),
+        ("llama", "smollm2", "auto", None),
         ("qwen2", "smollm2", "compact", "bfloat16"),
         ("qwen3", "qwen3", "auto", None),
     ],
 )
-def test_the_modelfile_has_the_template_with_tools_where_they_are_json(tmp_path, family, template, tool_format, dtype):
-    text = exported(trained(tmp_path, family, template, tool_format=tool_format), tmp_path / "out", dtype)
-    assert "{{ .Content }}<|im_end|>\n<|im_start|>assistant\n" in text
-    assert ('<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": ' in text) == (tool_format != "compact")
+def test_a_gguf_export_has_the_reported_settings_and_tools_where_they_are_json(
+    tmp_path, family, template, tool_format, dtype
+):
+    keys = {"tool_format": tool_format, "grpo": {"max_episode_tokens": 1500}, "eval": {"temperature": 0.5}}
+    keys["chat_template_kwargs"] = {"enable_thinking": False}
+    text = exported(trained(tmp_path, family, template, **keys), tmp_path / "out", dtype)
+    assert ('{{- if .ToolCalls }}<tool_call>\n{"name": "{{ end }}' in text) == (tool_format != "compact")
+    assert all(f"PARAMETER {line}\n" in text for line in ("temperature 0.5", "top_k 0", "top_p 1.0", "num_ctx 1500"))
+    fields = GGUFReader(tmp_path / "out" / "model.gguf").fields
+    assert [fields[key].contents() for key in ("general.sampling.temp", f"{family}.context_length")] == [0.5, 1500]
+    generation = GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (generation.do_sample, generation.temperature, generation.top_k) == (True, 0.5, 0)
 
 
 def test_a_gguf_file_with_the_wrong_weights_is_not_kept(tmp_path, monkeypatch):

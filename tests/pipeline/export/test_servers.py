@@ -23,6 +23,8 @@ from drillyard.pipeline.export.gguf import FILE, write_gguf
 from drillyard.pipeline.export.modelfile import modelfile
 from tests.engine.chat.kit import call, result, schema, source, tokenizer_for, user
 
+pytestmark = pytest.mark.slow
+
 FORMATS = {
     "smollm2": {},
     "gemma": {},
@@ -72,7 +74,7 @@ def conversation(seed, with_tools):
     return messages, tools
 
 
-def export(folder, name):
+def export(folder, name, tools=()):
     """A model whose every token is one that spells `CALLS` whole. Returns a function that gives its trained prompts."""
     tokenizer = tokenizer_for(source(name))
     chat = ChatFormat(tokenizer, template_kwargs=FORMATS[name])
@@ -92,7 +94,7 @@ def export(folder, name):
         weight.copy_(torch.tensor("embed" in key or "norm" in key))
     module.lm_head.weight[-1] = 0.01  # Too little to win by, unless decoding is greedy.
     write_gguf(folder, module, served, chat.end_id, DECODING)
-    (folder / "Modelfile").write_text(modelfile(FILE, chat, tokenizer, DECODING), encoding="utf-8")
+    (folder / "Modelfile").write_text(modelfile(FILE, chat, tokenizer, DECODING, tools), encoding="utf-8")
     return prompt
 
 
@@ -148,8 +150,16 @@ def test_ollama_writes_the_trained_prompts_and_sees_the_calls(ollama, tmp_path, 
     assert client.get("/api/ps").json()["models"][0]["context_length"] == DECODING.max_episode_tokens
 
 
-@pytest.mark.parametrize("name", ["smollm2", "gemma"])
-def test_llama_server_writes_the_fallbacks_prompts_and_sees_its_calls(tmp_path, name):
+def test_ollama_writes_a_schemas_keys_in_the_order_of_training(ollama, tmp_path):
+    tools = [schema("f", "Do.", ["a"], a={"description": "A.", "enum": ["x"], "type": "string"})]
+    (client, environment), prompt = ollama, export(tmp_path, "qwen2_5", tools)
+    subprocess.run(["ollama", "create", "sorted"], cwd=tmp_path, env=environment, check=True, capture_output=True)
+    found = answer(client, "/api/chat", model="sorted", messages=[user("Hi")], tools=tools, _debug_render_only=True)
+    assert found["_debug_info"]["rendered_template"] == prompt([user("Hi")], tools)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gemma", "qwen3"])
+def test_llama_server_writes_the_trained_prompts_and_sees_the_calls(tmp_path, name):
     prompt = export(tmp_path, name)
     arguments = ["-m", str(tmp_path / FILE), "--host", "127.0.0.1", "--port", "{port}", "-t", "1", "-np", "1"]
     with serving("llama-server", arguments, "/health") as (client, _):
