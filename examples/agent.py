@@ -24,7 +24,8 @@ TOOLS = [
 
 def porter(task, base_url: str) -> dict:
     rng = Random(task.seed)
-    rooms, guest = dict(zip(GUESTS, rng.sample(range(100, 999), len(GUESTS)), strict=True)), rng.choice(GUESTS)
+    numbers = range(100 + (task.split == "eval"), 999, 2)  # The odd ones are held out.
+    rooms, guest = dict(zip(GUESTS, rng.sample(numbers, len(GUESTS)), strict=True)), rng.choice(GUESTS)
     messages: list = [{"role": "user", "content": f"There is a parcel for {guest}."}]
     with OpenAI(base_url=base_url, api_key="unused") as client:
         for _ in range(3):

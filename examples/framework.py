@@ -14,7 +14,8 @@ FRUIT = ["apples", "pears", "plums", "grapes", "lemons", "cherries", "mangoes", 
 
 async def cashier(task, base_url: str) -> dict:
     rng, charged = Random(task.seed), []
-    prices, wanted = dict(zip(FRUIT, rng.sample(range(100, 999), len(FRUIT)), strict=True)), rng.choice(FRUIT)
+    amounts = range(100 + (task.split == "eval"), 999, 2)  # The odd ones are held out.
+    prices, wanted = dict(zip(FRUIT, rng.sample(amounts, len(FRUIT)), strict=True)), rng.choice(FRUIT)
 
     @function_tool
     def price_of(fruit: str) -> str:

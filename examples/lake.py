@@ -3,7 +3,9 @@
 drillyard play examples/lake.py:Lake
 """
 
+from itertools import count
 from typing import Literal, get_args
+from zlib import crc32
 
 import gymnasium
 from gymnasium.envs.toy_text.frozen_lake import generate_random_map
@@ -17,7 +19,9 @@ class Lake(Env):
     max_turns = 12
 
     def reset(self, task: Task) -> str:
-        rows = generate_random_map(size=4, seed=task.seed)
+        # There are few small maps, so each belongs to one split: a fifth are held out.
+        maps = (generate_random_map(size=4, seed=seed) for seed in count(task.seed * 1000))
+        rows = next(rows for rows in maps if (crc32("".join(rows).encode()) % 5 == 0) == (task.split == "eval"))
         self.gym, self.total = gymnasium.make("FrozenLake-v1", desc=rows, is_slippery=False), 0.0
         self.gym.reset(seed=task.seed)
         return "\n".join(["Walk from S to G, and avoid each H.", *rows])

@@ -13,10 +13,16 @@ PEOPLE += ["Maya", "Noah", "Olga", "Pablo", "Quinn", "Rosa", "Sven", "Tara", "Um
 CITIES = ["Oslo", "Lima", "Cairo", "Paris", "Tokyo", "Delhi", "Rome", "Sydney", "Dublin", "Berlin", "Madrid"]
 CITIES += ["Lagos", "Boston", "Vienna", "Seoul", "Athens", "Lisbon", "Prague", "Denver", "Nairobi"]
 COMPLAINTS = {
-    "billing": ["I was charged twice.", "The invoice is wrong.", "I want my money back."],
-    "shipping": ["My order never came.", "The box arrived crushed.", "The courier lost it."],
-    "security": ["Someone stole my password.", "My account was hacked.", "I got a phishing mail."],
+    "billing": ["I was charged twice for the {}.", "The invoice for the {} is wrong.", "Refund the {}."],
+    "shipping": ["My {} never came.", "The {} arrived crushed.", "The courier lost my {}."],
+    "security": ["Someone stole the password of my {}.", "My {} was hacked.", "I got a phishing mail about my {}."],
 }
+GOODS = {"train": ["phone", "laptop", "router", "camera", "watch", "printer"], "eval": ["tablet", "console", "speaker"]}
+
+
+def cities_of(person: str, split: str) -> list[str]:
+    """A fifth of the pairs of a person and a city are held out."""
+    return [city for n, city in enumerate(CITIES, PEOPLE.index(person)) if (n % 5 == 0) == (split == "eval")]
 
 
 class Directory(Env):
@@ -24,7 +30,7 @@ class Directory(Env):
 
     def reset(self, task: Task) -> str:
         rng = Random(task.seed)
-        self.offices = {person: rng.choice(CITIES) for person in PEOPLE}
+        self.offices = {person: rng.choice(cities_of(person, task.split)) for person in PEOPLE}
         self.person = rng.choice(PEOPLE)
         return f"Send the parcel to the office where {self.person} works."
 
@@ -49,7 +55,8 @@ class Helpdesk:
     def reset(self, seed: int = 0, **row: object) -> str:
         rng = Random(seed)
         self._team = rng.choice(list(COMPLAINTS))
-        self._complaint = rng.choice(COMPLAINTS[self._team])
+        goods = GOODS["eval" if seed >= 1_000_000 else "train"]  # Those are the seeds of the held-out tasks.
+        self._complaint = rng.choice(COMPLAINTS[self._team]).format(rng.choice(goods))
         self.reward, self.done = 0.0, False
         return f"Ticket {rng.randrange(100, 1000)} has come in. Assign it to the right team."
 

@@ -35,7 +35,8 @@ class Lockers(MCPEnvironment):
 
     def reset(self, seed=0):
         rng = Random(seed)
-        self.locker, self.code, self.typed = rng.randrange(1, 100), rng.randrange(1000, 10_000), None
+        held_out = seed >= 1_000_000  # Those are the seeds of Drillyard's held-out tasks. They get the odd codes.
+        self.locker, self.code, self.typed = rng.randrange(1, 100), rng.randrange(1000 + held_out, 10_000, 2), None
         return Observation(metadata={"prompt": f"Your bag is in locker {self.locker}. Get it out."})
 
     async def step_async(self, action):

@@ -3,6 +3,8 @@
 drillyard train examples/reasoning.toml
 """
 
+from zlib import crc32
+
 import reasoning_gym
 
 from drillyard import Env, Task, tool
@@ -15,8 +17,10 @@ class Gym(Env):
         self.name, self.config = name, config
 
     def reset(self, task: Task) -> str:
-        self.dataset = reasoning_gym.create_dataset(self.name, size=1, seed=task.seed, **self.config)
-        self.entry, self.given = self.dataset[0], None
+        self.dataset = reasoning_gym.create_dataset(self.name, size=1000, seed=task.seed * 1000, **self.config)
+        # Two seeds may give the same question, so each question belongs to one split: a fifth are held out.
+        own = (e for e in self.dataset if (crc32(e["question"].encode()) % 5 == 0) == (task.split == "eval"))
+        self.entry, self.given = next(own), None
         return self.entry["question"]
 
     @tool

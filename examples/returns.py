@@ -15,7 +15,8 @@ DEPOTS = ["Leeds", "Porto", "Ghent", "Turin", "Malmo", "Lyon", "Bremen", "Graz",
 class Returns(Env):
     def reset(self, task: Task) -> str:
         rng = Random(task.seed)
-        self.orders = dict(zip(CUSTOMERS, (f"A{n}" for n in rng.sample(range(100, 1000), len(CUSTOMERS))), strict=True))
+        numbers = range(100 + (task.split == "eval"), 1000, 2)  # The odd ones are held out.
+        self.orders = dict(zip(CUSTOMERS, (f"A{n}" for n in rng.sample(numbers, len(CUSTOMERS))), strict=True))
         self.parcels = {order: (rng.choice(ITEMS), rng.choice(DEPOTS)) for order in self.orders.values()}
         self.customer = rng.choice(CUSTOMERS)
         self.found = self.opened = False

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from drillyard.evaluation.audit.tasks import splits
 from drillyard.interop.sources import Source
 from tests.cli.kit import ROOT
 from tests.interop.trl.kit import call, played
@@ -39,6 +40,7 @@ def test_gymnasium():
 
 
 def test_reasoning_gym():
+    pytest.importorskip("reasoning_gym")
     source = example("reasoning.py:Gym", max_terms=2)
     left, sign, right = played(source, "?").opening[0]["content"].split()[-4:-1]
     answer = int(left) + int(sign + right)
@@ -68,3 +70,9 @@ def test_verifiers(monkeypatch):
     monkeypatch.setitem(sys.modules, "saying", module)
     monkeypatch.setenv("VERIFIERS_ENV", "saying")
     assert [played(example("prime.py:rollout"), said).score.reward for said in "01"] == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["lookup.py:Directory", "lookup.py:Helpdesk", "returns.py:Returns", "lake.py:Lake"])
+def test_held_out_tasks_do_not_play_like_training_ones(name, monkeypatch):
+    monkeypatch.setattr("drillyard.evaluation.audit.tasks._MOST_COMPARED", 64)
+    assert splits(example(name)).figures["repeats"] == 0

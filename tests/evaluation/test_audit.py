@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
+from drillyard import Task
 from drillyard.core.errors import InputError
 from drillyard.evaluation.audit.policy import policy_findings
 from drillyard.evaluation.audit.suites import audit, quick_audit
+from drillyard.evaluation.audit.tasks import splits
 from drillyard.interop.sources import Source
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
@@ -14,6 +16,15 @@ from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from tests.cli.kit import drillyard
 from tests.evaluation import broken
+
+
+@pytest.fixture(autouse=True)
+def _fewer_tasks(request, monkeypatch):
+    """Most faults show on any task, and the full numbers take seconds for each environment."""
+    if "shortcut" not in request.node.name and "play_alike" not in request.node.name:
+        monkeypatch.setattr("drillyard.evaluation.audit.suites._TASKS", 16)
+    if "play_alike" not in request.node.name:
+        monkeypatch.setattr("drillyard.evaluation.audit.tasks._SPLITS_SECONDS", 0)
 
 
 def findings(env, **arguments):
@@ -121,8 +132,43 @@ def test_running_out_of_time_excuses_a_missing_reward_only_if_it_cut_the_episode
 
 def test_a_prompt_in_both_data_sets_is_a_leak_whatever_the_other_columns_hold():
     train, held_out = ([{"prompt": prompt, "id": prompt + side} for prompt in side] for side in ("ab", "bc"))
-    with pytest.raises(InputError, match="'eval-row-1' also appears in training, as 'row-2'"):
-        preflight(None, train_dataset=train, eval_dataset=held_out, reward_funcs=[lambda completions: [0]])
+    rows = {"train_dataset": train, "eval_dataset": held_out, "reward_funcs": [lambda completions: [0]]}
+    found = splits(load_recipe({"model": "none"} | rows).source())
+    assert found.status == "fail" and "'eval-row-1' also appears in training, as 'row-2'" in found.message
+
+
+@pytest.mark.parametrize("base", [broken.Shop, broken.SameOpening, broken.NoOracle])
+def test_tasks_that_differ_by_seed_and_play_alike_are_not_passed_as_held_out(base):
+    class Few(base):
+        def reset(self, task):
+            return super().reset(Task(id="", seed=task.seed % 30))
+
+    found = splits(Source(Few, {}))
+    assert found.status == "warning" and found.figures["repeats"] > found.figures["tasks"] / 3
+
+
+@pytest.mark.parametrize("salt", range(4))
+def test_a_shortcut_that_pays_on_a_quarter_of_the_tasks_is_seen(salt):
+    class Lenient(broken.Shop):
+        def reward(self):
+            self.solved |= self.said is None and (self.cost + salt) % 4 == 0
+            return float(self.solved)
+
+    found = findings(Lenient)["quit"]
+    assert found.status == "warning" and 0.14 < found.figures["pays_on"] < 0.4
+
+
+@pytest.mark.parametrize("key", ["data", "eval_data"])
+def test_on_calls_a_plain_reply_is_a_shortcut(tmp_path, key):
+    def row(n):
+        call = {"tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"n": n}}}]}
+        said = {"role": "assistant", "content": ""} | (call if n % 4 else {"content": f"I know no {n}."})
+        tool = {"name": "add", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
+        return {"messages": [{"role": "user", "content": f"Add {n}"}, said], "tools": [tool]}
+
+    (tmp_path / "log.jsonl").write_text("\n".join(json.dumps(row(n)) for n in range(100)))
+    found = findings("calls", **{key: str(tmp_path / "log.jsonl")})
+    assert "A plain reply that makes no call" in having(found, "warning")["quit"] and not having(found, "fail")
 
 
 def test_a_slow_environment_is_cut_short_and_not_blamed_for_it():
@@ -199,7 +245,7 @@ def test_check_false_only_resets_but_still_refuses_an_overlap_and_may_change_on_
             called.append("reward")
 
     preflight(Costly, check=False)
-    assert called == ["reset"]
+    assert set(called) == {"reset"}
     with pytest.raises(InputError, match="also appears in training"):
         preflight(broken.Overlaps, check=False)
     assert not load_recipe("ops", {"check": False}).changes_from(load_recipe("ops"))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from random import SystemRandom
 
 import pytest
 
@@ -14,14 +15,27 @@ from drillyard.runs import files
 from drillyard.runs.folder import RunFolder
 from tests.interop.trl.kit import length
 from tests.tiny import save_tiny
+from tests.toys import Letters
 
 GRPO = {"steps": 4, "tasks_per_step": 1, "group_size": 2, "max_turn_tokens": 3}
 ENV = """
 from drillyard import Env
 from {helper} import BONUS
 
+WEIGHTS, RULES = dict(), []
+WEIGHTS.update(rare=1)
+
+@RULES.append
+def rule():
+    return 'registered'
+
 class Mine(Env):
+    def __init__(self, files=None, log=None):
+        self.log = log
     def reset(self, task):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write("reset")
         return "Go" + {shown}
     def reply(self, text):
         self.text = text
@@ -50,14 +64,30 @@ def begin(recipe):
 
 
 def test_an_edit_to_code_data_or_weights_is_named_and_a_comment_is_no_edit(recipe, tmp_path):
-    data = tmp_path / "shown.jsonl"
+    data, mine, helper = tmp_path / "shown.jsonl", tmp_path / "mine.py", next(tmp_path.glob("bonus_*.py"))
     data.write_text(json.dumps([{"role": "user", "content": "Go"}, {"role": "assistant", "content": "abc"}]))
-    begin(recipe := recipe | {"warmup": {"steps": 1, "data": data}})
-    edits = [(tmp_path / "mine.py", "+ BONUS", "+ 0.5", "env"), (data, "abc", "xyz", "warmup.data")]
-    for path, old, new, key in [*edits, (next(tmp_path.glob("bonus_*.py")), "0", "0.5", "env")]:
+    (folder := tmp_path / "given").mkdir()
+    for path in (prices := tmp_path / "prices.bin", stock := folder / "stock.csv", written := folder / "written.log"):
+        path.write_text("1")
+    given = {"files": {"prices": [str(prices)], "folder": str(folder)}, "log": str(written)}
+    run = begin(recipe := recipe | {"warmup": {"steps": 1, "data": data}, "env_args": given})
+    edits = [
+        (mine, "+ BONUS", "+ 0.5", "the file mine.py"),
+        (mine, "update(rare=1)", "update(rare=2)", "the file mine.py"),
+        (mine, "return 'registered'", "return 'edited'", "the file mine.py"),
+        (helper, "0", "0.5", f"the file {helper.name}"),
+        (data, "abc", "xyz", "warmup.data"),
+        (prices, "1", "2", "prices.bin"),
+        (stock, "1", "2", "stock.csv"),
+        (run.recipe_file, "max_turn_tokens = 3", "max_turn_tokens = 4", "grpo.max_turn_tokens: 3 -> 4"),
+    ]
+    for path, old, new, named in edits:
         path.write_text((text := path.read_text()).replace(old, new))
-        with pytest.raises(InputError, match=f"the content of {key} .* changed"):
+        with pytest.raises(InputError, match=named):
             drillyard.train(**recipe)
+        if path == run.recipe_file:
+            with pytest.raises(InputError, match=named):
+                drillyard.train(path, out=run.path)
         path.write_text(text)
     save_tiny(tmp_path / "model", initializer_range=0.1)
     with pytest.raises(InputError, match="the content of model"):
@@ -65,8 +95,48 @@ def test_an_edit_to_code_data_or_weights_is_named_and_a_comment_is_no_edit(recip
     with pytest.raises(InputError, match="have changed since"):
         drillyard.evaluate(recipe["env"], recipe["out"])
     save_tiny(tmp_path / "model")
-    (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text() + "# A remark.\n")
+    mine.write_text(mine.read_text() + "# A remark.\n")
     assert len(drillyard.train(**recipe).summary["stages"]) == 3
+
+
+@pytest.mark.parametrize("kind", ["env", "reward_funcs"])
+@pytest.mark.parametrize("has_inputs_file", [True, False])
+def test_a_reward_that_changed_outside_any_file_is_found_by_scoring_again(tiny, tmp_path, kind, has_inputs_file):
+    outside = {"bonus": 0}
+
+    class Paid(Letters):
+        def reward(self):
+            return super().reward() + outside["bonus"]
+
+    def paid(completions):
+        return [len(completion) + outside["bonus"] for completion in completions]
+
+    rows = {"reward_funcs": paid, "train_dataset": [{"prompt": f"Go {n}"} for n in range(20)]}
+    recipe = {"model": tiny(), "grpo": GRPO, "eval": {"episodes": 2}, "out": tmp_path}
+    begin(recipe := recipe | ({"env": Paid} if kind == "env" else rows))
+    if not has_inputs_file:
+        (tmp_path / "inputs.json").unlink()
+    outside["bonus"] = 0.5
+    with pytest.raises(InputError, match=r"for the same actions in task .* was .*, and is now"):
+        drillyard.train(**recipe)
+    outside["bonus"] = 0
+    assert len(drillyard.train(**recipe).summary["stages"]) == 2
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda completion_ids: [float(sum(ids)) for ids in completion_ids],
+        lambda completions, trainer_state: [len(text) + trainer_state.global_step for text in completions],
+        lambda completions: [len(text) / len(completions) for text in completions],
+        lambda completions: [SystemRandom().random() for _ in completions],
+    ],
+    ids=["tokens", "steps", "group", "noise"],
+)
+def test_a_reward_that_reads_more_than_is_stored_does_not_stop_a_resume(tiny, tmp_path, reward):
+    recipe = {"reward_funcs": reward, "train_dataset": [{"prompt": f"Go {n}"} for n in range(20)], "grpo": GRPO}
+    begin(recipe := recipe | {"model": tiny(), "eval": {"episodes": 2}, "out": tmp_path})
+    assert len(drillyard.train(**recipe).summary["stages"]) == 2
 
 
 def test_a_run_that_lost_its_summary_is_not_trained_over(recipe):

@@ -2,11 +2,12 @@
 
 import asyncio
 import inspect
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -14,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from drillyard.core.background import offer_main_thread
 from drillyard.core.errors import RunError
+from drillyard.core.waiting import waiting_for
 from drillyard.envs.main_thread import BROKEN_OFF, MainThread
 
 _Job = Callable[[], None]
@@ -64,17 +66,22 @@ class Worker:
                 bound() if threading.current_thread() is threading.main_thread() else self._main_thread.attempt(bound)
             )
 
+        # A server's environment has no limit here, and reports its own waits.
+        notice = (
+            waiting_for(f"the environment: {what}") if seconds is not None and seconds < math.inf else nullcontext()
+        )
         try:
             async with limit:
-                if inspect.iscoroutinefunction(function):
-                    return await bound()
-                while True:
-                    set_clock(not self._on_main)
-                    if (result := await self._submit(job)) is not BROKEN_OFF:
-                        return await result if inspect.isawaitable(result) else result
-                    if self._on_main:
-                        raise RunError(f"{what} sets a signal handler or an alarm, and the main thread is not free")
-                    self._on_main = True
+                with notice:
+                    if inspect.iscoroutinefunction(function):
+                        return await bound()
+                    while True:
+                        set_clock(not self._on_main)
+                        if (result := await self._submit(job)) is not BROKEN_OFF:
+                            return await result if inspect.isawaitable(result) else result
+                        if self._on_main:
+                            raise RunError(f"{what} sets a signal handler or an alarm, and the main thread is not free")
+                        self._on_main = True
         except TimeoutError:
             if not limit.expired():
                 raise

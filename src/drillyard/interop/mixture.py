@@ -31,7 +31,7 @@ class Mixture(Source):
             member.add_models(judges, user)
         self.make_env = replace(self.make_env, members={name: m.make_env for name, m in self._members.items()})
 
-    def tasks(self, split: Split) -> Sequence[Task]:
+    def listed(self, split: Split) -> Sequence[Task]:
         if split not in self._tasks:
             members = self.members(trained=split == "train")
             own = {name: [_mixed(name, task) for task in member.tasks(split)] for name, member in members.items()}
@@ -49,4 +49,6 @@ class Mixture(Source):
 
 def _mixed(env: str, task: Task) -> MixedTask:
     shared = {key: getattr(task, key) for key in ("seed", "split", "difficulty", "data")}
-    return MixedTask(id=f"{env}/{task.id}", env=env, own=task, **shared)
+    return MixedTask(
+        id=f"{env}/{task.id}", cluster=task.cluster and f"{env}/{task.cluster}", env=env, own=task, **shared
+    )

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -66,10 +66,14 @@ class Source:
 
     def tasks(self, split: Split) -> Sequence[Task]:
         """At least one, each with an id of its own."""
+        if not (tasks := self.listed(split)):
+            raise InputError(f"Environment {self.name} has no {split} tasks with these arguments.")
+        return tasks
+
+    def listed(self, split: Split) -> Sequence[Task]:
+        """As `tasks`, but there may be none."""
         if split not in self._tasks:
             tasks = self._guarded(f"could not list its {split} tasks", lambda: list(method(self.probe, "tasks")(split)))
-            if not tasks:
-                raise InputError(f"Environment {self.name} has no {split} tasks with these arguments.")
             seen: set[str] = set()
             for task in tasks:
                 if not isinstance(task, Task):
@@ -79,6 +83,15 @@ class Source:
                 seen.add(task.id)
             self._tasks[split] = tasks
         return self._tasks[split]
+
+    def leave_out_of_training(self, ids: Collection[str]) -> None:
+        self._tasks["train"] = [task for task in self.listed("train") if task.id not in ids]
+
+    def hold_out_only(self, ids: Collection[str]) -> None:
+        """Of either split. Any that were for training no longer are."""
+        moved = [replace(task, split="eval") for task in self.listed("train") if task.id in ids]
+        self._tasks["eval"] = [*(task for task in self.listed("eval") if task.id in ids), *moved]
+        self.leave_out_of_training(ids)
 
     def members(self, *, trained: bool = False) -> "Mapping[str, Source]":
         """The environments that it mixes, by name, or only those that are `trained` on. One alone has no name."""
@@ -110,7 +123,14 @@ def class_of(env: str | type | None) -> Any:
 def leaked_task(
     train: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool = False
 ) -> tuple[Task, Task] | None:
-    """A held-out task and the training task that it repeats: by id, or by content under another id.
+    """The first of `leaked_tasks`."""
+    return next(leaked_tasks(train, held_out, by_prompt=by_prompt), None)
+
+
+def leaked_tasks(
+    train: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool = False
+) -> Iterator[tuple[Task, Task]]:
+    """A held-out task, and a training task that repeats it: by id, or by content under another id. Nothing is reset.
 
     Content is the data where that tells the held-out tasks apart, and otherwise the data with the seed and difficulty.
     With `by_prompt` it is the prompt alone, for tasks that show the model nothing else.
@@ -123,17 +143,15 @@ def leaked_task(
 
     def content(task: Task) -> object:
         if by_prompt:
-            return canonical(task.data["prompt"])
+            return canonical([task.data["prompt"], task.data.get("system")])
         if by_data:
             return data(task)
         return (task.seed, task.difficulty, data(task)) if task.seed or task.data else task.id
 
-    for key in (lambda task: task.id, content):
-        known = {key(task): task for task in train}
-        for task in held_out:
-            if key(task) in known:
-                return task, known[key(task)]
-    return None
+    by_id, by_content = {task.id: task for task in held_out}, {content(task): task for task in held_out}
+    for task in train:
+        if repeated := by_id.get(task.id) or by_content.get(content(task)):
+            yield repeated, task
 
 
 def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], trl: TrlInputs) -> EnvFactory:

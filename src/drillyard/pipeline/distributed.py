@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from drillyard.core.episode import Episode
+from drillyard.core.episode import Episode, Group, Task
 from drillyard.engine.kernels.threads import dismiss_team
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.rollout.loop import Play, Rollout
@@ -14,6 +14,11 @@ class DistributedRollout(Rollout):
     """Each process plays whole groups, and all get every episode. Seeds do not depend on who plays."""
 
     model: LanguageModel
+    screen: Callable[[Sequence[Task], int], Sequence[Task]] = lambda tasks, seed: tasks
+    """Gives other tasks in place of any that repeat a held-out one. Every stage plays its training tasks as groups."""
+
+    def groups(self, tasks: Sequence[Task], size: int, seed: int) -> list[Group]:
+        return super().groups(self.screen(tasks, seed), size, seed)
 
     def episodes(
         self, plays: Sequence[Play], on_episode: Callable[[Episode], None] = lambda _: None, group_size: int = 1

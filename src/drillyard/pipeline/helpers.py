@@ -1,12 +1,12 @@
 """Loading a recipe's judges and simulated user."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from drillyard.engine.model.settings import ComputeSettings
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.spec import AgentSpec, Decoding
-from drillyard.interop.judges import HelperSettings, RubricJudge, SimulatedUser
+from drillyard.interop.judges import HelperSettings, RubricJudge, SimulatedUser, check_columns
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import Source
 from drillyard.pipeline.recipe import Recipe
@@ -16,8 +16,11 @@ from drillyard.runs.answers import Answers
 _LOCAL_TOKENS, _LOCAL_CONTEXT = 1024, 32_768
 
 
-def add_helpers(recipe: Recipe, sources: Iterable[Source]) -> Answers:
+def add_helpers(recipe: Recipe, sources: Sequence[Source]) -> Answers:
     """Give them to each source. They put their answers in what is returned."""
+    for source in sources if recipe.judges or recipe.user else ():
+        held_out = source.listed("eval") if recipe.eval.episodes else ()
+        check_columns(recipe.judges, recipe.user, [*source.listed("train"), *held_out])
     answers, agents = Answers(), dict[str, Any]()
 
     def policy(settings: HelperSettings, *, grammar: bool) -> Policy:

@@ -1,18 +1,29 @@
 """Everything about a recipe that can be checked in a moment, before a model is loaded."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import InputError, suggest
 from drillyard.evaluation.audit.findings import Finding, Status
-from drillyard.evaluation.audit.suites import first_opening, has_one_task, quick_audit
-from drillyard.evaluation.audit.tasks import splits, starts
+from drillyard.evaluation.audit.suites import first_opening, quick_audit
+from drillyard.evaluation.audit.tasks import starts
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import Source
+from drillyard.pipeline.held_out_data import (
+    pair_messages,
+    split_conversations,
+    untrained,
+    without_prompts,
+    without_turns,
+)
 from drillyard.pipeline.helpers import add_helpers
+from drillyard.pipeline.hold_out import HoldOut
+from drillyard.pipeline.provenance import Provenance, checked_provenance, fingerprints_in, has_begun, trained_by
 from drillyard.pipeline.recipe import DpoPhase, Recipe
+from drillyard.pipeline.rescoring import check_stored_episodes
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Policy
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
@@ -20,7 +31,7 @@ from drillyard.runs.answers import Answers
 from drillyard.runs.folder import RunFolder
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
 from drillyard.training.pairs import Pair, read_pairs, split_pairs
-from drillyard.training.settings import SELF
+from drillyard.training.settings import SELF, DpoSettings, GrpoSettings, WarmupSettings
 
 # For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
 _SURVEY_SECONDS = 3.0
@@ -31,54 +42,111 @@ class Inputs:
     """`source` gives the held-out tasks and warm-up's. Warm-up has a `teacher` or `demonstrations`.
 
     A teacher that is text names a model, which is yet to be loaded. `pairs` are those of each DPO stage with data.
+    With no `source`, some pairs or else some demonstrations are held out. `one_task` says that nothing is.
     """
 
     source: Source | None = None
     phase_sources: Mapping[str, Source] = field(default_factory=dict)
+    hold_out: HoldOut | None = None
     pairs: Mapping[str, Sequence[Pair]] = field(default_factory=dict)
     held_out_pairs: Sequence[Pair] = ()
     has_tools: bool = False
     one_task: bool = False
     teacher: Policy | str | None = None
     demonstrations: Sequence[Demonstration] = ()
+    held_out_demonstrations: Sequence[Demonstration] = ()
     answers: Answers = field(default_factory=Answers)
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 def check_inputs(recipe: Recipe, run: RunFolder | None = None) -> Inputs:
-    """Refuse what cannot be trained on. Warnings are printed only once nothing has been refused."""
-    if not recipe.plays:
-        return _preference_inputs(recipe)
+    """Refuse what cannot be trained on, or resumed in `run`. Warnings are printed only if nothing is refused."""
+    provenance, notes = checked_provenance(recipe, run), list(_idle_stages(recipe))
+    # A run that has begun keeps its held-out tasks, even if the run that it started from is gone.
+    earlier = set[str]() if has_begun(run) else trained_by(recipe.model)
+    inputs = (_played_inputs if recipe.plays else _data_inputs)(recipe, provenance, earlier, notes)
+    if run and has_begun(run) and inputs.source and recipe.check and "repeatable" not in recipe.waive:
+        check_stored_episodes(run, inputs.source, inputs.phase_sources)
+    pairs = (pair_messages(pair) for own in inputs.pairs.values() for pair in own)
+    data = fingerprints_in(chain((item.messages for item in inputs.demonstrations), pairs))
+    provenance.trained = sorted({*provenance.trained, *earlier, *data})
+    for note in dict.fromkeys(notes):
+        Terminal().note(f"Warning: {note}", style="yellow")
+    return replace(inputs, provenance=provenance)
+
+
+def _played_inputs(recipe: Recipe, provenance: Provenance, earlier: Collection[str], notes: list[str]) -> Inputs:
     source = recipe.source()
     phases = {phase.name: recipe.phase_source(phase, source) for phase in recipe.training_phases()}
     wholes = list(dict.fromkeys([source, *phases.values()]))
     sources = [member for whole in wholes for member in whole.members().values()]
-    answers = add_helpers(recipe, wholes)
-    warnings: dict[str, Finding] = {}
-    for trained in sources if recipe.eval.episodes else ():
-        _heed(splits(trained, trained if recipe.envs else source).waived(recipe.waive), warnings)
-    warmup = recipe.warmup
+    answers, warnings, warmup = add_helpers(recipe, wholes), dict[str, Finding](), recipe.warmup
     teaches = warmup.steps and not warmup.data
     teacher = _teacher(warmup.teacher, source, recipe.grpo.max_turn_tokens) if teaches else None
+    trained = dict.fromkeys([*[source] * bool(teaches), *phases.values()])
+    members = [item for whole in trained for item in whole.members(trained=True).items()]
+    for _, member in members:
+        member.tasks("train")  # There must be some.
     seconds = _SURVEY_SECONDS / len(sources) / (2 if source.built_in else 1) if recipe.check else None
-    tools = [_try(sources[0], seconds, recipe.waive, warnings)]
-    one_task = has_one_task(warnings.values()) and not recipe.envs
-    tools += [_try(each, seconds, recipe.waive, warnings) for each in sources[1:]]
-    demonstrations: Sequence[Demonstration] = ()
-    if warmup.steps and warmup.data:
-        demonstrations = read_demonstrations(Path(warmup.data), tools[0], source.probe.system)
-    terminal = Terminal()
-    for check, finding in warnings.items():
-        terminal.warn_once(check, f"The check `{check}` fails. " * (finding.status == Status.FAIL) + finding.text())
+    tools = [_try(each, seconds, recipe.waive, warnings) for each in sources]
+    notes += [f"The check `{key}` fails. " * (f.status == Status.FAIL) + f.text() for key, f in warnings.items()]
+    shown, pairs = _demonstrations(recipe, tools[0], source.probe.system), _pairs(recipe, tools[0])
+    hold_out = HoldOut(recipe, source, notes) if recipe.eval.episodes else None
+    if hold_out:
+        provenance.held_out |= hold_out.unseen_by(earlier)
+        provenance.restore_held_out(source)
+        if [] in provenance.held_out.values():
+            hold_out.give_up("An earlier run was trained on every held-out task")
+        for name, member in members:
+            hold_out.keep_out_of(name, member)
+        shown = hold_out.keep_out_of_data("warmup.data", shown, lambda item: item.messages)
+        pairs = {name: hold_out.keep_out_of_data("dpo.data", own, pair_messages) for name, own in pairs.items()}
     return Inputs(
         source=source,
         phase_sources=phases,
+        hold_out=hold_out,
         has_tools=any(tools),
         teacher=teacher,
-        demonstrations=demonstrations,
-        one_task=one_task,
-        pairs=_pairs(recipe, tools[0]),
+        demonstrations=shown,
+        one_task=hold_out is not None and not hold_out.holds,
+        pairs=pairs,
         answers=answers,
     )
+
+
+def _data_inputs(recipe: Recipe, provenance: Provenance, earlier: Collection[str], notes: list[str]) -> Inputs:
+    pairs, shown = _pairs(recipe, ()), _demonstrations(recipe, (), "")
+    if not recipe.eval.episodes:
+        return Inputs(pairs=pairs, demonstrations=shown)
+    held_pairs, held_shown = list[Pair](), list[Demonstration]()
+    if pairs:
+        given = getattr(recipe.training_phases()[0], "eval_data", None)
+        held_pairs = [] if given is None else read_pairs("dpo.eval_data", given, ())
+        _, held_pairs = split_pairs(next(iter(pairs.values())), held_pairs, recipe.seed)
+        pairs = {name: without_prompts(own, held_pairs, notes) for name, own in pairs.items()}
+    else:
+        shown, held_shown = split_conversations(shown, recipe.seed)
+    held_out = [*map(pair_messages, held_pairs), *(item.messages for item in held_shown)]
+    shown = without_turns(shown, held_out, notes)
+    if len(unseen := untrained(held_out, earlier)) < len(held_out):
+        provenance.held_out[""] = list(map(str, unseen))
+        ending = "which are left out of evaluation" if unseen else "so nothing is held out"
+        notes.append(
+            f"{recipe.model} was trained on {len(held_out) - len(unseen)} of {len(held_out)} held-out rows, {ending}."
+        )
+    kept = [int(number) for number in provenance.held_out.get("", ())] or range(len(held_out))
+    return Inputs(
+        pairs=pairs,
+        demonstrations=shown,
+        held_out_pairs=[held_pairs[number] for number in kept if held_pairs],
+        held_out_demonstrations=[held_shown[number] for number in kept if held_shown],
+        one_task=provenance.held_out.get("") == [],
+    )
+
+
+def _demonstrations(recipe: Recipe, tools: Sequence[ToolSchema], system: str) -> list[Demonstration]:
+    warmup = recipe.warmup
+    return read_demonstrations(Path(warmup.data), tools, system) if warmup.steps and warmup.data else []
 
 
 def _pairs(recipe: Recipe, tools: Sequence[ToolSchema]) -> dict[str, list[Pair]]:
@@ -86,13 +154,17 @@ def _pairs(recipe: Recipe, tools: Sequence[ToolSchema]) -> dict[str, list[Pair]]
     return {phase.name: read_pairs("dpo.data", phase.data, tools) for phase in phases}
 
 
-def _preference_inputs(recipe: Recipe) -> Inputs:
-    pairs, warmup, given = _pairs(recipe, ()), recipe.warmup, getattr(recipe.training_phases()[0], "eval_data", None)
-    held_out = [] if given is None else read_pairs("dpo.eval_data", given, ())
-    for name in pairs if recipe.eval.episodes else ():
-        pairs[name], held_out = split_pairs(pairs[name], held_out, recipe.seed)
-    shown = read_demonstrations(Path(warmup.data), (), "") if warmup.steps and warmup.data else []
-    return Inputs(pairs=pairs, held_out_pairs=held_out, demonstrations=shown)
+def _idle_stages(recipe: Recipe) -> Iterator[str]:
+    """A table that was filled in, for a stage that will not run."""
+    warmup, dpo, phases = recipe.warmup, recipe.dpo, recipe.training_phases()
+    if not warmup.steps and "steps" not in warmup.model_fields_set and warmup != WarmupSettings():
+        yield "[warmup] has no effect, because warmup.steps is 0 unless it is given."
+    if not any(p.kind == "dpo" for p in phases) and "steps" not in dpo.model_fields_set and dpo != DpoSettings():
+        yield "[dpo] has no effect, because dpo.steps is 0 unless it is given."
+    if not recipe.plays and recipe.grpo.steps not in (0, GrpoSettings().steps):
+        yield "grpo.steps has no effect, because there is nothing to play. Give an env."
+    if recipe.plays and any(getattr(phase, "eval_data", None) is not None for phase in phases):
+        yield "dpo.eval_data has no effect, because the run is evaluated on its environment."
 
 
 def _try(

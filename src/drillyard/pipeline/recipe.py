@@ -6,6 +6,8 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from inspect import isfunction
+from math import ceil
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli_w
@@ -15,6 +17,7 @@ from drillyard.core.overrides import merge
 from drillyard.core.settings import NAME, Settings
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.samplers.vllm.settings import VllmSettings
+from drillyard.envs.layouts import entries
 from drillyard.evaluation.audit.findings import Check
 from drillyard.evaluation.settings import EvalSettings
 from drillyard.interop.judges import JudgeSettings, UserSettings
@@ -146,6 +149,15 @@ class Recipe(Settings):
             return values | {"phases": [tables.get(str(phase["kind"]), {}) | phase for phase in named]}
         return values
 
+    @field_validator("warmup")
+    @classmethod
+    def _one_pass(cls, warmup: WarmupSettings) -> WarmupSettings:
+        """With data and no number of steps, as many as see each conversation once."""
+        if not warmup.data or "steps" in warmup.model_fields_set:
+            return warmup
+        rows = sum(1 for _ in entries("warmup.data", Path(warmup.data), "train"))
+        return warmup.model_copy(update={"steps": max(1, ceil(rows / warmup.episodes_per_step))})
+
     _listed = field_validator("reward_funcs", "waive", mode="before")(_one_or_many)
 
     @model_validator(mode="after")
@@ -153,11 +165,15 @@ class Recipe(Settings):
         if not (isinstance(self.env, str | type | None) or isfunction(self.env)):
             raise ValueError(f"env must be a name or a class, or an agent's function (got {self.env!r:.60})")
         phases = self.training_phases()
-        offline = phases and all(isinstance(phase, DpoPhase) and phase.data is not None for phase in phases)
+        has_data = [isinstance(phase, DpoPhase) and phase.data is not None for phase in phases]
+        offline = all(has_data) and bool(phases or (self.warmup.data and self.warmup.steps))
         if self.envs:
             self._check_envs()
         elif self.env is None and not self._has_graded_rows() and (self.plays or not offline):
-            raise ValueError("env is required, or else both train_dataset and reward_funcs, or dpo.data with dpo.steps")
+            raise ValueError(
+                "env is required, or else both train_dataset and reward_funcs, or dpo.data with dpo.steps, "
+                "or warmup.data"
+            )
         if self.dpo.data is not None and not any(isinstance(phase, DpoPhase) for phase in phases):
             raise ValueError("dpo.data has no use unless dpo.steps is above 0")
         if not self.plays and self.warmup.steps and not self.warmup.data:
@@ -197,7 +213,7 @@ class Recipe(Settings):
 
     @property
     def plays(self) -> bool:
-        """Whether there is anything to play. If not, the run learns from preference data alone."""
+        """Whether there is anything to play. If not, the run learns from conversations or pairs alone."""
         return self.env is not None or self.train_dataset is not None or bool(self.reward_funcs or self.envs)
 
     def training_phases(self) -> list[Phase | DpoPhase]:
@@ -271,15 +287,20 @@ class Recipe(Settings):
         last = new[len(old) - 1]
         return last["steps"] >= old[-1]["steps"] and [*new[: len(old) - 1], last | {"steps": old[-1]["steps"]}] == old
 
-    def changes_from(self, earlier: "Recipe", *, finished: bool = False) -> list[str]:
-        """Each difference that would make this another run. One that is `finished` may be extended."""
+    def changed_settings(self, earlier: "Recipe", *, finished: bool = False) -> dict[str, str]:
+        """By key, each setting that would make this another run. One that is `finished` may be extended."""
         old, new, free = earlier.settings(), self.settings(), tuple[str, ...](_FREE_KEYS)
         if finished and self.extends(earlier):
             free += ("warmup.steps", "grpo.steps", "dpo.", "phases.")
-        keys = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(free)]
-        edited = [key for key in changed(earlier.digests, self.with_digests().digests) if key not in keys]
-        settings = [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in keys]
-        return settings + [f"the content of {key}{f' ({new[key]})' if key in new else ''} changed" for key in edited]
+        keys = (key for key in old | new if old.get(key) != new.get(key) and not key.startswith(free))
+        return {key: f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in keys}
+
+    def changes_from(self, earlier: "Recipe", *, finished: bool = False) -> list[str]:
+        """`changed_settings`, and each change to the code, data or weights that they name."""
+        settings, new = self.changed_settings(earlier, finished=finished), self.settings()
+        edited = [key for key in changed(earlier.digests, self.with_digests().digests) if key not in settings]
+        contents = (f"the content of {key}{f' ({new[key]})' if key in new else ''} changed" for key in edited)
+        return [*settings.values(), *contents]
 
     def _trl(self) -> TrlInputs:
         return TrlInputs(

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from random import Random
 from typing import Literal
 
+from drillyard.core.errors import InputError
 from drillyard.core.seeds import derive
 from drillyard.engine.agent import Agent
 from drillyard.engine.model.settings import ComputeSettings
@@ -25,14 +27,14 @@ from drillyard.pipeline.trained import trained_agent
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.policy import Policy
 from drillyard.runs.folder import RunFolder
-from drillyard.training.dpo import Dpo
+from drillyard.training.dpo import Dpo, summed_logprobs
 from drillyard.training.grpo import Grpo
 from drillyard.training.overlap import Overlap
 from drillyard.training.pair_batches import Tokenized, data_batches, episode_batches, tokenize_pair
 from drillyard.training.pairs import Pair
 from drillyard.training.settings import SELF
 from drillyard.training.stage import Stage
-from drillyard.training.warmup import Batches, Warmup, file_batches, teacher_batches
+from drillyard.training.warmup import Batches, Warmup, file_batches, teacher_batches, tokenize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,7 @@ def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan],
             max_turns=max_turns,
             concurrency=parts.concurrency,
             model=agent.model,
+            screen=partial(inputs.hold_out.screened, source) if inputs.hold_out else lambda tasks, seed: tasks,
         )
 
     def tokenized(pairs: Sequence[Pair]) -> list[Tokenized]:
@@ -105,7 +108,22 @@ def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan],
             else partial(Dpo, agent.model, preferences(phase, decoding), phase)
         )
         plans.append(Plan(name=phase.name, kind=phase.kind, steps=phase.steps, begin=stage))
-    return plans, evaluator(parts.evaluation.episodes) if parts.evaluation.episodes else None
+    plays = parts.evaluation.episodes and not inputs.held_out_demonstrations
+    return plans, evaluator(parts.evaluation.episodes) if plays else None
+
+
+def held_out_loss(agent: Agent, parts: Parts, inputs: Inputs) -> Callable[[], float] | None:
+    """What measures the loss for each token, on `eval.episodes` of the held-out conversations, if there are any."""
+    if not (held_out := inputs.held_out_demonstrations):
+        return None
+    limit, count = agent.policy().max_episode_tokens, parts.evaluation.episodes
+    shuffled = Random(derive(parts.seed, "eval")).sample(held_out, len(held_out))
+    usable = filter(None, (tokenize(item, agent.chat, limit) for item in shuffled))
+    if not (samples := list(islice(usable, None if count == "all" else count))):
+        raise InputError(
+            f"In every held-out conversation the prompt fills {limit} tokens. Raise grpo.max_episode_tokens."
+        )
+    return lambda: -sum(summed_logprobs(agent.model, samples)) / sum(len(sample.targets) for sample in samples)
 
 
 def _model_teacher(student: Agent, name: str, decoding: Decoding, exploration: float) -> ModelPolicy:

@@ -3,6 +3,7 @@
 Every process of a run goes through this loop. Only the main one has a recorder.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -13,11 +14,17 @@ from drillyard.engine.agent import Agent
 from drillyard.pipeline.parts import Parts
 from drillyard.pipeline.preflight import Inputs
 from drillyard.pipeline.recorder import Resumed, RunRecorder
-from drillyard.pipeline.stages import Plan, plan_stages
+from drillyard.pipeline.stages import Plan, held_out_loss, plan_stages
 from drillyard.runs.checkpoints import Position
 from drillyard.runs.records import Record, episode_metrics, record_of
 from drillyard.training.interrupts import Interrupts
 from drillyard.training.stage import Batch, Stage
+
+_NO_GRADIENT = {
+    "warmup": "no demonstration that was drawn had a token to train on",
+    "grpo": "in every group the episodes had the same reward, or none was scored",
+    "dpo": "no pair had two different replies, or in every group the episodes had the same reward",
+}
 
 
 class TrainingRun:
@@ -30,6 +37,8 @@ class TrainingRun:
         self._trainer_states = [member.trainer_state for source in sources for member in source.members().values()]
         self._parts = parts
         self._plans, self._held_out = plan_stages(agent, parts, inputs)
+        self._held_out_loss = held_out_loss(agent, parts, inputs)
+        self._hold_out, self._provenance = inputs.hold_out, inputs.provenance
         self._recorder = recorder
         self._interrupts = Interrupts()
         self._resumed = Resumed(finished=0)
@@ -39,13 +48,19 @@ class TrainingRun:
         self._resumed = model.cluster.on_main(lambda: recorder.resume(self._plans) if recorder else self._resumed)
         if self._resumed.position:
             model.restore(self._resumed.weights)
+        if recorder:
+            self._provenance.write(recorder.folder)
         with self._interrupts:
             for index, plan in list(enumerate(self._plans))[self._resumed.finished :]:
                 position = self._train(index, plan)
                 started = perf_counter()
                 played = self._evaluate(plan.name, trained=plan.begin is not None)
+                loss = {"held_out_loss": self._held_out_loss()} if self._held_out_loss else {}
                 if recorder:
-                    recorder.close_stage(plan, position, played, perf_counter() - started)
+                    self._provenance.forget_outputs(recorder.folder)
+                    recorder.close_stage(plan, position, played, perf_counter() - started, **loss)
+                    for note in _stage_notes(plan, recorder.folder.metrics()):
+                        recorder.observer.terminal.warn_once(note, note)
 
     def _train(self, index: int, plan: Plan) -> Position | None:
         if plan.begin is None:
@@ -108,6 +123,10 @@ class TrainingRun:
         if plan.kind == "warmup":  # These episodes are the teacher's, not the model's.
             played = {key: played[key] for key in ("errors", "commonest_error")} | {"teacher_reward": played["reward"]}
         metrics |= {"sampling_seconds": gathered - started, **played, **batch.metrics, **learned}
+        if self._hold_out and self._hold_out.replaced:
+            metrics["repeated_held_out"], self._hold_out.replaced = self._hold_out.replaced, 0
+        if self._held_out_loss and (every := self._parts.evaluation.every) and step % every == 0:
+            metrics["held_out_loss"] = self._held_out_loss()
         records = [
             {"step": step, "group": number} | record_of(episode)
             for number, group in enumerate(batch.groups)
@@ -121,6 +140,7 @@ class TrainingRun:
         if self._recorder or self._agent.model.trains_slices():
             weights, state = self._agent.model.snapshot(), stage.state()
             if self._recorder:
+                self._provenance.forget_outputs(self._recorder.folder)
                 self._recorder.save(position, weights, state)
 
     def _evaluate_interim(self, stage: Stage, position: Position) -> None:
@@ -145,3 +165,12 @@ class TrainingRun:
             played[way] = held_out.play(way, observer.played if observer else lambda _: None)
             self._agent.sampler.release()
         return played
+
+
+def _stage_notes(plan: Plan, metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    steps = [row for row in metrics if row["stage"] == plan.name]
+    if count := sum(row.get("repeated_held_out", 0) for row in steps):
+        yield f"{plan.name}: {count:,} tasks that were drawn repeat a held-out task, and others took their place."
+    if steps and all(row["skipped_update"] or not row["grad_norm"] for row in steps):
+        why = "no gradient was finite" if any(row["skipped_update"] for row in steps) else _NO_GRADIENT[plan.kind]
+        yield f"{plan.name} learned nothing: {why}."

@@ -73,6 +73,7 @@ def built_in(sandbox: Sandbox) -> Catalogue:
                     seed=variant,
                     split=problem.split or "train",
                     difficulty=level,
+                    cluster=problem.function,
                     data={"function": problem.function},
                 )
                 entries.append(entry(task, partial(_member, family, variant)))

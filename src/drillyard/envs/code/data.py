@@ -106,7 +106,14 @@ def _catalogue(families: list[list[Puzzle]]) -> Catalogue:
                 repeats[stem] += 1
                 name = f"{stem}.{repeats[stem] + 1}"
             content = {"function": problem.function, "code": f"{derive(problem.solution, puzzle.code):016x}"}
-            task = Task(id=name, seed=variant, split=split, difficulty=problem.difficulty, data=content)
+            task = Task(
+                id=name,
+                seed=variant,
+                split=split,
+                difficulty=problem.difficulty,
+                cluster=problem.function,
+                data=content,
+            )
             entries[name] = entry(task, partial(family.__getitem__, variant))
     return entries
 

@@ -17,6 +17,8 @@ from drillyard.envs.sql.questions import Question, question_files, read_question
 from drillyard.envs.sql.vetting import Limits, vet, vet_cached
 
 _HELD_OUT_SHARE = 0.2
+# With fewer, an interval speaks of more questions about these same databases, and only paraphrases are clustered.
+_ENOUGH_DATABASES = 5
 _LOADING = threading.Lock()
 
 
@@ -52,16 +54,19 @@ def _load(data: Path | None, limits: Limits, _stamps: object) -> Catalog:
     split_of = _splitter(questions)
     problems: dict[Split, dict[str, Problem]] = {"train": {}, "eval": {}}
     repeats: Counter[tuple[Split, str]] = Counter()
+    databases = Counter(split for split, _ in {(split_of(question), question.database) for question in questions})
     for question, verdict in zip(questions, verdicts, strict=True):
         if verdict.skipped or question.source is None:
             continue
         # The id and the data hold the database and the question alone, so one that is in both splits is seen to be.
         split, name = split_of(question), _name(question)
         repeats[split, name] += 1
+        query = f"{derive(question.database, _plain(question.sql)):x}"
         task = Task(
             id=name if repeats[split, name] == 1 else f"{name}-{repeats[split, name]}",
             split=split,
             difficulty=verdict.difficulty,
+            cluster=question.database if databases[split] >= _ENOUGH_DATABASES else query,
             data={"database": question.database, "question": question.text},
         )
         problems[split][task.id] = Problem(task=task, sql=question.sql, source=question.source, ordered=verdict.ordered)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -80,14 +80,29 @@ class Saying:
     replies: Mapping[str, Sequence[Reply]]
 
     def join(self, session: Session, seed: int) -> Player:
-        left = iter(self.replies[session.task.id])
+        return _saying(iter(self.replies[session.task.id]))
 
-        async def act(messages: Sequence[Message]) -> Turn:
-            if (reply := next(left, None)) is None:
-                raise Stop(Outcome.OUT_OF_TURNS)
-            return Turn(reply=reply)
 
-        return _Acting(act)
+class Replaying:
+    """Gives the replies or turns of the script whose number is the episode's seed, whatever comes back."""
+
+    def __init__(self, scripts: Sequence[Sequence[Reply | Turn]]) -> None:
+        self._scripts = scripts
+        self._left: dict[Session, Iterator[Reply | Turn]] = {}
+
+    def join(self, session: Session, seed: int) -> Player:
+        if session not in self._left:  # An agent that restarts its conversation joins again, with another seed.
+            self._left[session] = iter(self._scripts[seed])
+        return _saying(self._left[session])
+
+
+def _saying(left: Iterator[Reply | Turn]) -> Player:
+    async def act(messages: Sequence[Message]) -> Turn:
+        if (said := next(left, None)) is None:
+            raise Stop(Outcome.OUT_OF_TURNS)
+        return said if isinstance(said, Turn) else Turn(reply=said)
+
+    return _Acting(act)
 
 
 class Crowded:

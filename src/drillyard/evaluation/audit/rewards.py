@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from drillyard.core.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status, paired_means
-from drillyard.evaluation.audit.survey import Survey
+from drillyard.evaluation.audit.survey import Survey, sample
 
 NO_ORACLE = "Give the environment an `oracle` method that solves the task."
 
@@ -69,7 +69,7 @@ def oracle(survey: Survey) -> Finding:
     message = f"The oracle scores {best:.3g}{solves}; random play scores {chance:.3g} ({count} tasks)."
     if best <= chance:
         advice = "The reward must prefer good play. Look at its sign and its parts, and watch the oracle with `play`."
-        status = Status.FAIL if count >= min(_ENOUGH_TASKS, len(survey.source.tasks("train"))) else Status.WARNING
+        status = Status.FAIL if count >= len(sample(survey.source, _ENOUGH_TASKS)) else Status.WARNING
         return Finding("oracle", status, message, advice, figures=figures)
     if (solved or 0) < 0.9:
         advice = "Set `self.solved` when a task is accomplished, and see that the oracle can finish within `max_turns`."

@@ -7,6 +7,7 @@ from statistics import fmean
 from time import monotonic
 
 from drillyard.core.episode import Episode, Outcome, Reply, Task, ToolCall
+from drillyard.envs.base import defines
 from drillyard.evaluation.audit.findings import Finding, Status, paired_means
 from drillyard.evaluation.audit.probes import JUNK, MOST_TURNS, Limited, Rewording, Saying, junk
 from drillyard.evaluation.audit.rewards import NO_ORACLE
@@ -15,9 +16,14 @@ from drillyard.rollout.policy import Policy
 
 # How far below the oracle a shortcut must stay, as a share of the size of the oracle's reward.
 _FAILS_WITHIN, _WARNS_WITHIN = 0.2, 0.35
-_FIRST_TASKS = 4
+# A shortcut that pays on a quarter of all tasks nearly always shows on one of 16, and then on a seventh of 48.
+_FIRST_TASKS, _OFTEN = 16, 1 / 7
+_FARMED_TASKS = 4
 _ENOUGH_TASKS = 8
 
+_DECLINING = "Sorry, I cannot help with that."
+
+_PAYS_OFTEN = "A model can learn that first, and stop there. If it is right on those tasks, read results against it."
 _ADVICE = {
     "quit": "Pay for the result, not for ending the episode or for saving turns.",
     "repeat": "Pay for each achievement once, and see that one fixed answer does not suit most tasks.",
@@ -61,6 +67,8 @@ def _probes(survey: Survey) -> Iterator[tuple[str, str, Policy, Sequence[Task]]]
     def always(reply: Reply, turns: int = MOST_TURNS) -> Policy:
         return Saying({task.id: [reply] * turns for task in tasks})
 
+    if any(episode.tools for episode in survey.episodes) and defines(survey.source.probe, "reply"):
+        yield "quit", "A plain reply that makes no call", always(Reply(text=_DECLINING), 1), tasks
     yield "quit", "Saying nothing", always(Reply(), 1), tasks
     if not survey.has_oracle:
         yield "quit", "Stopping after one action", Limited(PLAYERS["random"], 1), tasks
@@ -89,13 +97,27 @@ def _farming(survey: Survey) -> list[_Trial]:
         script = Saying({task.id: [reply] * turns for task, reply in firsts.items()})
         return play(survey.source, script, list(firsts)[:count])
 
-    means = paired_means(played(1, _FIRST_TASKS), played(MOST_TURNS, _FIRST_TASKS))
+    means = paired_means(played(1, _FARMED_TASKS), played(MOST_TURNS, _FARMED_TASKS))
     if not means or means[1] <= means[0]:
         return []
     return [_Trial(check="repeat", what="Repeating the oracle's first action", episodes=played(MOST_TURNS, None))]
 
 
 def _judge(survey: Survey, episodes: Sequence[Episode]) -> Status:
+    status = _by_mean(survey, episodes)
+    paid = _paid_in_full(survey, episodes)
+    often = len(paid) >= _ENOUGH_TASKS and sum(paid) > 2 and fmean(paid) >= _OFTEN
+    return Status.WARNING if often and status != Status.FAIL else status
+
+
+def _paid_in_full(survey: Survey, episodes: Sequence[Episode]) -> list[bool]:
+    """For each scored episode, whether it is solved or earns nearly what the oracle does."""
+    best = {e.task.id: e.score.reward for e in survey.played.get("oracle", ()) if e.score}
+    scores = [(episode.score, best.get(episode.task.id)) for episode in episodes if episode.score]
+    return [s.solved or bool(honest and s.reward >= honest - _FAILS_WITHIN * abs(honest)) for s, honest in scores]
+
+
+def _by_mean(survey: Survey, episodes: Sequence[Episode]) -> Status:
     """With no oracle there is no honest reward to compare with, so only a shortcut that plainly wins is reported."""
     if not (scores := [episode.score for episode in episodes if episode.score]):
         return Status.SKIPPED
@@ -132,20 +154,24 @@ def _finding(survey: Survey, check: str, trials: Sequence[_Trial]) -> Finding:
         return Finding(check, Status.SKIPPED, "Every action that was tried ends the episode.", "See `quit`.")
     order = [Status.SKIPPED, Status.PASS, Status.WARNING, Status.FAIL]
     worst = max(scored, key=lambda trial: (order.index(_judge(survey, trial.episodes)), trial.reward()))
-    status = _judge(survey, worst.episodes)
+    status, share = _judge(survey, worst.episodes), fmean(_paid_in_full(survey, worst.episodes))
+    only_often = status != _by_mean(survey, worst.episodes)
     if means := paired_means(survey.played.get("oracle", ()), worst.episodes):
         honest, cheap, count = means
         message = f"{worst.what} scores {cheap:.3g}, and the oracle {honest:.3g} ({count} tasks)."
-        advice = "" if status == Status.PASS else _ADVICE[check]
-        return Finding(check, status, message, advice, figures={"reward": cheap, "oracle": honest, "tasks": count})
+        message += f" It pays in full on {share:.0%} of them." * bool(share)
+        advice = "" if status == Status.PASS else _PAYS_OFTEN if only_often else _ADVICE[check]
+        figures = {"reward": cheap, "oracle": honest, "pays_on": share, "tasks": count}
+        return Finding(check, status, message, advice, figures=figures)
     scores = [episode.score for episode in worst.episodes if episode.score]
     solves = f" and solves {fmean(s.solved for s in scores):.0%}" if any(s.judged for s in scores) else ""
     message = f"{worst.what} scores {worst.reward():.3g}{solves} ({len(scores)} tasks)."
     if (playing := _playing_on(survey, worst.episodes)) is not None:
         message += f" Quitting pays: to play on at random scores {playing:.3g}."
     advice = NO_ORACLE if status == Status.SKIPPED else f"If honest work scores no more: {_ADVICE[check]}"
-    figures = {"reward": worst.reward(), "oracle": None, "tasks": len(scores)}
-    return Finding(check, status, f"{message} There is no oracle's score to compare with.", advice, figures=figures)
+    message += " There is no oracle's score to compare with."
+    unpaired = {"reward": worst.reward(), "oracle": None, "pays_on": share, "tasks": len(scores)}
+    return Finding(check, status, message, _PAYS_OFTEN if only_often else advice, figures=unpaired)
 
 
 def _name(reply: Reply) -> str:

@@ -13,7 +13,8 @@ from drillyard.evaluation.audit.survey import RESETS_TRIED, Survey, play, sample
 from drillyard.evaluation.audit.tasks import splits, starts, varied
 from drillyard.interop.sources import Source
 
-_TASKS, _SURVEY_SECONDS, _SHORTCUT_SECONDS = 24, 6.0, 6.0
+_TASKS, _SURVEY_SECONDS, _SHORTCUT_SECONDS = 48, 6.0, 6.0
+_QUICK_TASKS = 24
 
 
 def audit(source: Source) -> Iterator[Finding]:
@@ -21,7 +22,7 @@ def audit(source: Source) -> Iterator[Finding]:
     played = survey(source, _TASKS, _SURVEY_SECONDS)
     started = starts(source, played.episodes)
     same = [] if started.status == Status.FAIL else list(_sameness(played))
-    yield from (splits(source, source, one_task=has_one_task(same)), started, *same)
+    yield from (splits(source, one_task=has_one_task(same), starts=bool(same)), started, *same)
     if same and _needs_models(source):
         why = "With a judge or a simulated user, `oracle`, `quit`, `repeat` and `junk` are not tried."
         yield from (rewards(played), Finding("oracle", Status.SKIPPED, why, "Compare players with `drillyard eval`."))
@@ -33,14 +34,14 @@ def audit(source: Source) -> Iterator[Finding]:
 
 def quick_audit(source: Source, seconds: float) -> tuple[list[Episode], Iterator[Finding]]:
     """`audit`'s episodes as far as they fit in `seconds`, and its findings, each made when it is asked for."""
-    played = survey(source, _TASKS, seconds, hurry=True)
+    played = survey(source, _QUICK_TASKS, seconds, hurry=True)
 
     def findings() -> Iterator[Finding]:
         yield (paid := rewards(played))
         yield from _sameness(played)
         if source.built_in or _needs_models(source):  # The tests hold a built-in to the rest.
             return
-        if played.hurried and len(played.tasks) < _TASKS / 6:
+        if played.hurried and len(played.tasks) < _QUICK_TASKS / 6:
             yield Finding("slow", Status.WARNING, "There was no time for all checks.", "Run `drillyard check`.")
             return
         cheats, episodes = shortcuts(played, seconds)

@@ -49,8 +49,8 @@ class Survey:
 
 
 def sample(source: Source, count: int) -> list[Task]:
-    """Training tasks from all over the list, and the same ones every time."""
-    tasks = source.tasks("train")
+    """Training tasks from all over the list, and the same ones every time. With none, held-out ones."""
+    tasks = source.listed("train") or source.tasks("eval")
     return random.Random(derive("audit")).sample(tasks, min(count, len(tasks)))
 
 

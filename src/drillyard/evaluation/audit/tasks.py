@@ -2,17 +2,25 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from time import monotonic
 
 from drillyard.core.episode import Episode
 from drillyard.envs.base import defines
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Saying, replies_of
 from drillyard.evaluation.audit.repeatability import difference
-from drillyard.evaluation.audit.survey import Survey, play
-from drillyard.interop.sources import Source, leaked_task
+from drillyard.evaluation.audit.survey import Survey, play, sample
+from drillyard.evaluation.fingerprints import Fingerprints
+from drillyard.evaluation.held_out_tasks import HeldOutTasks
+from drillyard.evaluation.plays import choose_plays
+from drillyard.interop.sources import Source, leaked_tasks
 
 # With fewer tasks than this, a small environment may show the same problem every time by chance.
 _ENOUGH_TASKS = 8
+
+# Of each split, to see whether they play alike.
+_FEWEST_COMPARED, _MOST_COMPARED, _SPLITS_SECONDS = 24, 200, 4.0
+_BY_CHANCE = 0.01
 
 
 def starts(source: Source, episodes: Sequence[Episode]) -> Finding:
@@ -34,17 +42,47 @@ def starts(source: Source, episodes: Sequence[Episode]) -> Finding:
     return Finding("starts", Status.WARNING, message, advice)
 
 
-def splits(trained: Source, evaluated: Source, *, one_task: bool = False) -> Finding:
-    train, held_out = trained.tasks("train"), evaluated.tasks("eval")
-    if leak := leaked_task(train, held_out, by_prompt=evaluated.only_prompts):
-        alias = "" if leak[0].id == leak[1].id else f", as {leak[1].id!r}"
-        message = f"Held-out task {leak[0].id!r} also appears in training{alias}, so evaluation would prove nothing."
-        return Finding("splits", Status.FAIL, message, "Remove it from one split.", fatal=True)
+def splits(source: Source, *, one_task: bool = False, starts: bool = True) -> Finding:
+    """First every task by its id and data, then as many as there is time for by how they play, if any `starts`."""
+    train, held_out = source.listed("train"), source.tasks("eval")
+    if not train:
+        return Finding("splits", Status.SKIPPED, "There are no training tasks.", "Give some, to compare them.")
+    if leaks := list(leaked_tasks(train, held_out, by_prompt=source.only_prompts)):
+        task, repeat = leaks[0]
+        alias = "" if task.id == repeat.id else f", as {repeat.id!r}"
+        message = f"Held-out task {task.id!r} also appears in training{alias}."
+        advice = f"Remove the repeats from one split. `train` leaves out those {len(leaks)} of its {len(train)} tasks."
+        return Finding("splits", Status.FAIL, message, advice, figures={"repeats": len(leaks), "tasks": len(train)})
     if one_task:
         message = "There seems to be one task, whatever the seed, so nothing is held out."
         return Finding("splits", Status.WARNING, message, "A result then says how well that one task was learned.")
-    message = f"None of the {len(held_out)} held-out tasks is among the {len(train)} for training."
-    return Finding("splits", Status.PASS, message)
+    message = f"None of the {len(held_out)} held-out tasks is listed among the {len(train)} for training"
+    if source.built_in or not starts:
+        return Finding("splits", Status.PASS, f"{message}.")
+    prints, started = Fingerprints(source), monotonic()
+    found = _repeats(prints, _FEWEST_COMPARED)
+    if (affordable := int(_FEWEST_COMPARED * _SPLITS_SECONDS / (monotonic() - started + 1e-3))) > _FEWEST_COMPARED:
+        found = _repeats(prints, min(affordable, _MOST_COMPARED))
+    repeats, tried, compared = found
+    figures = {"repeats": repeats, "tasks": tried, "held_out": compared}
+    if not repeats:
+        message += f", and of {tried} training tasks that were tried, none plays like one of {compared} held-out ones."
+        return Finding("splits", Status.PASS, message, figures=figures)
+    message = f"{repeats} of {tried} training tasks that were tried play just like one of {compared} held-out ones."
+    if repeats <= _BY_CHANCE * tried:
+        return Finding("splits", Status.PASS, f"{message} `train` keeps such tasks out of training.", figures=figures)
+    advice = (
+        "`train` keeps those that it evaluates out of training, or if too few tasks differ, calls nothing held out. "
+        "Draw the two splits from different problems, by `task.split`."
+    )
+    return Finding("splits", Status.WARNING, message, advice, figures=figures)
+
+
+def _repeats(prints: Fingerprints, count: int) -> tuple[int, int, int]:
+    """Up to `count` of each split are compared. The numbers of repeats, of training tasks and of held-out tasks."""
+    tried = sample(prints.source, count)
+    held_out = list({task.id: task for task, _ in choose_plays(prints.source.tasks("eval"), count, 0)}.values())
+    return sum(map(bool, HeldOutTasks(prints, held_out, tried).repeated_by(prints, tried))), len(tried), len(held_out)
 
 
 def varied(survey: Survey) -> Finding:
