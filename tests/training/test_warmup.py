@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -41,8 +42,8 @@ def test_only_the_models_tokens_are_targets():
     chat, tokenizer = load("smollm2")
     (shown,) = teacher_batches(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
     assert [tokenizer.decode(turn) for turn in turns_of(shown)] == [
-        'echo(text="hm")<|im_end|>',
-        "answer(digit=3)<|im_end|>",
+        '<tool_call>\n{"name": "echo", "arguments": {"text": "hm"}}\n</tool_call><|im_end|>',
+        '<tool_call>\n{"name": "answer", "arguments": {"digit": 3}}\n</tool_call><|im_end|>',
     ]
 
 
@@ -74,6 +75,17 @@ def test_a_bad_line_is_named(tmp_path, line, complaint):
 def test_demonstrations_with_no_trainable_token_are_refused():
     with pytest.raises(InputError, match="max_episode_tokens"):
         teacher_batches(TEACHER, [TASK], load("smollm2")[0], ONE, 20, 0)(1)
+
+
+def test_a_teacher_that_never_succeeds_stops_the_stage_early():
+    chat, tokenizer = load("smollm2")
+    failing = scripted_rollout(Guess, tokenizer, lambda _: "No idea.<|im_end|>", chat=chat)
+    failing = replace(failing, make_env=type("Deaf", (Guess,), {"reply": lambda self, text: None, "solved": False}))
+    failing.policy.sampler.release = lambda: None
+    batches = teacher_batches(failing, [TASK], chat, WarmupSettings(steps=100, episodes_per_step=1), 9999, 0)
+    assert not any(batches(step).samples for step in range(1, 8))
+    with pytest.raises(InputError, match="succeeded in none of its first 8 episodes"):
+        batches(8)
 
 
 def test_draws_use_every_item_before_any_repeats():

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from drillyard.core.episode import Message, Reply, Split, Task, Turn
 from drillyard.core.errors import InputError, RunError
-from drillyard.envs.conversations import tools_of as schemas_of
+from drillyard.envs.schemas import tools_of as schemas_of
 from drillyard.envs.tools import Tool, from_schema, is_tool, marked_tools
 
 Call = tuple[str, dict[str, Any]]
@@ -50,14 +50,14 @@ class Env:
         raise NotImplementedError
 
     def offer(self, schemas: Sequence[Mapping[str, Any]]) -> None:
-        """Call this in `reset` to give the task tools of its own, as JSON schemas in OpenAI's form. `call` runs them."""
+        """Call this in `reset` to give the task its own tools, as OpenAI's JSON schemas. `call` runs them."""
         functions = [schema["function"] for schema in schemas_of(list(schemas))]
         self._offered_tools = {f["name"]: from_schema(f, partial(self.call, f["name"])) for f in functions}
-        if len(self._offered_tools) < len(functions) or self._offered_tools.keys() & marked_tools(self):
-            raise RunError("`offer` was given a tool whose name another tool has")
+        if clash := marked_tools(self).keys() & {"call", *self._offered_tools}:
+            raise RunError(f"the @tool {min(clash)} clashes with the tools given to `offer`. Rename it")
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """Define this to run the tools given to `offer`. `arguments` fit the tool's schema. Return the tool's result."""
+        """Define this to run the tools given to `offer`. `arguments` fit the tool's schema. Return its result."""
         raise RunError("tools were offered, but there is no `call` method to run them")
 
     def reward(self) -> Any:

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from drillyard.core.episode import Message, MixedTask, Reply, Score, Task, ToolCall, ToolSchema, Turn
-from drillyard.core.errors import RunError
+from drillyard.core.errors import InputError, RunError
+from drillyard.core.verdict import as_solved
 from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response, defines, tools_of
 from drillyard.envs.configured import EnvFactory, configured
 from drillyard.envs.content import as_opening, as_text
@@ -36,6 +37,8 @@ class Session:
         self.env = await self._worker.call("the constructor", Env.timeout, self._make_env)
         opening = as_opening(await self._hook("reset", self.task))
         self.tools = tools_of(self.env)
+        if not isinstance(self.env.system, str | None):
+            raise InputError(f"`system` must be text, not {self.env.system!r:.60}")
         if self.env.system and opening[0]["role"] != "system":
             opening = ({"role": "system", "content": self.env.system}, *opening)
         self.transcript += opening
@@ -99,8 +102,8 @@ class Session:
         score = Score(
             reward=math.fsum(parts.values()) if parts else _finite("the reward", value),
             parts=parts,
-            solved=self._make_env.solved_at is None and bool(self.env.solved),
-            judged=self._make_env.knows_solved or "solved" in vars(self.env) or defines(self.env, "solved"),
+            solved=self._make_env.solved_at is None and self.env.solved is not None and as_solved(self.env.solved),
+            judged=self._make_env.knows_solved or _reports_solved(self.env),
             logged=self.env.logged if isinstance(self.env, Adapter) else {},
         )
         return self._make_env.thresholded(score)
@@ -147,6 +150,11 @@ class Session:
         if defines(self.env, "malformed"):
             await self._hook("malformed", why)
         return as_text(f"Error: {why}")
+
+
+def _reports_solved(env: Env) -> bool:
+    """Whether the episode has set `solved`, or its own class names it, if only as `solved = False`."""
+    return any("solved" in vars(holder) for holder in (env, *type(env).__mro__) if holder is not Env)
 
 
 def _finite(what: str, value: Any) -> float:

@@ -10,15 +10,13 @@ from functools import cache
 from typing import Annotated, Any, TypeVar, get_type_hints, overload
 
 import docstring_parser
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from referencing import Registry
 
-from drillyard.core.episode import ToolSchema
+from drillyard.core.episode import Reply, ToolCall, ToolSchema
 from drillyard.core.errors import InputError, describe
+from drillyard.envs.schemas import check_calls
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -98,9 +96,10 @@ def from_schema(function: Mapping[str, Any], run: Callable[..., Any]) -> Tool:
     def cast(arguments: dict[str, Any]) -> dict[str, Any]:
         if not _is_finite(arguments):
             raise BadCall("a number is not finite")
-        # An empty registry, so that a `$ref` never fetches a URL.
-        if error := best_match(Draft202012Validator(parameters, registry=Registry()).iter_errors(arguments)):
-            raise BadCall(": ".join([*map(str, error.absolute_path), error.message])[:200])
+        try:
+            check_calls([Reply(calls=(ToolCall(name=name, arguments=arguments),)).message()], [{"function": function}])
+        except ValueError as error:
+            raise BadCall(str(error)) from None
         return {"arguments": arguments}
 
     name, description = function["name"], function.get("description") or ""

@@ -18,8 +18,15 @@ class ScriptedPolicy:
     name: str
 
     def check(self, env: Env) -> None:
-        if self.name != "random" and not defines(env, self.name):
+        if self.name == "random" or defines(env, self.name):
+            return
+        if not type(env).__module__.startswith("drillyard."):  # The user's own class.
             raise InputError(f"{type(env).__name__} has no {self.name} player. Give it a method `{self.name}`.")
+        players = ", ".join(f"`{name}`" for name in SCRIPTED if name == "random" or defines(env, name))
+        raise InputError(
+            f"This environment has no {self.name} player. Use {players}, a model or an endpoint in its place. "
+            "Only a class that extends drillyard.Env can define one, and it does not play through a URL."
+        )
 
     def join(self, session: Session, seed: int) -> "ScriptedPlayer":
         env = session.env

@@ -22,7 +22,7 @@ def draw(items: Sequence[T], start: int, count: int, seed: int) -> list[T]:
 
 
 def draw_tasks(tasks: Sequence[Task], start: int, count: int, seed: int) -> list[Task]:
-    """As `draw`, but tasks whose data has the same `shared_prefix` come a few at a time, and those of a cluster in turn.
+    """As `draw`, but tasks whose data has the same `shared_prefix` come a few at a time, a cluster's together.
 
     Their prompts begin alike, and a step's token tree computes that beginning once.
     """

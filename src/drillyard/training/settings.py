@@ -33,7 +33,9 @@ class WarmupSettings(OptimizerSettings):
         "oracle",
         description="Who demonstrates: `oracle`, `novice`, `self`, a model, a run folder or an endpoint's URL.",
     )
-    data: str | None = Field(None, description="A JSONL file of conversations, used in place of the teacher.")
+    data: str | None = Field(
+        None, description="A log of conversations, used in place of the teacher. `steps` defaults to one pass over it."
+    )
     episodes_per_step: int = Field(8, ge=1, description="Demonstrations in one step.")
 
 

@@ -79,7 +79,13 @@ class Transcript:
 
     def _show(self, messages: Sequence[Message]) -> None:
         for message in messages:
-            self._terminal.note(text_of(message), style="dim" if message["role"] == "system" else "")
+            if message["role"] == "assistant":  # An earlier turn, which came with the task.
+                functions = (call.get("function", call) for call in message.get("tool_calls") or ())
+                calls = (ToolCall(name=each["name"], arguments=each.get("arguments", {})) for each in functions)
+                for line in filter(None, (text_of(message), *map(_spelled, calls))):
+                    self._terminal.note(f"> {line}", style="dim cyan")
+            else:
+                self._terminal.note(text_of(message), style="dim" if message["role"] == "system" else "")
 
 
 @dataclass(frozen=True, kw_only=True)

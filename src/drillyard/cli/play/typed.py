@@ -31,6 +31,8 @@ def read_typed(text: str, tools: Mapping[str, Tool], *, takes_replies: bool) -> 
     body = None
     if block := _BLOCK.match(text):
         text, body = block["head"], text[block.end() + 1 :].rpartition("\n")[0]
+    if body is not None and not text.strip() and body.partition("(")[0] in tools:  # A block of calls, one a line.
+        text, body = body, None
     text = text.strip()
     name = re.split(r"[\s(]", text, maxsplit=1)[0]
     rest = text[len(name) :]
@@ -47,9 +49,12 @@ def read_typed(text: str, tools: Mapping[str, Tool], *, takes_replies: bool) -> 
         calls = (_from_words(lone, text, body),)
     else:
         raise BadCall(f"No tool {name!r:.40}. {suggest(name, tools)}")
-    if len(calls) != 1:
-        raise BadCall(f"Write one call, as {signature(tools[name])}.")
-    _check(calls[0], tools[calls[0].name])
+    if not calls:
+        raise BadCall(f"Write a call as {signature(tools[name])}.")
+    for call in calls:
+        if call.name not in tools:
+            raise BadCall(f"No tool {call.name!r:.40}. {suggest(call.name, tools)}")
+        _check(call, tools[call.name])
     return Reply(calls=calls)
 
 

@@ -26,8 +26,8 @@ _LOADING = threading.Lock()
 class LoggedTurn:
     """The assistant's message at `place` in a conversation.
 
-    `prompt` is a hash of the tools and the messages before it, `key` of those and itself, and `opening` of the tools and
-    the system prompt.
+    Three hashes name it: `opening` of the tools and the system prompt, `prompt` of the tools and all messages before
+    it, and `key` of those and itself.
     """
 
     conversation: Conversation

@@ -1,0 +1,1 @@
+"""Turns public tool schemas and dialogues into a varied log for the `calls` recipe."""
