@@ -57,7 +57,7 @@ class Optimizer:
         total, norm = self._finite_gradient(lambda: self._accumulate(samples, loss, temperature, together))
         if math.isfinite(norm):
             self._adamw.step()
-            self._model.version += 1
+            self._model.stepped()
         self._adamw.zero_grad()
         metrics = {"loss": total, "grad_norm": norm, "learning_rate": rate, "skipped_update": not math.isfinite(norm)}
         return metrics | {"token_budget": self._model.budget.tokens}
