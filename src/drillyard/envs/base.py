@@ -125,7 +125,7 @@ class Response:
 
 
 class Conductor(Adapter):
-    """An adapter that runs the tools itself, and so takes each turn whole. One of `required` must be called, if any."""
+    """An adapter that runs the tools itself, and so takes each turn whole."""
 
     required: Sequence[str] = ()
 
