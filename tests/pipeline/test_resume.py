@@ -35,7 +35,7 @@ RECIPE = {
 def outcome(path):
     """Everything that a run produced, but for timings and rounding in the sampler."""
     run = RunFolder(Path(path))
-    loose = ("seconds", "sampling_seconds", "entropy", "logprob_gap", "logprob_gap_max")
+    loose = ("seconds", "sampling_seconds", "peak_gib", "entropy", "logprob_gap", "logprob_gap_max")
     loose += ("ratio_min", "ratio_mean", "ratio_max")
 
     def firm(row):

@@ -51,6 +51,6 @@ def _audit(env: str, assignments: list[str], policy: str | None) -> list["Findin
     if policy is None or any(found.check == "starts" and found.status == "fail" for found in findings):
         return findings
     grpo = recipe.grpo if recipe else GrpoSettings()
-    rollout = rollout_for(policy, source, terminal, like=own, temperature=grpo.temperature)
+    rollout = rollout_for(policy, source, terminal, like=own, as_trained=True, temperature=grpo.temperature)
     with terminal.progress("playing groups", GROUPS * grpo.group_size) as advance:
         return findings + policy_findings(source, rollout, grpo.group_size, advance)

@@ -62,14 +62,13 @@ class Worker:
             _current.set_clock = lambda running: loop.call_soon_threadsafe(set_clock, running)
             if self._on_main:
                 _current.set_clock(True)
-            return (
-                bound() if threading.current_thread() is threading.main_thread() else self._main_thread.attempt(bound)
-            )
+            if threading.current_thread() is threading.main_thread():
+                return bound()
+            return self._main_thread.attempt(bound)
 
         # A server's environment has no limit here, and reports its own waits.
-        notice = (
-            waiting_for(f"the environment: {what}") if seconds is not None and seconds < math.inf else nullcontext()
-        )
+        limited = seconds is not None and seconds < math.inf
+        notice = waiting_for(f"the environment: {what}") if limited else nullcontext()
         try:
             async with limit:
                 with notice:

@@ -41,7 +41,7 @@ class Provenance:
     @classmethod
     def read(cls, run: RunFolder) -> "Provenance | None":
         """None until the run has got somewhere, since it may be replaced until then."""
-        path = run.path / "inputs.json"
+        path = run.inputs_file
         if not (path.is_file() and has_begun(run)):
             return None
         try:
@@ -51,7 +51,7 @@ class Provenance:
 
     def write(self, run: RunFolder) -> None:
         self.recipe = read_text(run.recipe_file)
-        replace_file(run.path / "inputs.json", to_json(asdict(self)) + "\n")
+        replace_file(run.inputs_file, to_json(asdict(self)) + "\n")
 
     def restore_held_out(self, source: Source) -> None:
         for name, member in source.members().items():
@@ -62,7 +62,7 @@ class Provenance:
         """A file that changes while the run goes on is one that the environment writes to, and may change again."""
         if written := [name for name in self.files if stamp(Path(name)) != self._stamps[name]]:
             self.files = {name: found for name, found in self.files.items() if name not in written}
-            replace_file(run.path / "inputs.json", to_json(asdict(self)) + "\n")
+            replace_file(run.inputs_file, to_json(asdict(self)) + "\n")
 
 
 def has_begun(run: RunFolder | None) -> bool:

@@ -41,6 +41,9 @@ _FREE_KEYS = (
     "compute.token_budget",
     "concurrency",
     "digests.",
+    "eval.also",
+    "eval.by",
+    "publish_env_args",
     "report_to",
     "vllm.",
     "waive",
@@ -125,6 +128,9 @@ class Recipe(Settings):
     waive: tuple[Check, ...] = Field((), description="The names of checks that may fail, such as `repeatable`.")
     solved_at: float | None = Field(None, description="An episode counts as solved if its reward is at least this.")
     report_to: str | tuple[str, ...] = Field((), description="Trackers: `trackio`, `tensorboard`, `wandb`.")
+    publish_env_args: tuple[str, ...] = Field(
+        (), description="The `env_args` whose text may be shown in the report, the model card and trackers."
+    )
     lora: LoraSettings = LoraSettings()
     compute: ComputeSettings = ComputeSettings()
     vllm: VllmSettings = VllmSettings()
@@ -158,7 +164,7 @@ class Recipe(Settings):
         rows = sum(1 for _ in entries("warmup.data", Path(warmup.data), "train"))
         return warmup.model_copy(update={"steps": max(1, ceil(rows / warmup.episodes_per_step))})
 
-    _listed = field_validator("reward_funcs", "waive", mode="before")(_one_or_many)
+    _listed = field_validator("reward_funcs", "waive", "publish_env_args", mode="before")(_one_or_many)
 
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":

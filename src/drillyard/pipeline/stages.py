@@ -92,7 +92,14 @@ def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan],
     def evaluator(count: int | Literal["all"]) -> Evaluator:
         if source := inputs.source:
             plays, policy = choose_plays(source.tasks("eval"), count, parts.seed), agent.policy()
-            return HeldOut(rollout=rollout(source, policy), policy=policy, plays=plays, has_tools=inputs.has_tools)
+            return HeldOut(
+                rollout=rollout(source, policy),
+                policy=policy,
+                plays=plays,
+                has_tools=inputs.has_tools,
+                as_trained=agent.policy(parts.as_trained),
+                settings=parts.evaluation,
+            )
         usable = [item for item in zip(inputs.held_out_pairs, tokenized(inputs.held_out_pairs), strict=True) if item[1]]
         chosen = Random(derive(parts.seed, "eval")).sample(usable, len(usable))[: None if count == "all" else count]
         return HeldOutPairs(agent.model, chosen, parts.phases[0][0].beta)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from drillyard.core.episode import Episode
 from drillyard.core.errors import RunError
 from drillyard.engine.agent import Agent
+from drillyard.evaluation.held_out import Played
 from drillyard.pipeline.parts import Parts
+from drillyard.pipeline.peak_memory import peak_gib
 from drillyard.pipeline.preflight import Inputs
 from drillyard.pipeline.recorder import Resumed, RunRecorder
 from drillyard.pipeline.stages import Plan, held_out_loss, plan_stages
@@ -54,11 +55,11 @@ class TrainingRun:
             for index, plan in list(enumerate(self._plans))[self._resumed.finished :]:
                 position = self._train(index, plan)
                 started = perf_counter()
-                played = self._evaluate(plan.name, trained=plan.begin is not None)
-                loss = {"held_out_loss": self._held_out_loss()} if self._held_out_loss else {}
+                played = self._evaluate(plan.name)
+                loss = self._held_out_loss() if self._held_out_loss else None
                 if recorder:
                     self._provenance.forget_outputs(recorder.folder)
-                    recorder.close_stage(plan, position, played, perf_counter() - started, **loss)
+                    recorder.close_stage(plan, position, played, perf_counter() - started, loss)
                     for note in _stage_notes(plan, recorder.folder.metrics()):
                         recorder.observer.terminal.warn_once(note, note)
 
@@ -123,6 +124,7 @@ class TrainingRun:
         if plan.kind == "warmup":  # These episodes are the teacher's, not the model's.
             played = {key: played[key] for key in ("errors", "commonest_error")} | {"teacher_reward": played["reward"]}
         metrics |= {"sampling_seconds": gathered - started, **played, **batch.metrics, **learned}
+        metrics["peak_gib"] = peak_gib(self._agent.model.device)
         if self._hold_out and self._hold_out.replaced:
             metrics["repeated_held_out"], self._hold_out.replaced = self._hold_out.replaced, 0
         if self._held_out_loss and (every := self._parts.evaluation.every) and step % every == 0:
@@ -146,19 +148,19 @@ class TrainingRun:
     def _evaluate_interim(self, stage: Stage, position: Position) -> None:
         every, recorder = self._parts.evaluation.every if self._held_out else 0, self._recorder
         if every and position.step and position.step % every == 0:
-            episodes = self._evaluate(position.stage, position.step)[""]
+            played = self._evaluate(position.stage, position.step)[""]
             with self._interrupts.held():
-                row = recorder.log_interim(position, episodes) if recorder else {}
+                row = recorder.log_interim(position, played) if recorder else {}
                 self._save(stage, position)
             if recorder:
                 recorder.observer.evaluated_interim(row)
 
-    def _evaluate(self, stage: str, step: int | None = None, *, trained: bool = True) -> dict[str, list[Episode]]:
-        """The held-out episodes of each way of playing. In mid-stage, only the recipe's own."""
+    def _evaluate(self, stage: str, step: int | None = None) -> dict[str, Played]:
+        """The held-out episodes of each way of playing. In mid-stage, only the exported model's."""
         if (held_out := self._held_out) is None:
             return {}
         observer, played = self._recorder.observer if self._recorder else None, {}
-        for way in held_out.ways(trained=trained) if step is None else [""]:
+        for way in held_out.ways() if step is None else [""]:
             if observer:
                 own = len(range(0, len(held_out), self._agent.model.cluster.size))
                 observer.evaluating(stage, step, own, self._parts.concurrency, way)

@@ -1,6 +1,6 @@
 """Which checks run for `drillyard check`, and which before `train`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from drillyard.core.episode import Episode
 from drillyard.evaluation.audit.findings import Finding, Status
@@ -22,7 +22,8 @@ def audit(source: Source) -> Iterator[Finding]:
     played = survey(source, _TASKS, _SURVEY_SECONDS)
     started = starts(source, played.episodes)
     same = [] if started.status == Status.FAIL else list(_sameness(played))
-    yield from (splits(source, one_task=has_one_task(same), starts=bool(same)), started, *same)
+    one_task = any(finding.figures.get("one_task") for finding in same)
+    yield from (splits(source, one_task=one_task, starts=bool(same)), started, *same)
     if same and _needs_models(source):
         why = "With a judge or a simulated user, `oracle`, `quit`, `repeat` and `junk` are not tried."
         yield from (rewards(played), Finding("oracle", Status.SKIPPED, why, "Compare players with `drillyard eval`."))
@@ -48,10 +49,6 @@ def quick_audit(source: Source, seconds: float) -> tuple[list[Episode], Iterator
         yield from (oracle(played), *cheats, *([rewards(played, episodes)] if paid.status != Status.FAIL else []))
 
     return played.episodes, findings()
-
-
-def has_one_task(findings: Iterable[Finding]) -> bool:
-    return any(finding.figures.get("one_task") for finding in findings)
 
 
 def first_opening(source: Source) -> list[Episode]:
