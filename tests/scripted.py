@@ -1,7 +1,10 @@
 """A sampler whose output the test writes."""
 
+from functools import cache
+
 from drillyard.core.episode import Task
 from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.grammar.grammars import Grammars
 from drillyard.engine.policy import ModelPolicy
 from drillyard.engine.samplers.base import Completion, Sampling
 from drillyard.rollout.loop import Rollout
@@ -26,8 +29,10 @@ class ScriptedSampler:
 
 
 def scripted_rollout(env, tokenizer, script, *, chat=None, turn_tokens=9999, episode_tokens=99999, **options):
+    chat = chat or ChatFormat(tokenizer)
     policy = ModelPolicy(
-        chat=chat or ChatFormat(tokenizer),
+        chat=chat,
+        grammars_on_demand=cache(lambda: Grammars(tokenizer, chat, len(tokenizer))),
         sampler=ScriptedSampler(tokenizer, script),
         sampling=Sampling(),
         max_turn_tokens=turn_tokens,

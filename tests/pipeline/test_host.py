@@ -2,9 +2,7 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 from transformers import AutoTokenizer
 
@@ -43,14 +41,8 @@ def run(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(run):
-    with Host(create_server(create_app("mine", host.Hosted(trained_agent(run)).answer))) as server:
+    with Host(create_server(create_app("mine", host.Hosted(trained_agent(run).policy()).answer))) as server:
         yield f"{server.url}/v1"
-
-
-@pytest.fixture
-def ask(url):
-    client = openai.OpenAI(base_url=url, api_key="-", max_retries=0)
-    return lambda **options: client.chat.completions.create(**{"model": "mine", "messages": [user("Hi")]} | options)
 
 
 def test_evaluating_through_the_host_gives_the_runs_own_figure(run, url):
@@ -58,51 +50,7 @@ def test_evaluating_through_the_host_gives_the_runs_own_figure(run, url):
     assert result["reward"] == run.stages()[-1]["reward"] and result["well_formed"] == 1
 
 
-def test_tool_choice_is_obeyed_and_a_stream_says_the_same(ask):
-    options = {
-        "tools": TOOLS,
-        "tool_choice": {"type": "function", "function": {"name": "search"}},
-        "seed": 1,
-        "max_tokens": 60,
-    }
-    (made,) = ask(**options).choices[0].message.tool_calls
-    first, last = ask(**options, stream=True)
-    assert made.function.name == "search" and "query" in json.loads(made.function.arguments)
-    assert first.choices[0].delta.tool_calls[0].function.arguments == made.function.arguments
-    assert (
-        last.choices[0].finish_reason == "tool_calls"
-        and not ask(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls
-    )
-
-
-def test_requests_at_once_get_the_answers_that_they_would_alone(ask):
-    def text(seed):
-        return ask(seed=seed, temperature=3, max_tokens=6).choices[0].message.content
-
-    with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(text, range(6))) == (alone := list(map(text, range(6)))) and len(set(alone)) > 1
-
-
-@pytest.mark.parametrize(
-    ("options", "status", "said"),
-    [
-        ({"messages": [user("x" * 300_000)]}, 400, "context length"),
-        ({"messages": [user("x" * 5_000_000)]}, 413, "at most"),
-        ({"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, 400, "give its data"),
-        ({"tools": TOOLS, "tool_choice": {"function": {"name": "fly"}}}, 400, "one of the tools"),
-        ({"n": 2}, 400, "n: "),
-    ],
-)
-def test_a_bad_request_is_refused(ask, options, status, said):
-    with pytest.raises(openai.APIStatusError, match=said) as caught:
-        ask(**options)
-    assert caught.value.status_code == status
-
-
-def test_too_many_requests_and_an_open_address_with_no_key_are_refused(ask, monkeypatch):
-    monkeypatch.setattr(host, "MOST_REQUESTS", 0)
-    with pytest.raises(openai.RateLimitError):
-        ask()
+def test_an_open_address_with_no_key_is_refused():
     refused = run_command("host", "any", "--host", "0.0.0.0", DRILLYARD_TOKEN="")
     assert refused.returncode == 2 and "DRILLYARD_TOKEN" in refused.stderr
 

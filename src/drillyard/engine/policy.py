@@ -1,24 +1,30 @@
 """A language model as a player: a chat format on one side, a sampler on the other."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from random import Random
 from typing import Any
 
-from drillyard.core.episode import Message, Outcome, Stop, ToolSchema, Turn, text_of
+from drillyard.core.episode import Message, Outcome, Stop, ToolSchema, Turn
+from drillyard.core.errors import InputError, RunError
 from drillyard.core.seeds import derive
-from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.answers import early_end, token_texts
+from drillyard.engine.chat.format import ChatFormat, Dialogue
 from drillyard.engine.grammar.exploration import Explorer
 from drillyard.engine.grammar.frame import Frame, measure
 from drillyard.engine.grammar.grammars import Grammars
+from drillyard.engine.grammar.rules import Calls
 from drillyard.engine.grammar.trail import Trail, Verbatim, prefix
 from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
-from drillyard.envs.base import Conductor
+from drillyard.envs.requests import Answer, TurnOptions, options_of
 from drillyard.envs.session import Session
 
 # In characters. A text too long even at this rate is never tokenized, which would take 300 times its size in memory.
 LONGEST_TOKEN = 64
+# More characters than this are tokenized on a thread, so that other episodes and requests go on meanwhile.
+_LONG_TEXT = 50_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +33,7 @@ class ModelPolicy:
 
     With `grammars`, calls are held to the tools' schemas, and `exploration` is the share of episodes that explore.
     Those put off calling the `final_tools`. A task that has one of the `trails`, by its id, starts along that.
+    Without them, only a request that demands a call or JSON is held to one of the `grammars_on_demand`.
     """
 
     chat: ChatFormat
@@ -41,16 +48,15 @@ class ModelPolicy:
     trails: Mapping[str, Trail] = field(default_factory=dict)
 
     def join(self, session: Session, seed: int) -> "ModelPlayer":
-        env, kwargs = session.env, session.task.data.get("chat_template_kwargs")
-        required = (lambda: env.required) if isinstance(env, Conductor) else tuple
-        trail = self.trails.get(session.task_id)
-        return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, required, trail)
+        kwargs, trail = session.task.data.get("chat_template_kwargs"), self.trails.get(session.task_id)
+        options = partial(options_of, session.env)
+        return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, options, trail)
 
 
 class ModelPlayer:
     """Keeps the episode's tokens. What was sampled is kept as sampled, never decoded and tokenized again.
 
-    With `replies` a turn may be plain text, unless `required` names tools of which it must call one.
+    With `replies` a turn may be plain text. Where a turn is a request to an API, `options` gives what it asks for.
     """
 
     def __init__(
@@ -60,78 +66,131 @@ class ModelPlayer:
         seed: int,
         replies: bool,
         template_kwargs: Mapping[str, Any] | None = None,
-        required: Callable[[], Sequence[str]] = tuple,
+        options: Callable[[], TurnOptions | None] = lambda: None,
         trail: Trail | None = None,
     ) -> None:
         self._policy = policy
         self._seed = seed
-        self._dialogue = policy.chat.dialogue(tools, template_kwargs)
+        self._tools, self._template_kwargs = tools, template_kwargs
         self._tokens: list[int] = []
         self._last: Turn | None = None
-        self._replies, self._required = replies, required
-        self._calls = policy.grammars.calls(tools) if policy.grammars else {}
+        self._replies, self._options = replies, options
         self._explores = Random(derive(seed, "explores")).random() < policy.exploration
-        self._explorer = Explorer(self._calls, policy.final_tools, derive(seed, "explorer"))
         # The turns that are still to be followed. None once the player is on its own.
         self._trail = list(prefix(trail, derive(seed, "trail"))) if trail else None
 
     async def act(self, messages: Sequence[Message]) -> Turn:
-        policy, last = self._policy, self._last
-        characters = sum(len(text_of(message)) for message in messages)
-        if characters > LONGEST_TOKEN * policy.max_episode_tokens:
-            why = f"the prompt has {characters:,} characters and max_episode_tokens is {policy.max_episode_tokens}"
-            raise Stop(Outcome.OUT_OF_TOKENS) if last else Stop(Outcome.PROMPT_TOO_LONG, why)
-        if last is None:
-            context = self._dialogue.open(messages)
+        policy, options = self._policy, self._options()
+        try:
+            context = await self._hear(messages)
+            request = self._request(options or TurnOptions(), messages, context)
+        except (InputError, RunError) as error:
+            if options is None:
+                raise
+            raise Stop(Outcome.ENV_ERROR, str(error)) from error  # One request's fault does not end a run.
+        completion = await policy.sampler.sample(request)
+        count = early_end(self._dialogue, completion.tokens, options) if options else None
+        tokens = completion.tokens[:count]
+        reply, raw = self._dialogue.parse(tokens)
+        fields: dict[str, Any] = {
+            "reply": reply,
+            "raw": raw,
+            "cut": count is None and tokens[-1] not in policy.chat.stop_ids,
+            "context_tokens": context,
+            "sampled_tokens": tokens,
+            "sampler_logprobs": completion.logprobs[:count],
+            "policy_version": completion.policy_version,
+            "exact": completion.exact,
+            "allowed": completion.allowed[:count],
+            # The trainer wants this for all of an episode's turns, or for none.
+            "grammar": completion.grammar[:count] if policy.grammars and self._tools else (),
+        }
+        if options is None:
+            self._last = Turn(**fields)
         else:
-            context = self._dialogue.follow(last.sampled_tokens, last.reply, messages)
-        self._tokens += context
-        room = policy.max_episode_tokens - len(self._tokens)
-        if room <= 0 and last is None:
-            why = f"the prompt has {len(context)} tokens and max_episode_tokens is {policy.max_episode_tokens}"
-            raise Stop(Outcome.PROMPT_TOO_LONG, why)
-        if room <= 0:
-            raise Stop(Outcome.OUT_OF_TOKENS)
-        completion = await policy.sampler.sample(
-            Request(
-                tokens=self._tokens,
-                max_tokens=min(room, policy.max_turn_tokens),
-                stop_ids=policy.chat.stop_ids,
-                seed=self._seed,
-                sampling=policy.sampling,
-                constraint=self._constraint(messages, tuple(context)),
+            written = [token for token in tokens if token not in policy.chat.stop_ids] if options.logprobs else []
+            self._last = Answer(
+                **fields,
+                prompt_tokens=len(self._tokens),
+                completion_tokens=len(tokens),
+                logprobs=tuple(zip(token_texts(self._dialogue, written), completion.logprobs, strict=False)),
+                trimmed=count is not None,
             )
-        )
-        self._tokens += completion.tokens
-        reply, raw = self._dialogue.parse(completion.tokens)
-        self._last = Turn(
-            reply=reply,
-            raw=raw,
-            cut=completion.tokens[-1] not in policy.chat.stop_ids,
-            context_tokens=tuple(context),
-            sampled_tokens=completion.tokens,
-            sampler_logprobs=completion.logprobs,
-            policy_version=completion.policy_version,
-            exact=completion.exact,
-            allowed=completion.allowed,
-            grammar=completion.grammar,
-        )
+        self._tokens += tokens
         return self._last
 
-    def _constraint(self, heard: Sequence[Message], context: tuple[int, ...]) -> Constraint | None:
-        grammars, calls, replies = self._policy.grammars, self._calls, self._replies
-        if not (grammars and calls):
+    async def _hear(self, messages: Sequence[Message]) -> tuple[int, ...]:
+        """Add the messages' tokens and return them, or stop if they leave no room for a reply."""
+        last, limit = self._last, self._policy.max_episode_tokens
+        shown = [*messages, *(() if last else self._tools)]
+        characters = sum(len(str(value)) for each in shown for value in each.values())
+        size = f"{characters:,} characters"
+        if characters <= LONGEST_TOKEN * limit:
+            if last is None:
+                render = partial(self._dialogue.open, messages)
+            else:
+                render = partial(self._dialogue.follow, last.sampled_tokens, last.reply, messages)
+            context = await asyncio.to_thread(render) if characters > _LONG_TEXT else render()
+            self._tokens += context
+            if len(self._tokens) < limit:
+                return tuple(context)
+            size = f"{len(context)} tokens"
+        if last is None:
+            raise Stop(Outcome.PROMPT_TOO_LONG, f"the prompt has {size} and max_episode_tokens is {limit}")
+        raise Stop(Outcome.OUT_OF_TOKENS)
+
+    def _request(self, options: TurnOptions, heard: Sequence[Message], context: tuple[int, ...]) -> Request:
+        policy = self._policy
+        room = policy.max_episode_tokens - len(self._tokens)
+        return Request(
+            tokens=self._tokens,
+            max_tokens=min(room, policy.max_turn_tokens, options.max_tokens or room),
+            stop_ids=policy.chat.stop_ids,
+            seed=self._seed if options.seed is None else derive(self._seed, options.seed),
+            sampling=policy.sampling if options.top_p is None else replace(policy.sampling, top_p=options.top_p),
+            constraint=self._constraint(options, heard, context),
+        )
+
+    def _constraint(
+        self, options: TurnOptions, heard: Sequence[Message], context: tuple[int, ...]
+    ) -> Constraint | None:
+        guided = bool(self._policy.grammars and self._tools)
+        if not (guided or options.required or options.json_schema is not None):
             return None
-        if self._explores or self._trail is not None:
+        if not self._grammars:
+            key = "tool_choice" if options.required else "response_format"
+            raise InputError(f"{key} needs a grammar, and there is none with vLLM or with a tokenizer like this one.")
+        calls, replies, several = self._calls, self._replies, options.several_calls
+        if guided and (self._explores or self._trail is not None):
             self._explorer.see(self._last.reply if self._last else None, heard)
-            if self._trail and self._trail[0][0] == context:
+            if self._trail and self._trail[0][0] == context and self._trail[0][1][-1] in self._policy.chat.stop_ids:
                 return Verbatim(self._trail.pop(0)[1])
             calls, replies = self._explorer.narrow(replies=replies, branching=self._trail is not None)
+            several = several and self._explorer.several()
             self._trail = None
-        if required := self._required():
-            narrowed = {name: arguments for name, arguments in calls.items() if name in required}
-            calls, replies = narrowed or {name: self._calls[name] for name in required}, False
-        return grammars.matcher(self._frame, calls, replies=replies)
+        if options.required:
+            narrowed = {name: arguments for name, arguments in calls.items() if name in options.required}
+            calls, replies = narrowed or {name: self._calls[name] for name in options.required}, False
+        json_reply = options.json_schema if replies else None
+        return self._grammars.matcher(self._frame, calls, replies=replies, several=several, json_reply=json_reply)
+
+    # These wait for the first turn, which refuses tools that are too long before any work is done on them.
+
+    @cached_property
+    def _dialogue(self) -> Dialogue:
+        return self._policy.chat.dialogue(self._tools, self._template_kwargs)
+
+    @cached_property
+    def _grammars(self) -> Grammars | None:
+        return self._policy.grammars or self._policy.grammars_on_demand()
+
+    @cached_property
+    def _calls(self) -> Calls:
+        return self._grammars.calls(self._tools) if self._grammars else {}
+
+    @cached_property
+    def _explorer(self) -> Explorer:
+        return Explorer(self._calls, self._policy.final_tools, derive(self._seed, "explorer"))
 
     @cached_property
     def _frame(self) -> Frame:

@@ -1,49 +1,46 @@
 """A model behind an OpenAI-compatible API, on our own sampler."""
 
+import json
+import logging
 import secrets
 from dataclasses import replace
-from typing import Any
+from typing import BinaryIO
 
-from drillyard.core.episode import Stop
-from drillyard.engine.agent import Agent
-from drillyard.engine.policy import ModelPlayer
-from drillyard.interop.openai.wire import ApiError, ChatRequest, assistant_message, completion
-
-MOST_REQUESTS = 64
+from drillyard.core.episode import Turn
+from drillyard.engine.policy import ModelPlayer, ModelPolicy
+from drillyard.interop.openai.chat import assistant_message, is_runnable
+from drillyard.interop.openai.messages import with_images
+from drillyard.interop.openai.request import ChatRequest
 
 
 class Hosted:
-    """A request's settings replace those with which the model was evaluated. Requests share batches and prefixes."""
+    """Answers as the exported model does: with no grammar, unless the request demands a call or JSON.
 
-    def __init__(self, agent: Agent) -> None:
-        self._policy = agent.policy()
-        self._grammars = agent.with_grammars().grammars
-        self._open = 0
+    A request's settings replace those of `policy`. Requests share batches and prefixes. Each conversation is added to
+    `log`, if there is one, unless its reply was cut off or malformed: no model should be taught that.
+    """
 
-    async def answer(self, _: str, request: ChatRequest) -> dict[str, Any]:
-        policy, required = self._policy, request.required()
-        if required and not self._grammars:
-            raise ApiError("tool_choice needs a grammar, which this model's tokenizer does not allow.")
-        if self._open >= MOST_REQUESTS:
-            raise ApiError(f"{MOST_REQUESTS} requests are open. Try again soon.", 429, "rate_limit_exceeded")
-        given = {key: value for key in ("temperature", "top_p") if (value := getattr(request, key)) is not None}
-        policy = replace(
-            policy,
-            sampling=replace(policy.sampling, **given),
-            max_turn_tokens=request.max_completion_tokens or request.max_tokens or policy.max_turn_tokens,
-            grammars=self._grammars if required else policy.grammars,
-        )
-        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**63
-        self._open += 1
-        try:
-            turn = await ModelPlayer(policy, request.offered(), seed, True, required=lambda: required).act(
-                request.messages
-            )
-        except Stop as stop:
-            raise ApiError(f"The context length is exceeded: {stop}.", code="context_length_exceeded") from None
-        finally:
-            self._open -= 1
-        usage = len(turn.context_tokens), len(turn.sampled_tokens)
-        return completion(
-            assistant_message(turn, request), request, cut=turn.cut and not request.stops(turn), usage=usage
-        )
+    def __init__(self, policy: ModelPolicy, log: BinaryIO | None = None) -> None:
+        self._policy = replace(policy, grammars=None)
+        self._log = log
+
+    async def answer(self, _: str, request: ChatRequest) -> Turn:
+        policy, options = self._policy, request.options()
+        if request.temperature is not None:
+            policy = replace(policy, sampling=replace(policy.sampling, temperature=request.temperature))
+        policy = replace(policy, max_turn_tokens=options.max_tokens or policy.max_turn_tokens)
+        seed = secrets.randbits(63) if options.seed is None else 0
+        turn = await ModelPlayer(policy, request.offered(), seed, True, options=lambda: options).act(request.messages)
+        if self._log and not turn.cut and is_runnable(turn, request):
+            _append(self._log, request, turn)
+        return turn
+
+
+def _append(log: BinaryIO, request: ChatRequest, turn: Turn) -> None:
+    messages = [*with_images(request.messages), assistant_message(turn, request)]
+    line = json.dumps({"messages": messages, "tools": request.offered()}, ensure_ascii=False)
+    try:
+        log.write(f"{line}\n".encode(errors="replace"))
+        log.flush()
+    except OSError as error:
+        logging.getLogger("drillyard").warning("A conversation could not be added to the log: %s", error)

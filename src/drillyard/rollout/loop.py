@@ -14,6 +14,7 @@ from drillyard.core.errors import InputError, describe
 from drillyard.core.seeds import derive
 from drillyard.envs.base import Adapter
 from drillyard.envs.configured import EnvFactory, configured
+from drillyard.envs.requests import Requester, options_of
 from drillyard.envs.session import Session
 from drillyard.rollout.policy import Policy
 
@@ -88,7 +89,9 @@ class Rollout:
         player = self.policy.join(session, seed)
         if not isinstance(limit := self.max_turns or session.env.max_turns, SupportsIndex):
             raise InputError(f"{type(session.env).__name__}.max_turns must be a whole number, not {limit!r:.40}.")
+        out_of_tokens = False
         for _ in range(limit):
+            options = options_of(session.env)
             try:
                 turn = await player.act(heard)
             except Stop as stop:
@@ -96,6 +99,8 @@ class Rollout:
                     return stop.outcome
                 if turns and stop.outcome == Outcome.PROMPT_TOO_LONG:  # That of a later branch.
                     return Outcome.OUT_OF_TOKENS
+                if isinstance(session.env, Requester):
+                    session.env.refusal = stop
                 raise
             turns.append(turn)  # Kept even if the environment now fails, to show what caused it.
             response = await _env(session.take(turn))
@@ -105,11 +110,12 @@ class Rollout:
                 turn, results=heard, well_formed=response.well_formed, reward=reward, restart=response.restarts
             )
             if response.restarts:
-                player = self.policy.join(session, derive(seed, "branch", len(turns)))
-            if turn.cut:
-                return Outcome.OUT_OF_TOKENS
-            if session.env.done:
-                return Outcome.FINISHED
+                # A request with a seed gets the same answer in any branch of its episode.
+                seeded = (following := options_of(session.env)) and following.seed is not None
+                player = self.policy.join(session, seed if seeded else derive(seed, "branch", len(turns)))
+            out_of_tokens |= turn.cut and not (options and options.limited(turn))
+            if session.env.done or (out_of_tokens and options is None):
+                return Outcome.OUT_OF_TOKENS if out_of_tokens else Outcome.FINISHED
         return Outcome.OUT_OF_TURNS
 
     async def _play_all(self, plays: Sequence[Play], on_episode: Callable[[Episode], None], size: int) -> list[Episode]:

@@ -1,5 +1,7 @@
 """A user's own loop over the OpenAI API, as an environment."""
 
+from functools import partial
+
 import pytest
 from openai import AsyncOpenAI, OpenAI
 
@@ -7,11 +9,14 @@ import drillyard
 from drillyard.core.episode import Group, Outcome, Reply
 from drillyard.core.errors import InputError
 from drillyard.interop.sources import Source
+from drillyard.pipeline.policies import rollout_for
+from drillyard.report.terminal import Terminal
 from drillyard.runs.folder import RunFolder
 from drillyard.training.samples import sample_of, samples_by_group
 from drillyard.training.settings import GrpoSettings
 from tests.cli.kit import ROOT
-from tests.engine.chat.kit import load, user
+from tests.engine.chat.kit import TOOLS, load, user
+from tests.interop.openai.standin import StandIn, says
 from tests.interop.openenv.kit import play
 from tests.interop.trl.kit import call, played
 
@@ -61,6 +66,53 @@ def test_an_agents_failure_is_excluded_and_a_wrong_signature_refused():
     assert "without calling the model" in play(lambda task, base_url: 1, Reply())[0].error
     with pytest.raises(InputError, match=r"must take \(task, base_url\)"):
         Source(lambda task: 1, {})
+
+
+def asking(task, base_url, returns=1, **keys):
+    """Two requests with these keys, of which the second extends the first."""
+    client, messages = OpenAI(base_url=base_url, api_key="-"), [user("Go")]
+    for _ in range(2):
+        answer = client.chat.completions.create(model="any", messages=messages, **keys)
+        messages += [answer.choices[0].message, user("More")]
+    return returns
+
+
+@pytest.mark.parametrize("solved", [float("nan"), "False", None, 0.5, [False]])
+def test_a_solved_that_is_not_true_or_false_earns_no_reward(solved):
+    (episode,) = play(asking, Reply(text="a"), Reply(text="b"), returns={"solved": solved})
+    assert episode.score is None and "not true or false" in episode.error
+
+
+@pytest.mark.parametrize(("asked", "outcome"), [(8, Outcome.FINISHED), (50, Outcome.OUT_OF_TOKENS)])
+def test_an_episode_is_out_of_tokens_only_by_the_recipes_limit(asked, outcome):
+    episode = played(Source(asking, {"max_tokens": asked}), "x" * 99, "y" * 99, turn_tokens=24)
+    assert [len(turn.sampled_tokens) for turn in episode.turns] == [min(asked, 24)] * 2
+    assert (episode.outcome, len(episode.branches())) == (outcome, 1)
+
+
+def test_an_agents_keys_are_passed_on_to_an_endpoint_that_plays():
+    server, keys = StandIn(), {"max_tokens": 5, "stop": ["!"], "tools": TOOLS, "tool_choice": "required"}
+    server.script = [says(text="a")]
+    source = Source(asking, keys)
+    rollout_for(server.url, source, Terminal()).episodes([(source.tasks("train")[0], 0)])
+    server.stop()
+    assert [keys.items() <= request.items() for request in server.requests] == [True, True]
+
+
+def test_the_trainer_scores_what_was_sampled_whatever_the_requests_ask(tiny, tmp_path):
+    def varied(task, base_url):
+        create = partial(OpenAI(base_url=base_url, api_key="-").chat.completions.create, model="any", tools=TOOLS)
+        first = create(messages=[user("Go")], top_p=0.5, max_tokens=3, temperature=0, seed=1).choices[0].message
+        messages = [user("Go"), first, user("More")]
+        create(messages=messages, tool_choice={"type": "function", "function": {"name": "finish"}})
+        create(messages=messages, stop=list("aeiou"), n=2, max_tokens=20)
+        return sum(map(ord, first.content)) % 7
+
+    grpo = {"steps": 1, "tasks_per_step": 1, "group_size": 3, "max_turn_tokens": 64, "grammar": False}
+    with pytest.warns(UserWarning, match="set a temperature"):
+        run = drillyard.train(model=tiny(), env=varied, out=tmp_path, grpo=grpo, eval={"episodes": 0}, check=False)
+    (row,) = RunFolder(run.folder).metrics()
+    assert row["logprob_gap"] < 1e-4 and row["errors"] == 0 and row["grad_norm"] > 0
 
 
 @pytest.mark.slow

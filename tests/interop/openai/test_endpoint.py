@@ -89,6 +89,12 @@ def test_each_result_names_its_call_even_when_ids_are_missing_or_repeated(server
     assert [turn.well_formed for turn in played.turns] == [False, True, True] and played.score.solved
 
 
+def test_a_call_that_the_server_passed_on_as_text_is_malformed(server):
+    played = episode(server, says(text='<tool_call>{"name": "echo"'), RIGHT)
+    assert [turn.well_formed for turn in played.turns] == [False, True] and played.turns[0].reply.calls[0].error
+    assert [message["role"] for message in server.requests[1]["messages"][2:]] == ["assistant", "user"]
+
+
 @pytest.mark.parametrize("written", ['{"digit": 3', ""])
 def test_a_turn_that_hit_the_limit_is_cut_and_its_last_call_does_not_run(server, written):
     played = episode(server, says(call("echo", {"text": "A"}), call("answer", written), finish="length"))

@@ -8,6 +8,7 @@ import inspect
 import json
 import secrets
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,13 +16,16 @@ from functools import cache
 from typing import Any
 
 from drillyard.core.background import event_loop
-from drillyard.core.episode import Message, Split, Task, Turn, text_of
+from drillyard.core.episode import Message, Reply, Split, Task, Turn, text_of
 from drillyard.core.errors import RunError
 from drillyard.core.verdict import as_solved
-from drillyard.envs.base import Conductor, NoReward, Response
-from drillyard.envs.tools import Tool
+from drillyard.envs.base import NoReward, Response
+from drillyard.envs.requests import Answer, Requester
+from drillyard.envs.tools import from_schema
+from drillyard.interop.openai.chat import assistant_message, is_runnable
+from drillyard.interop.openai.errors import ApiError
+from drillyard.interop.openai.request import ChatRequest
 from drillyard.interop.openai.server import create_app
-from drillyard.interop.openai.wire import ApiError, ChatRequest, assistant_message, completion
 from drillyard.interop.openenv.server.app import create_server, listen
 from drillyard.interop.trl.calls import SECONDS
 from drillyard.interop.trl.splits import Tasks
@@ -29,12 +33,12 @@ from drillyard.interop.trl.splits import Tasks
 # Once an episode is out of turns or tokens, this many requests get an empty answer, so that the agent can end.
 _EMPTY_ANSWERS = 25
 
-_Call = tuple[ChatRequest, asyncio.Future[dict[str, Any]]]
+_Call = tuple[ChatRequest, asyncio.Future[Turn]]
 
 _playing: dict[str, "FunctionAgent"] = {}
 
 
-class FunctionAgent(Conductor):
+class FunctionAgent(Requester):
     timeout = SECONDS
 
     def __init__(self, function: Callable[..., Any], tasks: Tasks) -> None:
@@ -55,28 +59,26 @@ class FunctionAgent(Conductor):
         threading.Thread(target=self._run, args=(task, url), name="drillyard-agent", daemon=True).start()
         if (request := await self._next()) is None:
             raise RunError(f"the agent returned {self._returned.result()!r:.40} without calling the model at base_url")
-        return [{"content": ""} | message for message in request.messages]
+        return request.messages
 
     async def respond(self, turn: Turn) -> Response:
         assert self._call is not None
-        request, said = self._call[0], assistant_message(turn, self._call[0])
-        self._answer(completion(said, request, cut=turn.cut and not request.stops(turn)))
-        sound = bool(turn.reply.calls) == ("tool_calls" in said) and (bool(turn.reply.calls) or not request.required())
+        request = self._call[0]
+        sound = is_runnable(turn, request) and bool(turn.reply.calls or not self.options.required)
+        whole = not (isinstance(turn, Answer) and turn.trimmed) and self.options.trim(turn.reply) == turn.reply
+        self._answer(turn)
         if (following := await self._next()) is None:
             return Response(messages=(), well_formed=sound)
-        known = [*request.messages, said]
-        same = following.offered() == request.offered() and not request.stops(turn)
-        if same and _gist(following.messages[: len(known)]) == _gist(known):
-            names = {call["id"]: call["function"]["name"] for call in said.get("tool_calls", ())}
-            new = following.messages[len(known) :]
-            named = (m | {"name": names[m["tool_call_id"]]} if m.get("tool_call_id") in names else m for m in new)
-            return Response(messages=tuple(named), well_formed=sound)
+        known = [*request.messages, assistant_message(turn, request)]
+        old, new = following.messages[: len(known)], following.messages[len(known) :]
+        if whole and new and following.offered() == request.offered() and _gist(old) == _gist(known):
+            return Response(messages=tuple(new), well_formed=sound)
         return Response(messages=tuple(following.messages), well_formed=sound, restarts=True)
 
     async def reward(self) -> Any:
         for _ in range(_EMPTY_ANSWERS):
             if self._call is not None:
-                self._answer(completion({"role": "assistant", "content": ""}, self._call[0], cut=True))
+                self._answer(Turn(reply=Reply(), cut=True))
                 await self._next()
         if not self.done:
             raise RunError(f"the agent went on calling the model {_EMPTY_ANSWERS} times after the episode's limit")
@@ -91,11 +93,15 @@ class FunctionAgent(Conductor):
         _playing.pop(self._place, None)
         for call in filter(None, [self._call, *(self._calls.get_nowait() for _ in range(self._calls.qsize()))]):
             if not call[1].done():
-                call[1].set_exception(ApiError("The episode is over.", 404))
+                call[1].set_exception(self.refusal or ApiError("The episode is over.", 404))
 
-    async def ask(self, request: ChatRequest) -> dict[str, Any]:
+    async def ask(self, request: ChatRequest) -> Turn:
         """On the episode's loop. Requests made at once take turns."""
-        request.required()
+        if self._place not in _playing:
+            raise ApiError("The episode is over.", 404)
+        if request.temperature is not None:
+            # The trainer scores every token at one temperature, and at 0 a group's episodes would all be the same.
+            warnings.warn("The agent's requests set a temperature. Drillyard's own is used in its place.", stacklevel=1)
         self._calls.put_nowait((request, answer := self._loop.create_future()))
         return await answer
 
@@ -111,26 +117,20 @@ class FunctionAgent(Conductor):
     async def _next(self) -> ChatRequest | None:
         """None once the function has returned."""
         self._call = await self._calls.get()
+        while self._call and self._call[1].cancelled():  # Its client has hung up.
+            self._call = await self._calls.get()
         if self._call is None:
             self.done = True
             return None
         request = self._call[0]
-        self.required = request.required()
+        self.options = request.options()
         functions = (tool["function"] for tool in request.offered())
-        self.tools = {
-            f["name"]: Tool(
-                name=f["name"],
-                description=f.get("description") or "",
-                parameters=f.get("parameters") or {"type": "object"},
-                run=dict,
-            )
-            for f in functions
-        }
+        self.tools = {function["name"]: from_schema(function, run=dict) for function in functions}
         return request
 
-    def _answer(self, answer: dict[str, Any]) -> None:
+    def _answer(self, turn: Turn) -> None:
         if self._call and not self._call[1].done():
-            self._call[1].set_result(answer)
+            self._call[1].set_result(turn)
 
 
 def _gist(messages: Sequence[Message]) -> list[object]:
@@ -147,7 +147,7 @@ def _gist(messages: Sequence[Message]) -> list[object]:
     ]
 
 
-async def _route(place: str, request: ChatRequest) -> dict[str, Any]:
+async def _route(place: str, request: ChatRequest) -> Turn:
     if (agent := _playing.get(place)) is None:
         raise ApiError("The episode is over.", 404)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(agent.ask(request), agent._loop))

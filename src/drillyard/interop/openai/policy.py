@@ -2,19 +2,21 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
-from drillyard.core.episode import Message, Outcome, Reply, Stop, ToolCall, Turn, text_of
-from drillyard.core.images import data_url, pieces
+from drillyard.core.episode import Message, Outcome, Reply, Stop, ToolCall, ToolSchema, Turn, text_of
 from drillyard.core.seeds import derive
+from drillyard.engine.chat.shapes import call_shapes, with_misshapen_call
+from drillyard.envs.requests import Answer, TurnOptions, options_of
 from drillyard.envs.session import Session
 from drillyard.interop.openai.client import Completions, EndpointError
+from drillyard.interop.openai.messages import with_images
 
 # Reasons to stop that were the server's and not the model's.
 _INTERRUPTED = ("content_filter", "error", "abort")
+_USAGE = ("prompt_tokens", "completion_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class EndpointPlayer:
     def __init__(self, policy: EndpointPolicy, session: Session, seed: int) -> None:
         self._policy = policy
         self._seed = seed
+        self._session = session
         self._tools = list(session.schemas())
         self._history: list[Message] = []
         self._ids: set[str] = set()
@@ -44,14 +47,14 @@ class EndpointPlayer:
     async def act(self, messages: Sequence[Message]) -> Turn:
         for message in messages:
             self._remember(message)
-        policy = self._policy
+        policy, options = self._policy, options_of(self._session.env) or TurnOptions()
         request = {
-            "messages": list(_with_images(self._history)),
+            "messages": list(with_images(self._history)),
             "tools": self._tools or None,
             "temperature": policy.temperature,
-            "max_tokens": policy.max_turn_tokens,
+            "max_tokens": min(filter(None, [policy.max_turn_tokens, options.max_tokens]), default=None),
             "seed": derive(self._seed, self._turns) % 2**31,
-        }
+        } | _keys(options, self._tools)
         try:
             answer = await policy.server.complete({key: value for key, value in request.items() if value is not None})
             message, turn = self._read(answer)
@@ -74,7 +77,10 @@ class EndpointPlayer:
             calls = tuple(_call(call["function"], cut and call is sent[-1]) for call in sent)
             text = text_of(message) or str(message.get("refusal") or "")
             reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
-        except (KeyError, IndexError, TypeError, AttributeError):
+            usage = {key: int((answer.get("usage") or {}).get(key) or 0) for key in _USAGE}
+            scored = (choice.get("logprobs") or {}).get("content") or ()
+            logprobs = tuple((str(each["token"]), float(each["logprob"])) for each in scored)
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             shown = self._policy.server.excerpt(json.dumps(answer, ensure_ascii=False))
             raise EndpointError(f"its answer is not a chat completion: {shown}") from None
         kept = {
@@ -82,13 +88,25 @@ class EndpointPlayer:
             for key in ("reasoning_content", "reasoning", "reasoning_details", "tool_calls")
             if message.get(key)
         }
-        turn = Turn(reply=Reply(text=text, calls=calls, reasoning=reasoning), cut=cut)
+        reply = Reply(text=text, calls=calls, reasoning=reasoning)
+        if self._tools and not calls:  # A server passes on as text a call that it could not read.
+            reply = with_misshapen_call(reply, call_shapes(tool["function"]["name"] for tool in self._tools))
+        turn = Answer(
+            reply=reply,
+            raw=text if reply.calls != calls else "",
+            cut=cut,
+            prompt_tokens=usage["prompt_tokens"],
+            completion_tokens=usage["completion_tokens"],
+            logprobs=logprobs,
+        )
         return {"role": "assistant", "content": text} | kept, turn
 
     def _remember(self, message: Message) -> None:
         """Results come in the order of their calls."""
         if message["role"] == "tool" and self._unanswered:
             message = {"role": "tool", "tool_call_id": self._unanswered.popleft(), "content": text_of(message)}
+        elif message["role"] == "tool" and self._turns:  # The error for a call that came as text, and so has no id.
+            message = {"role": "user", "content": text_of(message)}
         elif calls := message.get("tool_calls"):
             message = message | {"tool_calls": [self._identified(call) for call in calls]}
             self._unanswered = deque(call["id"] for call in message["tool_calls"])
@@ -105,23 +123,19 @@ class EndpointPlayer:
         return call | {"id": given, "type": "function", "function": function}
 
 
-def _with_images(history: Sequence[Message]) -> Iterator[Message]:
-    """A tool's message can hold only text, so its images follow the turn's results as the user's."""
-    waiting: list[Message] = []
-    for message, following in pairwise([*history, {"role": ""}]):
-        parts = [
-            {"type": "text", "text": piece}
-            if isinstance(piece, str)
-            else {"type": "image_url", "image_url": {"url": data_url(piece)}}
-            for piece in pieces(text_of(message))
-        ]
-        images = [part for part in parts if "image_url" in part and message["role"] != "assistant"]
-        if message["role"] == "tool":
-            waiting += images
-        yield message | {"content": parts} if images and message["role"] != "tool" else message
-        if waiting and following["role"] != "tool":
-            yield {"role": "user", "content": waiting}
-            waiting = []
+def _keys(options: TurnOptions, tools: Sequence[ToolSchema]) -> dict[str, Any]:
+    """What a function agent asked for, to be asked of the server in turn."""
+    keys: dict[str, Any] = {"stop": list(options.stop) or None, "top_p": options.top_p}
+    if len(options.required) == 1 < len(tools):
+        keys["tool_choice"] = {"type": "function", "function": {"name": options.required[0]}}
+    elif options.required:
+        keys["tool_choice"] = "required"
+    if tools and not options.several_calls:
+        keys["parallel_tool_calls"] = False
+    if options.json_schema is not None:
+        schema = {"name": "reply", "schema": options.json_schema}
+        keys["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return keys | {"logprobs": options.logprobs or None}
 
 
 def _call(function: dict[str, Any], cut: bool) -> ToolCall:
