@@ -157,6 +157,7 @@ LAYOUTS = {
         {"messages": [said("user", [{"type": "text", "text": "Is"}, {"type": "image"}])], "images": ["red.png"]},
         ([("user", f"Is{mark(RED)}", [])], []),
     ),
+    "code called functions": ({"prompt": "Où?", "functions": ["f", "g"]}, ([ASK], [])),
     "text called image": ({"prompt": "Où?", "image": "python:3.11"}, ([ASK], [])),
 }
 
@@ -183,6 +184,7 @@ def test_every_key_reads_parquet(tmp_path, key):
     ("row", "why"),
     [
         ({"prompt": ""}, "prompt"),
+        ({"prompt": [said("user")]}, "the prompt is empty"),
         ({"prompt": "a", "system": {"text": "b"}}, "a system message has the part"),
         ({"prompt": "a", "history": "We met."}, "`history` must be"),
         ({"prompt": "a", "tools": ["search"]}, "`tools` must be"),
@@ -214,6 +216,8 @@ def test_a_question_that_is_not_shown_is_named(tmp_path, caplog, key):
 def test_a_pair_does_not_lose_a_question_under_an_unknown_name(tmp_path):
     with pytest.raises(InputError, match="If 'frage' holds it"):
         shown("dpo.data", saved(tmp_path, "dpo.data", [{"frage": "Wo?"}]))
+    with pytest.raises(InputError, match="'Prompt' is empty"):
+        shown("dpo.data", saved(tmp_path, "dpo.data", [{"Prompt": ""}]))
     assert shown("dpo.data", saved(tmp_path, "dpo.data", [{"id": "a"}])) == ([("user", "The answer is", [])], [])
 
 

@@ -60,6 +60,11 @@ def test_a_doubtful_row_is_named(tmp_path, name, text, why):
 def test_a_cell_that_makes_its_column_text_is_named(tmp_path, caplog):
     assert rows(tmp_path, "a.csv", "prompt,a\nx,11\ny,Na") == [["x", "11"], ["y", "Na"]]
     assert "line 3: 'Na' is not a plain number" in caplog.text
+    assert rows(tmp_path, "a.csv", "prompt,a\nx,4.2E+01") == [["x", "4.2E+01"]] and "'4.2E+01' is not" in caplog.text
+
+
+def test_a_class_gets_an_empty_prompt_as_it_is():
+    assert load_rows("train_dataset", [{"prompt": "", "n": 1}], need_prompt=False) == [{"prompt": "", "n": 1}]
 
 
 def test_a_column_has_one_type_in_a_run_or_the_cell_is_named(tmp_path):

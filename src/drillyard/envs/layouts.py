@@ -3,21 +3,21 @@
 Columns are found whatever their case, spaces and underscores.
 """
 
-import ast
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from contextlib import contextmanager
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from drillyard.core.episode import Message, ToolSchema, text_of
 from drillyard.core.errors import InputError, RunError
+from drillyard.envs.cell_messages import as_object, parsed, turns_of
 from drillyard.envs.conversations import is_message, messages_of, role_of
 from drillyard.envs.pictures import marks_of, with_pictures
 from drillyard.envs.rows import is_blank, is_table, plain_name
-from drillyard.envs.schemas import decoded, tools_of
+from drillyard.envs.schemas import tools_of
 from drillyard.envs.tables import rows_of
 
 CONVERSATION = ("messages", "conversations", "conversation")
@@ -74,7 +74,7 @@ class Entry:
         cell = self.row[column]
         if not (isinstance(cell, str) and _WRITTEN_OUT.match(cell)):
             return cell
-        found = _parsed(cell)
+        found = parsed(cell)
         if self.from_table and isinstance(found, str) and "role" in cell and cell.rstrip().endswith("]"):
             raise ValueError(f"{column!r} looks like messages, but cannot be read. Save the rows as JSONL")
         items = found if isinstance(found, list) else [found]
@@ -88,7 +88,7 @@ class Entry:
     def open_request(self) -> None:
         """Where a column holds a whole request to an API, its fields become columns."""
         for column, cell in () if self.column(*CONVERSATION, "prompt") else self.row.items():
-            request = _as_object(cell)
+            request = as_object(cell)
             request = request.get("body", request) if isinstance(request, dict) else None
             if isinstance(request, dict) and ("messages" in request or {"model", "input"} <= request.keys()):
                 self.row = request | {name: cell for name, cell in self.row.items() if name != column}
@@ -107,14 +107,17 @@ class Entry:
 
     def tools(self, default: Sequence[ToolSchema] = ()) -> Sequence[ToolSchema]:
         """A row that names none gets `default`."""
-        given = self.take("tools", "functions")
+        column = self.column("functions")  # In a data set of code, it may hold names or source text.
+        listed = parsed(self.row[column]) if column else None
+        is_schemas = isinstance(listed, list) and all(isinstance(item, dict) for item in listed)
+        given = self.take("tools", *(["functions"] if is_schemas else []))
         if given is None:
             return () if any(self.row.get(name) == [] for name in ("tools", "functions")) else default
-        return tools_of(_parsed(given), self._shared_tools)
+        return tools_of(parsed(given), self._shared_tools)
 
     def template_kwargs(self) -> Any:
         column = self.column("chattemplatekwargs")
-        if not isinstance(given := column and _parsed(self.row[column]), dict | None):
+        if not isinstance(given := column and parsed(self.row[column]), dict | None):
             raise ValueError(f"{column!r} must be an object, not {given!r:.40}")
         return given
 
@@ -122,7 +125,7 @@ class Entry:
         """The marks of the row's images. They take the place of the pixels in the row."""
         if (column := self.column("images", "image")) is None:
             return []
-        if column not in self._read and (marks := marks_of(_parsed(self.row[column]), self.folder)):
+        if column not in self._read and (marks := marks_of(parsed(self.row[column]), self.folder)):
             self.row = self.row | {column: marks if marks[1:] or plain_name(column) == "images" else marks[0]}
             self._read.add(column)
         cell = self.row[column] if column in self._read else []
@@ -134,15 +137,20 @@ class Entry:
         if not alone:
             system = None if own else self.take(*SYSTEM, *(("instructions",) if "input" in self._read else ()))
             lead = [{"role": "system", "content": system}] if system else turns[:own]
-            turns = [*lead, *self._history(), *turns[own:]]
+            history, turns = self._history(), turns[own:]
+            turns = [*lead, *([] if history == turns[: len(history)] and turns[len(history) :] else history), *turns]
         marks, expected = self.pictures(), self.column("images", "image") is not None
-        return with_pictures(messages_of(turns, self.folder), marks, expected=expected)
+        messages = with_pictures(messages_of(turns, self.folder), marks, expected=expected)
+        asked = list(takewhile(lambda message: message["role"] != "assistant", messages))
+        if asked and not alone and not any(message["content"].strip() for message in asked):
+            raise ValueError("the prompt is empty")
+        return messages
 
     def unshown(self, messages: Sequence[Message], names: Sequence[str] = (*QUESTION, *SYSTEM)) -> str | None:
         """A column among `names` whose text is nowhere in `messages`."""
         for column, cell in self.rest().items():
             if plain_name(column) in names and not is_blank(cell):
-                listed = isinstance(cell := _parsed(cell) if _WRITTEN_OUT.match(str(cell)) else cell, list)
+                listed = isinstance(cell := parsed(cell) if _WRITTEN_OUT.match(str(cell)) else cell, list)
                 texts = map(text_of, messages_of(cell, self.folder)) if listed and all(map(role_of, cell)) else [cell]
                 shown = "\n".join(map(text_of, messages))
                 if any(piece.strip() not in shown for text in texts for piece in re.split("<image:?>", str(text))):
@@ -151,56 +159,9 @@ class Entry:
 
     def _history(self) -> list[Any]:
         """Messages, or pairs of a question and its answer."""
-        given = _parsed(self.take("history", "chathistory")) or []
+        given = parsed(self.take("history", "chathistory")) or []
         if isinstance(given, list) and all(map(is_message, given)):
             return given
         if not (isinstance(given, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given)):
-            raise ValueError(f"`history` must be messages or [question, answer] pairs, not {given!r:.40}")
+            raise ValueError(f"`history` must be messages or [question, answer] pairs, not {given!r:.40}. Rename it")
         return [turn for asked, said in given for turn in (*turns_of(asked, "user"), *turns_of(said, "assistant"))]
-
-
-def turns_of(cell: Any, role: str) -> list[Any]:
-    """A cell as messages. It holds messages, an API's response, or what `role` said."""
-    if is_response(cell):
-        cell = _parsed(cell)
-    match cell:
-        case None:
-            return []
-        case {"body": dict(inner)} | {"choices": list(inner)} | {"output": list(inner)} | {"message": dict(inner)}:
-            return turns_of(inner, role)
-        case [{"message": dict(inner)}]:
-            return turns_of(inner, role)
-        case [{"message": dict()}, *_]:
-            raise ValueError(f"the response has {len(cell)} choices. Keep one")
-        case dict() if is_message(cell) or cell.keys() & {"content", "tool_calls"}:
-            return [cell if is_message(cell) else {"role": role} | cell]
-        case list() if any(map(is_message, cell)):
-            return cell
-        case int() | float() if role == "assistant":
-            cell = json.dumps(cell)
-    return [{"role": role, "content": cell}]
-
-
-def is_response(cell: Any) -> bool:
-    """Whether it is an API's whole response, as an object or as JSON text."""
-    match _as_object(cell):
-        case {"choices": [{"message": _}, *_]} | {"role": "assistant"} | {"object": "response"}:
-            return True
-        case {"body": inner}:
-            return is_response(inner)
-    return False
-
-
-def _as_object(cell: Any) -> Any:
-    return _parsed(cell) if isinstance(cell, str) and cell.startswith("{") else cell
-
-
-def _parsed(cell: Any) -> Any:
-    """A list or an object from JSON, or from how pandas prints one. A line break there is always between two items."""
-    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
-        return cell
-    if (found := decoded(cell)) is not cell:
-        return found
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(re.sub(r"\}\s*\n\s*\{|(?<=')\} \{(?=')", "}, {", cell.strip()))
-    return cell

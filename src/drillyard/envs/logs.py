@@ -9,8 +9,9 @@ from typing import Any
 
 from drillyard.core.episode import Message, ToolSchema
 from drillyard.core.errors import InputError
+from drillyard.envs.cell_messages import is_response, turns_of
 from drillyard.envs.conversations import role_of
-from drillyard.envs.layouts import CONVERSATION, QUESTION, REPLY, SYSTEM, Entry, entries, is_response, turns_of
+from drillyard.envs.layouts import CONVERSATION, QUESTION, REPLY, SYSTEM, Entry, entries
 from drillyard.envs.rows import field, plain_name
 from drillyard.envs.schemas import check_calls, decoded, drop_padding
 

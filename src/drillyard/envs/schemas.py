@@ -85,9 +85,10 @@ def plainly_fits(schema: Any, value: Any) -> bool:
 
 def decoded(value: Any) -> Any:
     """Data sets often store a list or an object as a JSON string."""
-    with suppress(ValueError, RecursionError):
+    try:
         return json.loads(value) if isinstance(value, str) else value
-    return value
+    except (ValueError, RecursionError):
+        return value
 
 
 def _by_name(tools: Sequence[ToolSchema]) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import Any
 
 from drillyard.core.episode import Message
 from drillyard.core.errors import InputError, suggest
-from drillyard.envs.cells import Rows, type_cells
+from drillyard.envs.cell_messages import turns_of
+from drillyard.envs.cell_types import Rows, type_cells
 from drillyard.envs.conversations import role_of
-from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries, turns_of
+from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries
 from drillyard.envs.schemas import drop_padding
 
 Row = dict[str, Any]
@@ -68,8 +69,9 @@ def _read(key: str, source: Any, need_prompt: bool, offers_tools: bool) -> tuple
             tools = entry.tools() if offers_tools else ()
             drop_padding(shown, tools)
             row = {column: None if entry.from_table and not cell else cell for column, cell in entry.row.items()}
-            row.pop(entry.column("prompt", filled=False) or "", None)
-            row = ({"prompt": _as_given(given, shown)} if shown else {}) | row
+            if (column := entry.column("prompt", filled=False)) or shown:
+                blank = row.pop(column or "", None)
+                row = {"prompt": _as_given(given, shown) if shown else blank if isinstance(blank, str) else None} | row
             if need_prompt and isinstance(row["prompt"], str) and (shown[1:] or "system" in row):
                 row["system"] = shown[0]["content"] if shown[1:] else None
             if tools or (offers_tools and "tools" in row):

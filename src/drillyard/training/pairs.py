@@ -13,8 +13,9 @@ from drillyard.core.episode import Message, Reply, ToolCall, ToolSchema
 from drillyard.core.errors import InputError, suggest
 from drillyard.core.images import mark
 from drillyard.core.seeds import derive
+from drillyard.envs.cell_messages import turns_of
 from drillyard.envs.conversations import messages_of, role_of
-from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries, turns_of
+from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries
 from drillyard.envs.schemas import drop_padding
 from drillyard.interop.datasets import canonical
 from drillyard.interop.trl.splits import HELD_OUT_SHARE, MOST_HELD_OUT
@@ -44,7 +45,7 @@ def read_pairs(key: str, source: Any, tools: Sequence[ToolSchema]) -> list[Pair]
     else:
         split = "test" if key.endswith("eval_data") else "train"
         rows, pairs = list(entries(key, source, split)), []
-        has_prompts = any(entry.column(*QUESTION, *CONVERSATION) for entry in rows)
+        has_prompts = any(entry.column(*QUESTION, *CONVERSATION, filled=False) for entry in rows)
         for entry in rows:
             with entry.named_faults():
                 pairs.append(_pair(entry, tools, has_prompts=has_prompts))
@@ -80,7 +81,7 @@ def _pair(entry: Entry, tools: Sequence[ToolSchema], *, has_prompts: bool) -> Pa
             raise ValueError(f"{entry.column(*QUESTION, *CONVERSATION, filled=False) or 'prompt'!r} is empty")
         if column := _other_text(entry):
             raise ValueError(f"there is no `prompt`. If {column!r} holds it, rename that column; if not, remove it")
-    lead = turns_of(prompt, "user") or ([] if any(repeats) else turns_of("", "user"))
+    lead = turns_of(prompt, "user") or (turns_of("", "user") if entry.pictures() else [])
     if lead and role_of(lead[-1]) == "assistant" and not all(repeats):
         raise ValueError("the prompt ends with an assistant message. End it with the one to be answered")
     first, second = (entry.conversation(s if whole else lead + s) for s, whole in zip(sides, repeats, strict=True))
@@ -94,7 +95,7 @@ def _pair(entry: Entry, tools: Sequence[ToolSchema], *, has_prompts: bool) -> Pa
     start = _shared(first, second)
     if not any(repeats):
         start = len(first) - len(messages_of(sides[0], entry.folder))
-    if not (start and any(message["content"] for message in first[:start])):
+    if not start or (prompt is None and all(message["role"] == "system" for message in first[:start])):
         raise ValueError("chosen and rejected share no prompt. Give a `prompt`, or begin both with it")
     parts: dict[str, Any] = {"prompt": first[:start], "chosen": first[start:], "rejected": second[start:]}
     return Pair(origin=entry.origin, tools=offered, template_kwargs=entry.template_kwargs(), **parts)

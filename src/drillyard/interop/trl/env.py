@@ -1,10 +1,9 @@
 """One episode under TRL's conventions: a row, an optional object whose methods are tools, and reward functions."""
 
 import inspect
-import json
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -12,10 +11,10 @@ from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, 
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.verdict import as_solved
 from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response
-from drillyard.envs.content import as_text, has_media, is_content
 from drillyard.envs.schemas import check_calls
 from drillyard.envs.tools import Tool, bind, from_schema
 from drillyard.interop.trl.calls import SECONDS, accepted, settled
+from drillyard.interop.trl.forms import completion_ids, extended, reply_text, result_text
 from drillyard.interop.trl.pool import Pool
 from drillyard.interop.trl.rewards import NOT_PASSED, Graded, Rewards, unused, verdict
 from drillyard.interop.trl.splits import Tasks
@@ -62,7 +61,7 @@ class TrlEnv(Adapter):
         self._prompt = deepcopy(row["prompt"])
         if self.inner is not None:
             give_back, self._give_back = self._give_back, None  # One that cannot be reset may be broken for good.
-            self._prompt = _extended(self._prompt, settled(self.inner.reset(**accepted(self.inner.reset, row))))
+            self._prompt = extended(self._prompt, settled(self.inner.reset(**accepted(self.inner.reset, row))))
             self._give_back = give_back
             if not (self._prompt if isinstance(self._prompt, str) else any(map(text_of, self._prompt))):
                 raise RunError("there is no prompt: return one from reset, or give a train_dataset that has them")
@@ -121,7 +120,7 @@ class TrlEnv(Adapter):
         turns = self._turns or self._noted
         keywords = {column: value for column, value in self._row.items() if column not in NOT_PASSED}
         keywords |= {"prompts": self._prompt, "completions": self._completion(turns)}
-        keywords = deepcopy(keywords) | {"completion_ids": _completion_ids(turns)}
+        keywords = deepcopy(keywords) | {"completion_ids": completion_ids(turns)}
         return keywords if self.inner is None else keywords | {"environments": self.inner}
 
     def _judge(self) -> None:
@@ -133,7 +132,7 @@ class TrlEnv(Adapter):
             value = settled(tool.run(**arguments))
         except Exception as error:
             value = {"error": str(error)}
-        text = _shown(value)
+        text = result_text(value)
         call = ToolCall(name=tool.name, arguments=arguments)
         result = {"role": "tool", "name": tool.name, "content": text}
         self._noted.append(Turn(reply=Reply(calls=(call,)), results=(result,)))
@@ -148,7 +147,7 @@ class TrlEnv(Adapter):
 
     def _completion(self, turns: Sequence[Turn]) -> str | list[Message]:
         """Text for a prompt that is text, else messages. Only where there are tools is a turn parsed, as in TRL."""
-        written = "".join(turn.raw or _written(turn.reply) for turn in turns)
+        written = "".join(turn.raw or reply_text(turn.reply) for turn in turns)
         if not turns or not (self.tools or turns[1:]):
             return written if isinstance(self._prompt, str) else [Reply(text=written).message()]
         if isinstance(self._prompt, str):
@@ -207,43 +206,3 @@ def _functions(task: Task) -> list[dict[str, Any]]:
 
 def _shown_as(method: Tool, function: dict[str, Any]) -> Tool:
     return replace(from_schema(function, method.run), cast=method.cast)
-
-
-def _written(reply: Reply) -> str:
-    """For a player that gives its calls apart from its text, such as an endpoint."""
-    calls = (json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in reply.calls)
-    return reply.text + "".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-
-
-def _extended(prompt: Any, observation: Any) -> Any:
-    """The prompt with what `reset` returned at the end of its last message."""
-    if observation is None:
-        return prompt
-    if not (isinstance(observation, str) or has_media(observation) or _is_text_parts(observation)):
-        raise RunError(f"reset must return text or None, not {observation!r:.60}")
-    if isinstance(prompt, str):
-        return prompt + _shown(observation)
-    return [*prompt[:-1], prompt[-1] | {"content": text_of(prompt[-1]) + _shown(observation)}]
-
-
-def _is_text_parts(value: Any) -> bool:
-    return bool(
-        isinstance(value, list)
-        and value
-        and all(isinstance(p, dict) and "text" in p and p.get("type") == "text" for p in value)
-    )
-
-
-def _shown(result: Any) -> str:
-    """Python's own values as TRL shows them, and objects as JSON."""
-    if _is_text_parts(result):
-        return text_of({"content": result})
-    return (
-        as_text(result) if is_content(result) or is_dataclass(result) or hasattr(result, "model_dump") else str(result)
-    )
-
-
-def _completion_ids(turns: Sequence[Turn]) -> list[int]:
-    """Everything after the prompt, tool results included."""
-    tokens = [token for turn in turns for token in (*turn.context_tokens, *turn.sampled_tokens)]
-    return tokens[len(turns[0].context_tokens) :] if turns else []

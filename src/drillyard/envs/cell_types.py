@@ -58,7 +58,7 @@ def _values(column: str, texts: Mapping[str, str], kind: str | None) -> dict[str
             f"{texts[grouped[0]]}: {column!r} holds numbers, and {grouped[0]!r} can be read in more than one way. "
             "Write it with no separator but a decimal point, or save the rows as JSONL to keep it as text."
         )
-    if odd and (grouped or 2 * len(odd) <= len(values)):
+    if odd and (2 * len(odd) <= len(values) or all(map(_is_numeric, odd))):
         logging.getLogger("drillyard").warning(
             f"{texts[odd[0]]}: {odd[0]!r:.40} is not a plain number, so all of the column {column!r} is read as text."
         )
@@ -74,7 +74,7 @@ def _value(text: str) -> Any:
 
 def _is_numeric(text: str) -> bool:
     """Whether a reward might take it for a number or a boolean, as it would not an id such as `gsm-12`."""
-    return _value(text) is not None or bool(re.fullmatch(r"[-+\d\s.,/%]*\d[\s.%]*", text))
+    return _value(text) is not None or bool(re.fullmatch(r"[-+\d\s.,/]*\d([eE][-+]?\d+)?[\s.%]*", text))
 
 
 def _two_types(column: str, origin: str, text: str, other: str) -> InputError:
