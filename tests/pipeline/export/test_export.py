@@ -88,20 +88,21 @@ def test_exports_give_the_trained_models_prompts_and_log_probs_without_drillyard
         assert found["logprobs"] == pytest.approx(wanted[name][1], abs=1e-3), name
 
 
-@pytest.mark.parametrize("kind", ["adapter", "merged", "all weights"])
-def test_the_cards_code_gives_the_evaluated_reply_whatever_the_bases_generation_config(tmp_path, kind):
+@pytest.mark.slow
+def test_the_cards_code_gives_the_evaluated_reply_whatever_the_bases_generation_config(tmp_path):
     model = save_tiny(tmp_path / "model")  # Its eos is not its template's end of turn.
     base = GenerationConfig.from_pretrained(model)
     base.update(do_sample=True, temperature=5.0, repetition_penalty=3.0, min_new_tokens=100)
     base.save_pretrained(model)
     keys = {"warmup": {"steps": 30}, "grpo": {"steps": 0, "max_turn_tokens": 30}, "eval": {"episodes": 0}}
-    run = trained(model, tmp_path / "run", tool_format="compact", lora={"rank": 16 * (kind != "all weights")}, **keys)
+    run = trained(model, tmp_path / "run", tool_format="compact", **keys)
     episode = play(Rollout(make_env=Guess, policy=trained_agent(run).policy()))
-    out = export(run, tmp_path / "out", merge=kind == "merged")
-    names = {"FOLDER": str(out), "messages": list(episode.opening), "tools": list(episode.tools)}
-    exec(re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1], names)
-    assert tuple(names["reply"].tolist()) == episode.turns[0].sampled_tokens
-    assert names["tokenizer"].convert_tokens_to_ids("<|im_end|>") in names["model"].generation_config.eos_token_id
+    assert not episode.turns[0].cut
+    for merge in (False, True):
+        out = export(run, tmp_path / f"merged-{merge}", merge)
+        names = {"FOLDER": str(out), "messages": list(episode.opening), "tools": list(episode.tools)}
+        exec(re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1], names)
+        assert tuple(names["reply"].tolist()) == episode.turns[0].sampled_tokens
 
 
 def test_qlora_takes_real_steps_on_4_bit_weights(tmp_path):

@@ -57,7 +57,7 @@ CALLS = (call("math.gcd", a=4, b=6), call("math.gcd", a=1, b=2))
 GCD = schema("math.gcd", "The divisor.", ["a", "b"], a=INTEGER, b=INTEGER)
 
 
-def conversation(seed, with_tools):
+def conversation(seed, with_tools, most_calls=3):
     """Required arguments come first and the others by name, since Ollama keeps no other order."""
     rng, tools, calls = Random(seed), [], []
     for name in rng.sample(["math.gcd", "find", "get-it"], rng.randint(1, 3)) if with_tools else ():
@@ -67,15 +67,15 @@ def conversation(seed, with_tools):
         calls.append(call(name, **{key: value for key, (_, value) in fields.items()}))
     messages = [{"role": "system", "content": rng.choice(TEXTS)}] * rng.randint(0, 1) + [user(rng.choice(TEXTS))]
     for _ in range(rng.randint(0, 3)):
-        made = tuple(rng.choices(calls, k=rng.randint(0, 3))) if calls else ()
+        made = tuple(rng.choices(calls, k=rng.randint(0, most_calls))) if calls else ()
         messages.append(Reply(text=rng.choice([*TEXTS, *[""] * 3 * bool(made)]), calls=made).message())
         messages += [result(rng.choice(TEXTS)) for _ in made]
         messages += [user(rng.choice(TEXTS))] * (not made or rng.random() < 0.3)
     return messages, tools
 
 
-def export(folder, name, tools=()):
-    """A model whose every token is one that spells `CALLS` whole. Returns a function that gives its trained prompts."""
+def export(folder, name, tools=(), calls=CALLS):
+    """A model whose every token is one that spells `calls` whole. Returns a function that gives its trained prompts."""
     tokenizer = tokenizer_for(source(name))
     chat = ChatFormat(tokenizer, template_kwargs=FORMATS[name])
 
@@ -87,7 +87,7 @@ def export(folder, name, tools=()):
     # llama.cpp wants at least one merge.
     vocabulary = served.backend_tokenizer.get_vocab(with_added_tokens=True)
     served.backend_tokenizer.model = models.BPE(vocabulary | {"QQ": len(vocabulary)}, [("Q", "Q")])
-    served.add_tokens([chat.dialogue([GCD]).spelled(Reply(calls=CALLS))])
+    served.add_tokens([chat.dialogue([GCD]).spelled(Reply(calls=calls))])
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     module = LlamaForCausalLM(LlamaConfig(vocab_size=len(served), **shape)).requires_grad_(False)
     for key, weight in module.named_parameters():
@@ -158,16 +158,17 @@ def test_ollama_writes_a_schemas_keys_in_the_order_of_training(ollama, tmp_path)
     assert found["_debug_info"]["rendered_template"] == prompt([user("Hi")], tools)
 
 
-@pytest.mark.parametrize("name", ["smollm2", "gemma", "qwen3"])
+@pytest.mark.parametrize("name", ["smollm2", "gemma", "qwen3", "llama3_2"])
 def test_llama_server_writes_the_trained_prompts_and_sees_the_calls(tmp_path, name):
-    prompt = export(tmp_path, name)
+    calls = CALLS[:1] if name == "llama3_2" else CALLS  # Its template refuses more.
+    prompt = export(tmp_path, name, calls=calls)
     arguments = ["-m", str(tmp_path / FILE), "--host", "127.0.0.1", "--port", "{port}", "-t", "1", "-np", "1"]
     with serving("llama-server", arguments, "/health") as (client, _):
         for seed in range(24):
-            messages, tools = conversation(seed, with_tools=seed % 6)
+            messages, tools = conversation(seed, with_tools=seed % 6, most_calls=len(calls))
             found = answer(client, "/apply-template", messages=messages, tools=tools)
             assert found["prompt"] == prompt(messages, tools), seed
         reply = answer(client, "/v1/chat/completions", messages=[user("Hi")], tools=[GCD], max_tokens=1)
         assert client.get("/props").json()["default_generation_settings"]["n_ctx"] == DECODING.max_episode_tokens
     functions = [made["function"] for made in reply["choices"][0]["message"]["tool_calls"]]
-    assert [call(f["name"], **json.loads(f["arguments"])) for f in functions] == list(CALLS)
+    assert [call(f["name"], **json.loads(f["arguments"])) for f in functions] == list(calls)

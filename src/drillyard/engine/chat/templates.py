@@ -64,6 +64,12 @@ def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
     return lines + clock + template
 
 
+def with_fixed_defaults(template: str) -> str:
+    """`template` with the defaults of `with_defaults` in force whatever its caller passes."""
+    found = re.findall(r"^\{%- set (\w+) = \1 if \1 is defined else (.*) %\}$", template, re.MULTILINE)
+    return "".join(f"{{%- set {name} = {value} %}}\n" for name, value in dict(reversed(found)).items()) + template
+
+
 def _default(name: str) -> str:
     return f"{{%- set {name} = {name} if {name} is defined else"
 

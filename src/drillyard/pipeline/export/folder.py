@@ -56,7 +56,7 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
             del agent  # One model in memory at a time.
             if merge or not recipe.compute.load_in_4bit:
                 verify(folder, wanted)
-            card = model_card(run, recipe, checkpoint.name, merged=merge, sees=sees)
+            card = model_card(run, recipe, checkpoint.name, merged=merge, sees=sees, best=best)
             (folder / "README.md").write_text(card, encoding="utf-8")
             written = sorted(filter(Path.is_file, folder.iterdir()))
             for file in written:  # safetensors writes files that only their owner can read.

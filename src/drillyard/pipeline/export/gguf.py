@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError
+from drillyard.engine.chat.templates import with_fixed_defaults
 from drillyard.engine.spec import Decoding
 
 FILE = "model.gguf"
@@ -91,7 +92,8 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int, end_id: int) -> None:
     if tokenizer.bos_token_id is not None:
         writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_add_bos_token(False)  # The template writes it where it is wanted.
-    writer.add_chat_template(tokenizer.chat_template)
+    # llama-server passes values of its own, such as enable_thinking = true and today's date.
+    writer.add_chat_template(with_fixed_defaults(tokenizer.chat_template))
 
 
 def _pre_tokenizer(tokenizer: Any) -> str:
