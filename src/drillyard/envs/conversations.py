@@ -12,7 +12,6 @@ from typing import Any
 from drillyard.core.episode import Message
 from drillyard.envs.pictures import part_as_text
 from drillyard.envs.schemas import decoded
-from drillyard.envs.schemas import tools_of as tools_of
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -4,6 +4,7 @@ import pytest
 
 from drillyard.core.errors import InputError
 from drillyard.interop.sources import leaked_task
+from drillyard.pipeline.load import load_recipe
 from tests.interop.trl.kit import Lock, length, source_of
 
 ROWS = [
@@ -74,6 +75,13 @@ def test_a_csv_may_hold_messages_and_a_missing_column_is_none(tmp_path):
 def test_a_missing_number_leaves_its_column_numeric_and_text_as_written(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,n,place\na,N/A,NA\nb,2,EU\n")
     assert [(row["n"], row["place"]) for row in rows_of(tmp_path / "a.csv")] == [(None, "NA"), (2, "EU")]
+
+
+def test_a_phases_csv_has_the_types_of_the_held_out_rows(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,n\nc,3\n")
+    keys = {"train_dataset": [{"prompt": p, "n": "1/2"} for p in "ab"], "reward_funcs": length}
+    recipe = load_recipe({"model": "m", "phases": [{"train_dataset": str(tmp_path / "a.csv")}]}, keys)
+    assert recipe.phase_source(recipe.phases[0], recipe.source()).tasks("train")[0].data["n"] == "3"
 
 
 def test_a_seeded_tenth_is_held_out_with_repeats_on_one_side():

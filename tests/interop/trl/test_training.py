@@ -43,6 +43,17 @@ def test_a_recipe_file_names_its_data_and_functions(train, tmp_path):
     ] * 2
 
 
+def test_rows_with_tools_pass_the_checks_and_train(train):
+    rows = [{"prompt": [{"role": "user", "content": f"Wave {n}"}], "tools": [{"name": f"wave_{n}"}]} for n in range(9)]
+
+    def waved(completions, tools):
+        calls = [[call["function"]["name"] for call in turns[0].get("tool_calls", ())] for turns in completions]
+        return [float(made == [offered[0]["function"]["name"]]) for made, offered in zip(calls, tools, strict=True)]
+
+    run = train(train_dataset=rows, reward_funcs=waved, grpo=GRPO | {"steps": 1, "max_turn_tokens": 80})
+    assert run.metrics()[0]["errors"] == 0 and run.metrics()[0]["reward"] > 0
+
+
 def test_a_class_trains_as_it_stands(train):
     run = train(env=Lock, reward_funcs=length, eval={"episodes": 2})
     assert [row["errors"] for row in run.metrics()] == [0, 0]

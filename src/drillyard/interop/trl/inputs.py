@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from drillyard.interop.trl.calls import lacking
 from drillyard.interop.trl.env import ToolRows, TrlEnv, env_class, takes_tools, tool_names
 from drillyard.interop.trl.pool import Pool
 from drillyard.interop.trl.rewards import Rewards, TrainerState, function_name
-from drillyard.interop.trl.splits import Tasks, hold_out, row_tasks, seeded_tasks, without
+from drillyard.interop.trl.splits import Tasks, hold_out, row_tasks, seeded_tasks
 
 # How a stored recipe spells a value that was a Python object.
 _OBJECT = "<python>"
@@ -29,7 +29,7 @@ _OBJECT = "<python>"
 class TrlInputs:
     """Nothing is read or imported until a method needs it. `holds_out` is false for a run that never evaluates.
 
-    A phase with rows of its own is `evaluated_on` the run's held-out tasks, and does not train on those.
+    A phase with rows of its own is `evaluated_on` the run's held-out tasks, whose columns' types it takes.
     """
 
     train_dataset: Any = None
@@ -107,7 +107,7 @@ class TrlInputs:
             return seeded_tasks(train[0])  # One row repeated is how TRL drives a class that makes up its own problems.
         tasks = row_tasks(train, "train")
         if self.evaluated_on is not None:
-            return without(tasks, self.evaluated_on, by_prompt=not has_class)
+            return {"train": [replace(task, id=f"phase-{task.id}") for task in tasks], "eval": self.evaluated_on}
         if "eval_dataset" in rows:
             return {"train": tasks, "eval": row_tasks(rows["eval_dataset"], "eval")}
         return hold_out(tasks, self.seed, by_prompt=not has_class) if self.holds_out else {"train": tasks, "eval": []}

@@ -44,12 +44,5 @@ def hold_out(tasks: Sequence[Task], seed: int, *, by_prompt: bool) -> Tasks:
     }
 
 
-def without(tasks: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool) -> Tasks:
-    """Tasks from other rows than those of `held_out`, under ids of their own, less any that repeat one of them."""
-    held = {_content(task, by_prompt) for task in held_out}
-    kept = [replace(task, id=f"phase-{task.id}") for task in tasks if _content(task, by_prompt) not in held]
-    return {"train": kept, "eval": held_out}
-
-
 def _content(task: Task, by_prompt: bool) -> str:
     return canonical(task.data["prompt"] if by_prompt else task.data)
