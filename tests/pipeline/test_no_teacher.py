@@ -1,16 +1,11 @@
 """Runs that start from the reward alone, and runs whose teacher is a model."""
 
-import shutil
-import tomllib
 from typing import Literal
 
 import pytest
-import tomli_w
 
 import drillyard
 from drillyard import Env, tool
-from drillyard.pipeline.load import stored_recipe
-from drillyard.report.wording import verdicts
 from drillyard.runs.folder import RunFolder
 from tests.pipeline.test_resume import outcome
 
@@ -51,11 +46,11 @@ def learned(tiny, tmp_path_factory):
 
 def test_a_random_model_learns_a_task_of_two_turns(learned):
     before, after = learned.summary["stages"]
-    assert before["solved"]["mean"] < 0.5 < 0.85 < after["solved"]["mean"]
-    assert after["greedy"]["solved"]["mean"] == 1 and "no_grammar" not in before
+    assert before["also"]["sampled"]["solved"]["mean"] < 0.5 < 0.85 < after["also"]["sampled"]["solved"]["mean"]
+    assert after["also"]["grammar"]["solved"]["mean"] == 1 and not after["decoding"]["grammar"]
     assert max(row["logprob_gap_max"] for row in RunFolder(learned.folder).metrics()) < 1e-4
     page = (learned.folder / "report.html").read_text(encoding="utf-8")
-    assert "grpo, greedy" in page and "grpo, without the grammar" in page
+    assert "grpo, greedy, with the grammar" in page and "<strong>greedy, no grammar</strong>" in page
 
 
 def test_a_run_that_explores_resumes_to_the_same_end(tiny, tmp_path):
@@ -92,31 +87,3 @@ def test_a_model_teaches_with_the_episodes_that_it_solved(tiny, learned, tmp_pat
     solved = sum(record["solved"] for record in folder.episodes("warmup", "train"))
     assert sum(row["demonstrations"] for row in folder.metrics()) == solved
     assert solved > 24 if teacher == "run" else 0 < solved < 24
-
-
-def test_a_run_stored_before_there_was_a_grammar_goes_on_without_one(tiny, tmp_path):
-    recipe = RECIPE | {"model": tiny(), "eval.episodes": 0, "grpo.group_size": 2, "grpo.max_turn_tokens": 3}
-
-    def stop(event):
-        assert event["step"] < 2
-
-    with pytest.raises(RuntimeError, match="callback"):
-        drillyard.train(recipe, out=tmp_path / "old", callbacks=[stop], grpo={"steps": 10, "grammar": False})
-    stored = tomllib.loads((file := tmp_path / "old" / "recipe.toml").read_text())
-    del stored["grpo"]["grammar"], stored["grpo"]["credit"]
-    file.write_text(tomli_w.dumps(stored))
-    shutil.copytree(tmp_path / "old", tmp_path / "copy")
-    folder = RunFolder(drillyard.train(recipe, out=tmp_path / "old").folder)
-    assert [row["well_formed"] for row in folder.metrics()] == [0] * 10
-    assert stored_recipe(folder).grpo.grammar is False
-    with pytest.raises(ValueError, match=r"grpo\.grammar: False -> True"):
-        drillyard.train(recipe, out=tmp_path / "copy", grpo={"grammar": True})
-
-
-@pytest.mark.parametrize(("low", "said"), [(-0.1, True), (0.1, False)])
-def test_the_verdict_says_when_only_sampling_gained(low, said):
-    def gain(low):
-        return {key: {"mean": 0.2, "low": low, "high": 0.5} for key in ("reward", "solved")}
-
-    stage = {"name": "grpo", "reward": 1, "gain": gain(0.1), "greedy": {"gain": gain(low)}}
-    assert ("only under sampling" in verdicts([{"name": "baseline"}, stage])[0]) == said

@@ -9,6 +9,7 @@ HOSTILE = '</script><img src=x onerror="document.title=1"><b>[red]x[/red]\x1b[2J
 SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
 
 TINY = {"steps": 3, "tasks_per_step": 2, "group_size": 3, "max_turn_tokens": 4, "learning_rate": 0.01}
+TOOLS = ({"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}},)
 
 
 def episode(number, solved, *, text="", outcome=Outcome.FINISHED):
@@ -20,7 +21,7 @@ def episode(number, solved, *, text="", outcome=Outcome.FINISHED):
     if outcome == Outcome.ENV_ERROR:
         return Episode(task=task, outcome=outcome, opening=opening, turns=(turn,), error=f"it broke{text}")
     score = Score(reward=0.1 + solved, parts={"right": float(solved), f"style{text}": 0.1}, solved=solved)
-    return Episode(task=task, outcome=outcome, opening=opening, turns=(turn,), score=score)
+    return Episode(task=task, outcome=outcome, opening=opening, tools=TOOLS, turns=(turn,), score=score)
 
 
 def metrics(step, episodes=None, stage="grpo", **changes):
@@ -65,4 +66,13 @@ def learned_run(path, text=""):
     endings = {18: Outcome.OUT_OF_TOKENS, 19: Outcome.ENV_ERROR}
     after = [episode(n, 0 < n < 16, text=text, outcome=endings.get(n, Outcome.FINISHED)) for n in range(20)]
     add_stage(folder, "grpo", after)
+    return folder
+
+
+def disagreeing_run(path, greedy=6):
+    """Of 40 tasks, 28 are solved greedily before and `greedy` after. Under sampling, 8 before and 36 after."""
+    folder = new_run(path)
+    add_stage(folder, "baseline", *([episode(n, n < solved) for n in range(40)] for solved in (28, 8)))
+    add_step(folder, 1, [episode(100 + n, n < 4) for n in range(8)])
+    add_stage(folder, "grpo", *([episode(n, n < solved) for n in range(40)] for solved in (greedy, 36)))
     return folder

@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 
+from drillyard.cli import compare
 from drillyard.core.episode import Outcome
 from drillyard.report.html import write_report
-from tests.report.kit import HOSTILE, SHOWN, add_step, episode, learned_run, new_run
+from tests.report.kit import HOSTILE, SHOWN, add_stage, add_step, disagreeing_run, episode, learned_run, new_run
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
@@ -44,7 +45,7 @@ def texts(page, selector):
 
 def test_the_verdict_comes_first_then_results_by_difficulty_and_task(visit, tmp_path):
     page = visit(learned_run(tmp_path))
-    assert texts(page, "h2")[0] == "Better after training"
+    assert texts(page, "h2")[0] == "Better after training" and "1 of 20 episodes excluded" in page.inner_text(".tile")
     assert page.locator(".big").first.inner_text().split()[:3] == ["25%", "→", "79%"]
     assert [cell.split()[0] for cell in texts(page, "#difficulty tr:nth-child(2) td")[1:]] == ["30%", "70%", "+40%"]
     counts = [
@@ -144,3 +145,45 @@ def test_a_phone_shows_the_gain_and_a_dark_theme_is_dark(visit, tmp_path):
     boxes = [cell.bounding_box() for cell in page.locator("th:text-is('Gain')").all()]
     assert len(boxes) == 2 and all(box["x"] + box["width"] <= 374 for box in boxes)
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"
+
+
+def test_where_greedy_and_sampled_disagree_both_pages_lead_with_the_greedy_result(visit, browser, tmp_path):
+    page = visit(disagreeing_run(tmp_path / "worse"))
+    assert texts(page, "h2")[0] == "Worse after training" and "greedy, no grammar" in page.inner_text("#verdict")
+    assert page.locator(".big").first.inner_text().split()[:3] == ["70%", "→", "15%"]
+    assert "grpo, sampled at temperature 1, no grammar\t90%" in page.inner_text("#stages")
+    assert "no longer solved 22" in texts(page, "#changes button") and "solved 6" in texts(page, "#endings button")
+    compare.command([disagreeing_run(tmp_path / "steady", greedy=28).path, tmp_path / "worse"])
+    other = browser.new_page(offline=True)
+    other.goto((tmp_path / "worse/compare.html").as_uri())
+    assert texts(other, "h2")[0].startswith("Worse: ")
+    assert other.locator(".big").first.inner_text().split()[:3] == ["70%", "→", "15%"]
+
+
+def test_a_tap_on_a_chart_gives_the_point_under_the_finger(browser, tmp_path):
+    write_report(folder := learned_run(tmp_path), plots=False)
+    page = browser.new_page(offline=True, has_touch=True, viewport={"width": 390, "height": 740})
+    page.goto(folder.report_file.as_uri())
+    plot = page.locator("[data-chart=solved] .plot")
+    plot.tap(position={"x": 44 + (plot.bounding_box()["width"] - 52) / 2, "y": 100})
+    assert page.inner_text("[data-chart=solved] output") == "grpo, step 3: training 50%"
+
+
+def test_an_episode_shows_its_tools_and_is_found_as_cut_off_though_it_was_solved(visit, tmp_path):
+    folder = new_run(tmp_path)
+    add_stage(folder, "baseline", [episode(0, True), episode(1, True, outcome=Outcome.OUT_OF_TOKENS)])
+    page = visit(folder)
+    assert texts(page, "#endings button") == ["all 2", "solved 2", "out of tokens 1"]
+    page.click("#endings >> text=out of tokens")
+    assert texts(page, "#episode-list td:first-child") == ["task-1"]
+    page.click("#reader [data-speaker=tools] summary")
+    assert "look_up" in page.inner_text("#reader [data-speaker=tools]")
+
+
+def test_a_transcript_opens_in_sight_from_the_foot_of_the_window(visit, tmp_path):
+    page = visit(learned_run(tmp_path))
+    row = page.locator("#task-list tr[tabindex]").first
+    row.evaluate("row => row.scrollIntoView({block: 'end'})")
+    row.click()
+    said = page.locator("#task-reader [data-speaker=model]").first.bounding_box()
+    assert 0 < said["y"] < page.viewport_size["height"] - said["height"]

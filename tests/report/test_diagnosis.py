@@ -1,3 +1,4 @@
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from drillyard.report.diagnosis import diagnose
 from drillyard.report.history import History
 from drillyard.training.optimizer import Optimizer
-from tests.report.kit import metrics
+from tests.report.kit import episode, metrics
 from tests.toys import Letters
 
 
@@ -18,12 +19,6 @@ class SolvedOnlyHeldOut(Letters):
 class Hopeless(SolvedOnlyHeldOut):
     def reward(self):
         return 0.0
-
-
-class Trivial(Letters):
-    def reward(self):
-        self.solved = True
-        return 1.0
 
 
 class Decided(Letters):
@@ -69,7 +64,6 @@ DRILLED = {"lora": {"rank": 0}, "warmup": {"steps": 30, "episodes_per_step": 2, 
     [
         ("all_failed", "all episodes fail", {"env": Hopeless, "eval.episodes": 1}),
         ("flat", "If that reward is low", {"env": Hopeless}),
-        ("all_solved", "all episodes succeed", {"env": Trivial}),
         ("flat", "all get the same reward", {"env": Decided, "grpo.tasks_per_step": 4}),
         ("cut", "run out of tokens", {}),
         ("turns", "by the turn limit", {"env": Endless, "grpo.max_turn_tokens": 8} | DRILLED),
@@ -98,7 +92,6 @@ def test_a_trainer_that_scores_at_another_temperature_disagrees_with_the_sampler
 
 FAULTS = {
     "all_failed": {"flat_groups": 1.0, "flat_all_failed": 1.0},
-    "all_solved": {"flat_groups": 1.0, "flat_all_solved": 1.0, "flat_all_failed": 0.0},
     "flat": {"flat_groups": 1.0, "flat_all_solved": 0.5, "flat_all_failed": 0.5},
     "cut": {"out_of_tokens": 0.9},
     "turns": {"out_of_turns": 0.9},
@@ -115,6 +108,37 @@ def test_a_fault_must_last_and_ends_when_it_does(topic):
     for steps in ([ill], [ill] * 2, [well, well, ill], [well] * 8 + [ill] * 2, [ill] * 6 + [well] * 6):
         assert diagnose(steps) == {}
     assert list(diagnose([ill] * 3)) == list(diagnose([well] * 8 + [ill] * 6)) == [topic]
+
+
+@pytest.mark.parametrize("solved", [1.0, None])
+@pytest.mark.parametrize("count", [2, 12])
+def test_a_run_that_ends_on_the_top_reward_raises_no_alarm(solved, count):
+    top = metrics(
+        1, reward=1.0, solved=solved, flat_groups=1.0, flat_all_solved=solved, flat_all_failed=0, entropy=1e-4
+    )
+    history = History(recipe={"env": "mine.py:Game"}, steps={"grpo": [top] * count})
+    assert history.fault_lines() == [] and history.mastered()
+
+
+def test_advice_to_warm_up_names_teachers_that_need_no_oracle():
+    stuck = metrics(1, reward=0.0, solved=None, flat_groups=1.0, out_of_turns=1.0, out_of_tokens=0.6)
+    for count in (1, 6):
+        lines = History(recipe={"env": "agent.py:run"}, steps={"grpo": [stuck] * count}).fault_lines()
+        assert len(lines) > 1 and all("warmup.teacher" in line and "warmup.data" in line for line in lines)
+
+
+def test_malformed_turns_that_earn_reward_are_named():
+    def steps(paid):
+        played = [episode(n, n % 2 == 0) for n in range(32)]
+        bad = [replace(e, turns=(replace(e.turns[0], well_formed=False),)) for e in played if e.score.solved == paid]
+        return [metrics(1, [*played, *bad[:4]])] * 6
+
+    assert list(diagnose(steps(paid=True))) == ["malformed_paid"] and diagnose(steps(paid=False)) == {}
+
+
+def test_a_falling_share_of_well_formed_turns_is_named_and_a_low_steady_one_is_not():
+    assert list(diagnose([metrics(n, well_formed=1 - n / 25) for n in range(14)])) == ["well_formed"]
+    assert diagnose([metrics(n, well_formed=0.5 + n % 2 / 10) for n in range(14)]) == {}
 
 
 def test_long_replies_collapse_when_entropy_falls_far_and_little_is_solved():

@@ -7,7 +7,7 @@ import typer
 
 from drillyard.core.errors import InputError, describe
 from drillyard.report.terminal import Terminal
-from drillyard.report.wording import verdicts
+from drillyard.report.wording import results_heading, stage_lines, verdicts
 
 
 def command(run: Annotated[Path, typer.Argument(help="A run folder, finished or not.")]) -> None:
@@ -24,5 +24,9 @@ def command(run: Annotated[Path, typer.Argument(help="A run folder, finished or 
     except OSError as error:
         raise InputError(f"Cannot write the report of {run}: {error}") from error
     history = History.read(folder)
+    if history.stages:
+        terminal.note(
+            "\n  ".join([results_heading(history.stages), *(line for s in history.stages for line in stage_lines(s))])
+        )
     for line in (*verdicts(history.stages), *history.fault_lines(), f"Report: {folder.report_file}"):
         terminal.note(line)

@@ -1,11 +1,14 @@
 """Runs side by side: the settings that differ, and each one's result against the first's."""
 
-from collections.abc import Sequence
+import tomllib
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from drillyard.core.errors import InputError
 from drillyard.pipeline.load import stored_recipe
+from drillyard.pipeline.recipe import flatten
 from drillyard.runs.folder import RunFolder
+from drillyard.runs.public import public_recipe
 from drillyard.runs.records import Record
 from drillyard.runs.results import difference
 
@@ -29,6 +32,14 @@ def compare(runs: Sequence[RunFolder]) -> dict[str, Any]:
             {"run": str(run.path)} | _paired(records[0], own) for run, own in zip(runs[1:], records[1:], strict=True)
         ],
     }
+
+
+def public_settings(runs: Sequence[RunFolder], differing: Collection[str]) -> dict[str, list[Any]]:
+    """The settings that differ, with only the values that may leave each run's folder."""
+    public = [dict(flatten(public_recipe(tomllib.loads(stored_recipe(run).to_toml())))) for run in runs]
+    keys = dict.fromkeys(key for own in public for key in own)  # A hidden table has one key for all that is in it.
+    shown = [key for key in keys if any(f"{other}.".startswith(f"{key}.") for other in differing)]
+    return {key: [own.get(key) for own in public] for key in shown}
 
 
 def _paired(first: Sequence[Record], second: Sequence[Record]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reading a recipe: from TOML or a dict, with overrides, and with its paths made absolute."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from drillyard.core.errors import InputError, suggest
 from drillyard.core.overrides import merge
 from drillyard.core.settings import explain
 from drillyard.core.textfile import read_text, user_path
+from drillyard.interop.sources import is_url
 from drillyard.pipeline.recipe import ROW_KEYS, Recipe
 from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.folder import RunFolder
@@ -43,6 +45,7 @@ def load_recipe(
     if run and run.exists():
         values = run.as_begun(values)
         _name_first_phase(values, run)
+        _keep_argument_paths(values, run)
     _anchor_paths(values, Path.cwd())
     try:
         return Recipe.model_validate(values)
@@ -57,6 +60,30 @@ def _name_first_phase(values: dict[str, Any], run: RunFolder) -> None:
         kind, stored = phases[0].get("kind", "grpo"), _read(str(run.recipe_file)).get("phases")
         if any(stage["name"] == kind for stage in (stored[:1] if stored else run.stages())):
             values["phases"] = [{"name": kind} | phases[0], *phases[1:]]
+
+
+def _keep_argument_paths(values: dict[str, Any], run: RunFolder) -> None:
+    """The same command, given in another directory, still means the files that the run began with."""
+    given, stored = values.get("env_args"), run.recipe().get("env_args", {}) if run.recipe_file.exists() else {}
+    for key, value in given.items() if isinstance(given, dict) else ():
+        if _spelled_as_path(key, value) and not _existing(value, Path.cwd()) and isinstance(stored.get(key), str):
+            tail = tuple(part for part in Path(value).parts if part != "..")
+            if Path(stored[key]).is_absolute() and Path(stored[key]).parts[-len(tail) :] == tail:
+                values["env_args"] = values["env_args"] | {key: stored[key]}
+
+
+def _spelled_as_path(key: str, value: Any) -> bool:
+    """Whether an environment's argument may be a relative path: it is its data, or has a folder or a suffix."""
+    if not isinstance(value, str) or Path(value).is_absolute():
+        return False
+    return key in ("data", "eval_data") or bool(re.search(r"\w[/\\]|[./\\]\w", value))
+
+
+def _existing(name: Any, folder: Path) -> str | None:
+    with suppress(TypeError, ValueError, OSError):  # Not a path at all, which validation will say.
+        if name and (path := folder / user_path(name)).exists():
+            return str(path.resolve())
+    return None
 
 
 def _read(name: str) -> dict[str, Any]:
@@ -77,10 +104,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """Make absolute the paths that exist under `folder`, so that the stored recipe works from anywhere."""
 
     def anchored(name: Any) -> Any:
-        with suppress(TypeError, ValueError, OSError):  # Not a path at all, which validation will say.
-            if name and (path := folder / user_path(name)).exists():
-                return str(path.resolve())
-        return name
+        return _existing(name, folder) or name
 
     def anchored_code(name: Any, key: str) -> Any:
         if isinstance(name, list | tuple):
@@ -89,6 +113,11 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         if file.endswith(".py"):
             return f"{anchored(file)}:{attribute}"
         return anchored(name) if key == "reward_funcs" and attribute else name  # A reward model's folder.
+
+    def anchored_argument(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored_argument(key, item) for item in value]
+        return _existing(value, Path.cwd()) or anchored(value) if _spelled_as_path(key, value) else value
 
     def tables(key: str) -> list[dict[str, Any]]:
         found = values.get(key)
@@ -104,5 +133,8 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     for table, key in (*paths, (warmup, "data")):
         if isinstance(table, dict) and key in table:
             table[key] = anchored(table[key])
+    for table in (*sources, *tables("phases")):
+        if isinstance(table.get("env_args"), dict) and not is_url(str(table.get("env", values.get("env")))):
+            table["env_args"] = {key: anchored_argument(key, value) for key, value in table["env_args"].items()}
     for table in sources:
         table.update({key: anchored_code(table[key], key) for key in ("env", "reward_funcs") if key in table})

@@ -98,6 +98,7 @@ class RunRecorder:
             results = {way: self._result(plan.name, way, played, records[way]) for way, played in held_out.items()}
             entry |= results.pop("") | ranking(records[""]) | ({"also": results} if results else {})
         self._stages.append(entry)
+        self._count_unsolved()
         self.folder.write_stages(self._stages)
         self.observer.finished(entry)
         self._tidy()
@@ -106,12 +107,21 @@ class RunRecorder:
         """Store the episodes, and compare them with those that earlier stages played in the same way."""
         file = self.folder.write_evaluation(stage, records, f"{way}.eval" if way else "eval")
         alike = {each["name"]: played_as(each, played.decoding) for each in self._stages}
-        earlier = {
-            name: [head for _, head in read_heads(self.folder.file_of(found))] if found else []
-            for name, found in alike.items()
-        }
+        earlier = {name: self._heads(found) if found else [] for name, found in alike.items()}
         about = {"decoding": played.decoding, "episodes_file": file}
         return about | episode_metrics(played.episodes) | stage_result(records, earlier)
+
+    def _count_unsolved(self) -> None:
+        """Some environments set `solved` only once a task is. When one has, a result that lacks it solved nothing."""
+        results = [found for stage in self._stages for found in (stage, *stage.get("also", {}).values())]
+        if any(found["solved"] for found in results):
+            for found in (found for found in results if found["reward"] and not found["solved"]):
+                records = [head | {"solved": head["solved"] or False} for head in self._heads(found)]
+                kept = {key: found[key] for key in ("gain", "overall") if key in found}
+                found |= stage_result(records, {}) | kept if records else {}
+
+    def _heads(self, result: Result) -> list[Record]:
+        return [head for _, head in read_heads(self.folder.file_of(result))]
 
     def _tidy(self) -> None:
         """Drop old checkpoints and bring the copy up to date. A copy that fails does not stop the run."""

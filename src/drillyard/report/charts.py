@@ -3,6 +3,7 @@
 The horizontal axis runs from 0 to 1. Each stage has a band of it, with its own step numbers.
 """
 
+import colorsys
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from statistics import fmean
 
 from drillyard.report.history import History, Row, bins
 from drillyard.report.terminal import printable
-from drillyard.report.wording import moment, rate_text, reward_text
+from drillyard.report.wording import excluded_text, moment, rate_text, reward_text
 
 MOST_POINTS = 120  # For a stage. Beyond that, neighbouring steps are averaged.
 
@@ -100,6 +101,7 @@ def charts(history: History) -> list[Chart]:
     health = _reads({"well-formed": "well_formed", "out of tokens": "out_of_tokens", "out of turns": "out_of_turns"})
     health["excluded"] = lambda row: row["errors"] / row["episodes"] if row["kind"] == "grpo" else None
     loss: dict[str, Read] = {"loss": lambda row: row["loss"] if row["kind"] != "grpo" else None}
+    loss |= _reads({"held out": "held_out_loss"})
     gap = _reads({"gap": "logprob_gap"})
     found = [
         chart("reward", "Reward", "This, not the loss, shows learning.", _reads({"training": "reward"})),
@@ -123,20 +125,22 @@ def charts(history: History) -> list[Chart]:
 
 
 def overlaid(runs: Mapping[str, History]) -> list[Chart]:
-    """The training curves of up to eight runs, with each one's steps counted through its stages."""
-    steps = {name: list(chain.from_iterable(run.steps.values())) for name, run in runs.items()}
-    rows = [
-        {"kind": "grpo", "step": n, "of": dict(zip(steps, at, strict=True))}
-        for n, at in enumerate(zip_longest(*steps.values(), fillvalue={}), 1)
-    ]
-    history = History(steps={"all stages": rows} if rows else {})
+    """The training curves of several runs. Stages of the same name share a band."""
+    kinds = {stage: rows[0]["kind"] for run in runs.values() for stage, rows in run.steps.items()}
+    history = History()
+    for stage in sorted(kinds, key=lambda stage: kinds[stage] != "warmup"):
+        steps = zip_longest(*(run.steps.get(stage, ()) for run in runs.values()), fillvalue={})
+        for step, rows in enumerate(steps, 1):
+            history.add_step(
+                {"stage": stage, "kind": kinds[stage], "step": step, "of": dict(zip(runs, rows, strict=True))}
+            )
     found = [
         _chart(
             history,
             key,
             key.capitalize(),
             "In training.",
-            {name: partial(_of, name, key) for name in runs},
+            {run: partial(_of, run, key) for run in runs},
             key == "solved",
         )
         for key in ("reward", "solved", "loss")
@@ -145,7 +149,15 @@ def overlaid(runs: Mapping[str, History]) -> list[Chart]:
 
 
 def _of(run: str, key: str, row: Row) -> float | None:
-    return row["of"][run].get(key)
+    """GRPO's loss is left out, as it says nothing of learning."""
+    return None if key == "loss" and row["kind"] == "grpo" else row["of"][run].get(key)
+
+
+def _colour(number: int) -> str:
+    """Past the palette, hues that are a golden angle apart."""
+    if number < len(_COLOURS):
+        return _COLOURS[number]
+    return "#" + bytes(round(255 * part) for part in colorsys.hls_to_rgb(number * 0.382 % 1, 0.5, 0.55)).hex()
 
 
 def _chart(
@@ -162,8 +174,8 @@ def _chart(
         return None
     bands = _bands(stages)
     lines = [
-        Line(label=label, colour=colour, runs=runs)
-        for (label, read), colour in zip(reads.items(), _COLOURS, strict=False)
+        Line(label=label, colour=_colour(number), runs=runs)
+        for number, (label, read) in enumerate(reads.items())
         if (runs := [run for band in bands.values() if (run := list(_points(stages[band.name], band, read)))])
     ]
     marks = [_mark(row, name, bands) for row in results]
@@ -195,6 +207,7 @@ def _mark(row: Row, key: str, bands: Mapping[str, Band]) -> Mark:
     band, found = bands.get(row["stage"]), row[key]
     low, high = (found["mean"] if found[end] is None else found[end] for end in ("low", "high"))
     text = f"{moment(row['stage'], row['step'])}: {(reward_text if key == 'reward' else rate_text)(found)}"
+    text = ", ".join(filter(None, [text, excluded_text(row)]))
     return Mark(x=band.x(row["step"] or band.steps) if band else 0.0, mean=found["mean"], low=low, high=high, text=text)
 
 

@@ -15,8 +15,10 @@ _WINDOW = 6  # Steps. A diagnosis is about the latest of them, so it ends when i
 _FEWEST_STEPS, _FEWEST_EPISODES = 3, 48  # Enough to speak before the window is full.
 _TREND_STEPS = 10
 
-_MORE_TOKENS = "Raise grpo.max_turn_tokens or grpo.max_episode_tokens, or warm up so that the model ends its turns."
-_EASIER = "Warm up first (warmup.steps), use easier tasks, or reward partial progress."
+# Not every environment has an oracle, so this names the teachers that any can have.
+_WARM_UP = "warm up (warmup.steps) on a stronger player (warmup.teacher) or on conversations of your own (warmup.data)"
+_MORE_TOKENS = f"Raise grpo.max_turn_tokens or grpo.max_episode_tokens, or {_WARM_UP}."
+_EASIER = f"Use easier tasks, reward partial progress, or {_WARM_UP}."
 _STEADIER = "lower the learning rate or use a wider compute.dtype."
 
 
@@ -45,13 +47,26 @@ def can_diagnose(steps: Sequence[Row]) -> bool:
     return len(played) == _WINDOW or (len(played) >= _FEWEST_STEPS and sum(played) >= _FEWEST_EPISODES)
 
 
-def plain_facts(steps: Sequence[Row], limits: Mapping[str, Any]) -> dict[str, str]:
+def mastered(steps: Sequence[Row], solvable: bool) -> bool:
+    """Whether the latest steps are about as good as can be. Flat groups and low entropy are then no fault.
+
+    Where nothing is called solved, the top is taken to be a reward of 1, or the stage's best step if that is higher.
+    """
+    scored = [row for row in steps if row["kind"] == "grpo" and row["reward"] is not None]
+    if not (latest := scored[-_FEWEST_STEPS:]):
+        return False
+    if solvable:
+        return _mean(latest, "solved") >= 0.9
+    return _mean(latest, "reward") >= 0.95 * max(1.0, *(row["reward"] for row in scored))
+
+
+def plain_facts(steps: Sequence[Row], limits: Mapping[str, Any], solvable: bool = True) -> dict[str, str]:
     """What can be said of a stage with too few steps for a diagnosis. `limits` are its settings."""
     scored = [row for row in steps if row["kind"] == "grpo" and row["reward"] is not None]
     found, count = {}, sum(row["episodes"] - row["errors"] for row in scored)
-    if scored and all(row["flat_groups"] == 1 and row["reward"] == scored[0]["reward"] for row in scored):
-        advice = "Use harder tasks." if _mean(scored, "solved") == 1 else _EASIER
-        found["flat"] = f"All {count} episodes scored {scored[0]['reward']:.3g}. No reward told them apart. {advice}"
+    same = all(row["flat_groups"] == 1 and row["reward"] == scored[0]["reward"] for row in scored)
+    if scored and same and not mastered(scored, solvable):
+        found["flat"] = f"All {count} episodes scored {scored[0]['reward']:.3g}. No reward told them apart. {_EASIER}"
     if scored and (share := _mean(scored, "out_of_tokens")) > 0.5:
         found["cut"] = f"Most episodes were cut off. {share:.0%} ran out of tokens{_limits(limits)}. {_MORE_TOKENS}"
     return found
@@ -68,7 +83,8 @@ def diagnose(steps: Sequence[Row], *, solvable: bool = True, limits: Mapping[str
     found = _broken(steps[-_WINDOW:])
     if can_diagnose(scored):
         recent = scored[-_WINDOW:]
-        found |= _flat(recent, solvable) | _cut(recent, limits) | _collapse(scored, solvable) | _disagreement(recent)
+        found |= {} if mastered(scored, solvable) else _flat(recent, solvable) | _collapse(scored, solvable)
+        found |= _cut(recent, limits) | _malformed(scored) | _disagreement(recent)
         found |= _hollow_reward(scored) if solvable else {}
     return found
 
@@ -97,16 +113,11 @@ def _flat(recent: Sequence[Row], solvable: bool) -> dict[str, str]:
             "all_failed": f"Groups are flat because all episodes fail. {evidence('flat_all_failed')} had one reward "
             f"and no solved episode, so they taught nothing. {_EASIER}"
         }
-    if _mean(recent, "flat_all_solved") >= 0.9:
-        return {
-            "all_solved": f"Groups are flat because all episodes succeed. {evidence('flat_all_solved')} were solved "
-            "every time, so little is left to learn from these tasks. Use harder ones, or stop here."
-        }
     if _mean(recent, "flat_groups") >= 0.9:
         return {
             "flat": f"Groups are flat: the episodes of a task all get the same reward. {evidence('flat_groups')} "
             'taught nothing. Raise grpo.temperature or grpo.group_size, or set grpo.task_sampling = "learnable".'
-            + ("" if solvable else " If that reward is low, warm up first (warmup.steps); if high, use harder tasks.")
+            + ("" if solvable else f" If that reward is low, {_WARM_UP}.")
         }
     return {}
 
@@ -126,7 +137,7 @@ def _cut(recent: Sequence[Row], limits: Mapping[str, Any]) -> dict[str, str]:
     if (share := median(row["out_of_turns"] for row in recent)) >= 0.5:
         found["turns"] = (
             f"Episodes are being cut off by the turn limit. About {share:.0%} of each step never finish"
-            f"{_limits(limits, ['max_turns'])}. Raise grpo.max_turns, or warm up so that the model learns to finish."
+            f"{_limits(limits, ['max_turns'])}. Raise grpo.max_turns, or {_WARM_UP}."
         )
     return found
 
@@ -168,6 +179,24 @@ def _hollow_reward(steps: Sequence[Row]) -> dict[str, str]:
         f"{source}; solved went from {solved:.0%} to {new_solved:.0%}. Read some late episodes: the model may be "
         "earning reward without doing the task."
     }
+
+
+def _malformed(steps: Sequence[Row]) -> dict[str, str]:
+    found, recent = {}, steps[-_WINDOW:]
+    if (paid := _mean(recent, "malformed_paid")) >= 0.05:
+        found["malformed_paid"] = (
+            f"Malformed turns earn reward. In the last {len(recent)} steps, {paid:.0%} of episodes were paid with no "
+            "well-formed turn, such as for a call to a tool that does not exist. Read them, and pay less for those."
+        )
+    shares = [row["well_formed"] for row in steps if row["well_formed"] is not None]
+    if (size := min(_WINDOW, len(shares) // 2)) >= _FEWEST_STEPS:
+        best = max(fmean(shares[start : start + size]) for start in range(len(shares) - 2 * size + 1))
+        if (now := fmean(shares[-size:])) < best - 0.15:
+            found["well_formed"] = (
+                f"The share of well-formed turns is falling. It was {best:.0%} and is now {now:.0%}. Check that a "
+                "malformed turn scores less than a well-formed one, or lower grpo.learning_rate."
+            )
+    return found
 
 
 def _disagreement(recent: Sequence[Row]) -> dict[str, str]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from drillyard.interop.sources import BUILT_IN
-from drillyard.report.diagnosis import can_diagnose, diagnose, plain_facts
+from drillyard.report.diagnosis import can_diagnose, diagnose, mastered, plain_facts
 from drillyard.runs.folder import RunFolder
-from drillyard.runs.public import public_recipe
+from drillyard.runs.public import public_error, public_recipe
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -27,9 +27,11 @@ class History:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "History":
-        history = cls(stages=folder.stages(), interim=folder.interim(), recipe=public_recipe(folder.recipe()))
+        recipe = folder.recipe()
+        history = cls(stages=folder.stages(), interim=folder.interim(), recipe=public_recipe(recipe))
         for row in folder.metrics():
-            history.add_step(row)
+            cause = row.get("commonest_error")
+            history.add_step(row | {"commonest_error": public_error(cause, recipe)} if cause else row)
         return history
 
     def add_step(self, metrics: Row) -> None:
@@ -57,11 +59,16 @@ class History:
         return diagnose(self.steps.get(stage, ()), solvable=self._reports_solved(), limits=self._settings(stage))
 
     def fault_lines(self) -> list[str]:
+        solvable = self._reports_solved()
         found = {
-            stage: self.faults(stage) if can_diagnose(rows) else plain_facts(rows, self._settings(stage))
+            stage: self.faults(stage) if can_diagnose(rows) else plain_facts(rows, self._settings(stage), solvable)
             for stage, rows in self.steps.items()
         }
         return [f"{stage}: {text}" for stage, faults in found.items() for text in faults.values()]
+
+    def mastered(self) -> bool:
+        """Whether the last stage leaves little to learn from its tasks."""
+        return mastered([*self.steps.values()][-1], self._reports_solved()) if self.steps else False
 
     def _settings(self, stage: str) -> Row:
         phases = (phase for phase in self.recipe.get("phases", ()) if phase["name"] == stage)

@@ -33,7 +33,7 @@ def write_report(folder: RunFolder, *, plots: bool = True, running: bool = False
     history = History.read(folder)
     files = {stage["name"]: folder.file_of(stage) for stage in history.stages if stage.get("episodes")}
     heads = {name: dict(read_heads(file)) for name, file in files.items()}
-    selection = Selection()
+    selection = Selection(folder.recipe())
     selection.add_held_out(files, heads)
     for stage, rows in history.steps.items():
         kind = "teacher" if rows[0]["kind"] == "warmup" else "training"

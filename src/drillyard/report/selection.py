@@ -1,5 +1,6 @@
 """The episodes that go into the page: a bounded sample, in which rare endings are sure to be found."""
 
+import json
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,8 @@ from drillyard.core.images import MARK
 from drillyard.core.seeds import derive
 from drillyard.report.history import bins
 from drillyard.report.terminal import printable
-from drillyard.report.wording import ENDINGS, ending, messages
+from drillyard.report.wording import ENDINGS, ending, endings, messages
+from drillyard.runs.public import public_error
 from drillyard.runs.records import Record, read_heads, read_record
 
 MOST_TASKS = 2000  # Listed with their rewards.
@@ -32,7 +34,8 @@ Heads = Mapping[int, Record]  # By their place in the file.
 class Selection:
     """Each text is stored once and named by its number, since episodes repeat their prompts and each other."""
 
-    def __init__(self) -> None:
+    def __init__(self, recipe: Mapping[str, Any]) -> None:
+        self._recipe = recipe
         self._texts: dict[str, int] = {}
         self._size = 0
         self._sets: list[dict[str, Any]] = []
@@ -53,11 +56,11 @@ class Selection:
     def add_held_out(self, files: Mapping[str, Path], heads: Mapping[str, Heads]) -> None:
         """The same tasks from every stage, so that any two can be set side by side."""
         places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-        by_ending: dict[tuple[str, str], list[str]] = defaultdict(list)
+        by_ending: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for stage, found in heads.items():
             for place, head in found.items():
                 places[head["task"]][stage].append(place)
-                by_ending[stage, ending(head)].append(head["task"])
+                by_ending[stage, *endings(head)].append(head["task"])
         sets = {stage: self._new_set(stage, "held out", len(found)) for stage, found in heads.items()}
         limit = self._size + HELD_OUT_CHARACTERS
         read = list(islice(dict.fromkeys(_in_turn(list(by_ending.values()))), MOST_READ_TASKS))
@@ -74,7 +77,7 @@ class Selection:
         """For each ending, episodes spread evenly over the stage. `share` is its part of the room for training."""
         by_ending = defaultdict(list)
         for place, head in read_heads(file):
-            by_ending[ending(head)].append(place)
+            by_ending[endings(head)].append(place)
         if not by_ending:
             return
         episodes = self._new_set(stage, kind, sum(map(len, by_ending.values())))
@@ -94,12 +97,15 @@ class Selection:
         if (extra := len(said) - MOST_MESSAGES) > 0:
             said[MOST_MESSAGES // 2 : -MOST_MESSAGES // 2] = [("note", f"{extra:,} messages are left out here.")]
         if record["error"]:
-            said.append(("error", record["error"]))
+            said.append(("error", public_error(record["error"], self._recipe)))
+        if tools := record.get("tools"):
+            said.insert(0, ("tools", "\n\n".join(json.dumps(t.get("function", t), ensure_ascii=False) for t in tools)))
         self._size += 200 + 20 * len(said)
         return {
             "task": _label(record["task"]),
             "step": record.get("step"),
             "ending": ending(record),
+            "endings": endings(record),
             "reward": record["reward"],
             "parts": [(_label(name), value) for name, value in record["parts"].items()],
             "turns": len(record["turns"]),

@@ -183,6 +183,12 @@ def ending(record: Mapping[str, Any]) -> str:
     return "not solved" if failed else record["outcome"].replace("_", " ")
 
 
+def endings(record: Mapping[str, Any]) -> tuple[str, ...]:
+    """Every one of `ENDINGS` that holds: an episode that was cut off may yet be solved."""
+    cut = record["outcome"] in ("out_of_turns", "out_of_tokens")
+    return tuple(dict.fromkeys([ending(record), *[record["outcome"].replace("_", " ")] * cut]))
+
+
 def messages(record: Mapping[str, Any]) -> list[tuple[str, str]]:
     """An episode as (speaker, text). The model's text is as it was sampled, so that a malformed call can be seen."""
     said = [(message["role"], message["content"]) for message in record["opening"]]

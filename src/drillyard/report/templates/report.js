@@ -5,6 +5,7 @@ const data = JSON.parse($("data").textContent);
 const heldOut = data.sets.filter((set) => set.kind === "held out");
 const CHANGES = ["newly solved", "no longer solved", "solved in both", "solved in neither", "higher reward", "lower reward", "same reward", "excluded"];
 const TONES = { solved: "better", "newly solved": "better", "no longer solved": "worse", excluded: "worse" };
+const FOLDED = ["system", "tools"];
 const PAGE = 8;
 const reported = data.tasks.some(({ stages }) => stages.some((means) => means?.length > 1));
 
@@ -25,13 +26,13 @@ const title = (set) => `${set.stage}, ${set.kind === "teacher" ? "the teacher's 
 const episodeOf = (set, task) => set.episodes.find((episode) => episode.task === task);
 
 // Buttons that each pick one kind of item, with how many there are. `show` gets the items of the chosen kind.
-function chips(place, items, kinds, kindOf, show) {
+function chips(place, items, kinds, kindsOf, show) {
   const chosen = place.dataset.chosen ?? "all";
-  const of = (kind) => items.filter((item) => kind === "all" || kindOf(item) === kind);
+  const of = (kind) => items.filter((item) => kind === "all" || kindsOf(item).includes(kind));
   const button = (kind) => {
     const click = () => {
       place.dataset.chosen = kind;
-      chips(place, items, kinds, kindOf, show);
+      chips(place, items, kinds, kindsOf, show);
       place.querySelector("[aria-pressed=true]").focus();
     };
     return make("button", { "aria-pressed": String(kind === chosen), click }, `${kind} ${count(of(kind).length)}`);
@@ -47,7 +48,8 @@ function table(place, headings, rows, note, start = 0) {
       document.querySelector("[aria-current]")?.removeAttribute("aria-current");
       currentTarget.setAttribute("aria-current", "true");
       open();
-      place.nextElementSibling.querySelector("h3")?.scrollIntoView({ block: "nearest" });
+      const reader = place.nextElementSibling;
+      if (reader.getBoundingClientRect().top > innerHeight / 2) reader.scrollIntoView({ block: "start" });
     };
     const keydown = (event) => event.key === "Enter" && click(event);
     return make("tr", open ? { tabindex: 0, click, keydown } : {}, ...cells.map((cell) => make("td", {}, cell)));
@@ -75,14 +77,14 @@ function transcript(set, episode) {
     const pieces = data.texts[number].split(/(<image:[0-9a-f]{20}>)/);
     const text = make("pre", {}, ...pieces.map((p) => (picture(p) ? make("img", { src: picture(p), alt: p }) : p)));
     const attributes = { class: "message", "data-speaker": speaker };
-    if (speaker === "system") return make("details", attributes, make("summary", { class: "folded" }, speaker), text);
+    if (FOLDED.includes(speaker)) return make("details", attributes, make("summary", { class: "folded" }, speaker), text);
     return make("div", attributes, make("span", {}, speaker), text);
   };
   const parts = episode.parts.map(([name, value]) => `${name} ${figure(value)}`).join(", ");
   return make(
     "article",
     { class: "card" },
-    make("h3", {}, title(set), episode.step ? `, step ${episode.step} ` : " ", pill(episode.ending)),
+    make("h3", {}, title(set), episode.step ? `, step ${episode.step} ` : " ", pill(episode.endings.join(", "))),
     make("p", { class: "aside" }, `${episode.task}: reward ${figure(episode.reward)}${parts && ` (${parts})`}`),
     ...episode.messages.map(message),
   );
@@ -120,7 +122,7 @@ function showTasks() {
   const total = Number($("tasks").dataset.count);
   const note = total > tasks.length ? `These are ${count(tasks.length)} of the ${count(total)} tasks.` : "";
   const headings = ["Task", "Change", "Reward before", "After", "Gain", "Difficulty"];
-  chips($("changes"), tasks, CHANGES, (task) => task.change, (found) => {
+  chips($("changes"), tasks, CHANGES, (task) => [task.change], (found) => {
     table($("task-list"), headings, found.map(row), `${note} Choose a blue one to read it before and after.`);
   });
 }
@@ -138,7 +140,7 @@ function showEpisodes() {
   });
   const headings = ["Task", "Outcome", "Reward", "Turns", ...(heldOut.includes(set) ? [] : ["Step"])];
   const kept = `This page holds ${count(set.episodes.length)} of the ${count(set.total)} episodes, with rare outcomes favoured.`;
-  chips($("endings"), matches, data.endings, (episode) => episode.ending, (found) => {
+  chips($("endings"), matches, data.endings, (episode) => episode.endings, (found) => {
     table($("episode-list"), headings, found.map(row), set.total > set.episodes.length ? kept : "");
     if (found.length) read(set, found[0]);
     else $("reader").replaceChildren();
@@ -157,10 +159,12 @@ function addReadout(plot) {
     cursor.hidden = false;
     cursor.style.left = `${box().left - plot.getBoundingClientRect().left + readings[at][0] * box().width}px`;
   };
-  plot.addEventListener("pointermove", ({ clientX }) => {
+  const point = ({ clientX }) => {
     const gaps = readings.map(([x]) => Math.abs(x - (clientX - box().left) / box().width));
     show(gaps.indexOf(Math.min(...gaps)));
-  });
+  };
+  plot.addEventListener("pointermove", point);
+  plot.addEventListener("pointerdown", point); // A tap moves no pointer.
   plot.addEventListener("focus", () => show(at));
   plot.addEventListener("keydown", (event) => {
     const to = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: Infinity }[event.key];

@@ -1,0 +1,143 @@
+"""What a run folder may overwrite, and what may leave it."""
+
+import shutil
+from random import Random
+from statistics import fmean
+
+import pytest
+import tomli_w
+
+from drillyard.cli import compare
+from drillyard.core.episode import Episode, Outcome, Task
+from drillyard.core.errors import InputError
+from drillyard.pipeline.export.card import model_card
+from drillyard.pipeline.load import load_recipe, stored_recipe
+from drillyard.report.history import History
+from drillyard.report.html import write_report
+from drillyard.runs import files
+from drillyard.runs.checkpoints import Position
+from drillyard.runs.folder import RunFolder
+from drillyard.runs.results import ranking
+from tests.report.kit import add_stage, add_step, episode
+
+OURS = ["versions.json", "recipe.toml", "metrics.jsonl", "interim.jsonl", "answers.jsonl", "inputs.json", "report.html"]
+OURS += ["trained_template.jinja", "start/notes", "checkpoints/notes", "episodes/notes", "report_plots/reward.png"]
+
+
+def content(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+def new_run(path, **recipe):
+    folder = RunFolder(path)
+    folder.create(load_recipe({"model": "some/model", "env": "some.py:Env"} | recipe).to_toml(), None)
+    return folder
+
+
+def save(folder, step):
+    position = Position(index=1, stage="grpo", step=step, seconds=1.0, logs=folder.log_sizes())
+    folder.checkpoints.add(position, lambda _: None)
+    return position.name
+
+
+@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("versions", [False, True])
+def test_a_users_own_folder_is_refused_as_a_run_and_as_its_copy(tmp_path, name, versions):
+    for own in [name, *["versions.json"] * versions]:
+        (tmp_path / "mine" / own).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "mine" / own).write_text('{"drillyard": "1"}')
+    before = content(tmp_path / "mine")
+    with pytest.raises(InputError, match="would overwrite"):
+        RunFolder(tmp_path / "mine").create("", None)
+    with pytest.raises(InputError, match="would overwrite"):
+        new_run(tmp_path / "run").copy_to(RunFolder(tmp_path / "mine"))
+    assert content(tmp_path / "mine") == before
+
+
+@pytest.mark.parametrize(("steps", "finished", "refused"), [(2, True, True), (9, False, True), (5, False, False)])
+def test_a_run_whose_checkpoints_were_deleted_is_not_trained_over(tmp_path, steps, finished, refused):
+    folder = new_run(tmp_path)
+    for step in range(1, steps + 1):
+        add_step(folder, step, [episode(0, True)])
+    folder.write_stages([{"name": "grpo", "checkpoint": save(folder, steps)}] * finished)
+    shutil.rmtree(folder.checkpoints.folder)
+    before, said = content(tmp_path), ""
+    try:
+        with folder.locked():
+            pass
+    except InputError as error:
+        said = str(error)
+    assert ("checkpoints are gone" in said) == refused and content(tmp_path) == before
+
+
+def test_a_copy_gets_only_what_is_new_and_follows_a_rewind(tmp_path, monkeypatch):
+    folder, copy, whole = new_run(tmp_path / "run"), RunFolder(tmp_path / "copy"), []
+    copy2, sizes = shutil.copy2, []
+    monkeypatch.setattr(
+        files.shutil, "copy2", lambda source, target: whole.append(source.name) or copy2(source, target)
+    )
+    for step in range(1, 9):
+        add_step(folder, step, [episode(step, True)])
+        sizes.append(folder.log_sizes())
+        folder.copy_to(copy)
+    assert len(whole) == len(set(whole)) and copy.metrics() == folder.metrics()
+    folder.rewind_logs(sizes[3])
+    for step in range(5, 11):
+        add_step(folder, step, [episode(step, False)])
+    folder.copy_to(copy)
+    assert list(copy.episodes("grpo", "train")) == list(folder.episodes("grpo", "train"))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"apiKey": "hunter2-secret"},
+        {"colour": "hunter2-secret"},
+        {"headers": {"x-api-key": "hunter2-secret"}},
+        {"headers": {"hunter2-secret": 1}},
+        {"urls": ["https://example.org/?api_key=hunter2-secret"]},
+    ],
+)
+@pytest.mark.parametrize("table", ["env_args", "phases", "envs"])
+def test_no_text_of_env_args_leaves_the_run_folder(tmp_path, table, arguments):
+    own = {"env_args": arguments | {"size": 31337}}
+    recipe = {"env_args": own, "phases": {"phases": [own]}, "envs": {"env": None, "envs": [own | {"env": "ops"}]}}
+    folder = new_run(tmp_path / "run", **recipe[table], warmup={"teacher": "http://me:hunter2@host/v1?key=hunter2"})
+    quoted = "" if arguments.get("headers") == {"hunter2-secret": 1} else str(arguments)
+    failed = Episode(task=Task(id="t"), outcome=Outcome.ENV_ERROR, error=f"refused {quoted}")
+    for step in range(1, 7):
+        add_step(folder, step, [failed, episode(0, True)])
+    add_stage(folder, "grpo", [failed, episode(0, True)])
+    write_report(folder, plots=False)
+    compare.command([new_run(tmp_path / "other").path, folder.path])
+    pages = [(folder.path / name).read_text() for name in ("report.html", "compare.html")]
+    card = model_card(folder, stored_recipe(folder), save(folder, 6), merged=True)
+    for text in (*pages, card, tomli_w.dumps(History.read(folder).recipe)):  # The last is what trackers get.
+        assert "hunter2" not in text and "31337" in text
+
+
+def test_an_argument_that_the_user_lists_is_shown(tmp_path):
+    folder = new_run(tmp_path, env_args={"level": "hard", "key": "hunter2"}, publish_env_args=["level"])
+    assert History.read(folder).recipe["env_args"] == {"level": "hard", "key": "(not shown)"}
+
+
+def test_the_best_of_equal_checkpoints_is_not_reported_too_high():
+    rng, reported = Random(0), []
+    for _ in range(60):
+        plays = [[float(rng.random() < 0.5) for _ in range(48)] for _ in range(10)]
+        rows = [ranking([{"task": str(n), "reward": r, "solved": None} for n, r in enumerate(own)]) for own in plays]
+        reported.append(max(rows, key=lambda row: row["selection"])["confirmation"]["reward"]["mean"])
+    assert fmean(reported) == pytest.approx(0.5, abs=0.04)
+
+
+def test_the_best_checkpoint_has_few_exclusions_and_its_card_gives_the_other_half(tmp_path):
+    folder = new_run(tmp_path)
+    for step, (solved, failed) in enumerate([(30, 0), (48, 28), (10, 0)], 1):
+        ends = [Outcome.ENV_ERROR if n < failed else Outcome.FINISHED for n in range(48)]
+        add_stage(folder, f"phase-{step}", [episode(n, n < solved, outcome=end) for n, end in enumerate(ends)])
+        *earlier, last = folder.stages()
+        folder.write_stages([*earlier, last | {"checkpoint": save(folder, step)}])
+    best = folder.checkpoint(best=True).name
+    chosen, last = (model_card(folder, stored_recipe(folder), name, merged=True) for name in (best, save(folder, 3)))
+    assert best.endswith("1") and "(this model) | 24 |" in chosen and "| 48 |" not in chosen
+    assert "| phase-2 | 48 | 28 excluded |" in last and "phase-2 against phase-1: no verdict" in last

@@ -1,0 +1,92 @@
+"""Run folders that earlier commits wrote. scripts/make_older_runs.py made them."""
+
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+import drillyard
+from drillyard.cli import compare
+from drillyard.pipeline.export.folder import export_run
+from drillyard.pipeline.load import stored_recipe
+from drillyard.report.html import write_report
+from drillyard.runs import files
+from drillyard.runs.folder import RunFolder
+
+OLDER = Path(__file__).parent / "older"
+RUNS = json.loads((OLDER / "runs.json").read_text().replace("FIXTURES", OLDER.as_posix()))
+
+# Of each run's last finished stage: by (temperature, grammar), its old episodes' file. The headline is first.
+PLAYED = {
+    "a3788c1-stopped": {(1, False): "warmup.eval"},
+    "67e1e46-stopped": {(0, False): "warmup.greedy.eval", (1, False): "warmup.eval"},
+    "67e1e46-grammar": {(1, False): "grpo.no_grammar.eval", (1, True): "grpo.eval", (0, True): "grpo.greedy.eval"},
+}
+
+
+@pytest.fixture(params=RUNS)
+def run(request, tmp_path):
+    folder = RunFolder(shutil.copytree(OLDER / request.param, tmp_path / request.param))
+    folder.recipe_file.write_text(folder.recipe_file.read_text().replace("FIXTURES", OLDER.as_posix()))
+    return folder
+
+
+def content(run):
+    return {file.relative_to(run.path): file.read_bytes() for file in run.path.rglob("*") if file.is_file()}
+
+
+def test_every_old_figure_keeps_its_true_decoding(run):
+    stage = run.stages()[-1]
+    results = {tuple(found["decoding"].values()): found for found in (stage, *stage.get("also", {}).values())}
+    assert list(results) == list(PLAYED[run.path.name])
+    assert stage["decoding"]["temperature"] == stored_recipe(run).eval.temperature
+    for decoding, name in PLAYED[run.path.name].items():
+        rewards = [
+            json.loads(line)["reward"] for line in (run.path / f"episodes/{name}.jsonl").read_text().splitlines()
+        ]
+        assert results[decoding]["reward"]["mean"] == pytest.approx(fmean(rewards))
+        assert run.file_of(results[decoding]).name == f"{name}.jsonl"
+    for row in run.interim():
+        assert (row["also"]["sampled"] if "also" in row else row)["decoding"] == {"temperature": 1, "grammar": False}
+
+
+def test_an_old_run_is_reported_compared_and_exported_without_being_changed(run, tmp_path, capsys):
+    before = content(run)
+    write_report(run, plots=False)
+    compare.command([run.path, run.path])
+    export_run(run, tmp_path / "export", merge=False, dtype=None, best=False)
+    played = "greedy, no grammar" if run.path.name == "67e1e46-stopped" else "sampled at temperature 1, no grammar"
+    assert f"<strong>{played}</strong>" in run.report_file.read_text() and played in capsys.readouterr().out
+    assert f"as the model is exported ({played})" in (tmp_path / "export/README.md").read_text()
+    assert run.checkpoint(best=True).is_dir() and content(run).items() >= before.items()
+
+
+def test_an_old_run_goes_on_in_the_syntax_and_decoding_that_it_had(run, capsys):
+    recipe, before, steps = RUNS[run.path.name]["recipe"], run.stages(), run.metrics()
+    done = drillyard.train(recipe, out=run.path, grpo={"steps": 4}).summary
+    assert json.loads((run.path / "summary.json").read_text()) == done and done["format"] == 2
+    assert done["stages"][:-1] == before[: len(done["stages"]) - 1] and done["stages"][-1]["steps"] == 4
+    assert done["stages"][-1]["decoding"] == before[-1]["decoding"] and run.metrics()[: len(steps)] == steps
+    assert "compact tool calls" in capsys.readouterr().err
+    assert stored_recipe(run).grpo.grammar == (False if run.path.name.startswith("a3788c1") else "auto")
+    assert drillyard.train(recipe, out=run.path, grpo={"steps": 4}, tool_format="auto").summary == done
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_migration_that_is_interrupted_loses_nothing(run, monkeypatch, failing):
+    before, summary, moves, move = content(run), run.summary(), iter(range(9)), files.move
+
+    def move_until_killed(source, target):
+        if next(moves) == failing:
+            raise KeyboardInterrupt
+        move(source, target)
+
+    monkeypatch.setattr(files, "move", move_until_killed)
+    with pytest.raises(KeyboardInterrupt), RunFolder(run.path).locked():
+        pass
+    assert content(run).items() >= before.items()
+    with RunFolder(run.path).locked():
+        assert json.loads((run.path / "summary.json").read_text()) == summary
+    assert (run.path / "summary.before-upgrade.json").read_bytes() == before[Path("summary.json")]
