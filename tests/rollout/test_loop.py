@@ -10,7 +10,7 @@ from drillyard.engine.chat.format import ChatFormat
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.training.samples import sample_of
-from tests.engine.chat.kit import load
+from tests.engine.chat.kit import load, tokenizer_for
 from tests.scripted import TASK, play, scripted_rollout
 from tests.toys import Guess, Letters
 
@@ -20,7 +20,8 @@ SECRET = 3  # Guess's, for TASK.
 
 @pytest.fixture
 def smol():
-    return load("smollm2")[1]
+    """With the template of a model that was trained on compact calls."""
+    return tokenizer_for(load("smollm2:compact")[0].template)
 
 
 def call(name, arguments):
