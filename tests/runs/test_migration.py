@@ -52,6 +52,19 @@ def test_every_old_figure_keeps_its_true_decoding(run):
         assert (row["also"]["sampled"] if "also" in row else row)["decoding"] == {"temperature": 1, "grammar": False}
 
 
+@pytest.mark.parametrize("called", [False, True])
+def test_a_run_stopped_in_its_first_stage_is_greedy_from_then_on(tmp_path, called):
+    run = RunFolder(shutil.copytree(OLDER / "67e1e46-grammar", tmp_path / "run"))
+    summary, episodes = run.path / "summary.json", run.episodes_file("baseline", "eval")
+    summary.write_text(json.dumps({"format": 1, "stages": json.loads(summary.read_text())["stages"][:1]}))
+    if called:
+        episodes.write_text(episodes.read_text().replace('"calls": []', '"calls": [{"name": "say"}]'))
+    (baseline,) = run.stages()
+    assert run.recipe()["eval"]["temperature"] == 0 and (baseline["reward"] is None) == called
+    assert {found["decoding"]["grammar"] for found in baseline["also"].values()} == {called}
+    write_report(run, plots=False)
+
+
 def test_an_old_run_is_reported_compared_and_exported_without_being_changed(run, tmp_path, capsys):
     before = content(run)
     write_report(run, plots=False)

@@ -23,7 +23,7 @@ class Played:
 class Evaluator(Protocol):
     def __len__(self) -> int: ...
 
-    def ways(self, *, trained: bool = True) -> list[str]:
+    def ways(self) -> list[str]:
         """The ways of playing. The exported model's comes first, and has no name."""
 
     def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played: ...
@@ -46,7 +46,7 @@ class HeldOut:
     def __len__(self) -> int:
         return len(self.plays)
 
-    def ways(self, *, trained: bool = True) -> list[str]:
+    def ways(self) -> list[str]:
         """Less any that would repeat another."""
         ways = [""]
         for way in ("grammar", "sampled"):

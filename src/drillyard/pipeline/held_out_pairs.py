@@ -26,7 +26,7 @@ class HeldOutPairs:
     def __len__(self) -> int:
         return len(self._pairs)
 
-    def ways(self, *, trained: bool = True) -> list[str]:
+    def ways(self) -> list[str]:
         return [""]
 
     def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played:

@@ -14,6 +14,7 @@ from drillyard.interop.sources import BUILT_IN, Source, is_url
 from drillyard.pipeline.helpers import add_helpers
 from drillyard.pipeline.load import built_in_recipes, load_recipe, stored_recipe
 from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.provenance import Provenance
 from drillyard.pipeline.recipe import Recipe
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.loop import Rollout
@@ -118,6 +119,8 @@ def open_env(
     changes: dict[str, Any] = {"env_args": merge(recipe.env_args, arguments, arguments=True)}
     recipe = recipe.model_copy(update=changes | ({} if solved_at is None else {"solved_at": solved_at}))
     add_helpers(recipe, [source := recipe.source()])
+    if not arguments and (kept := Provenance.read(run)):
+        kept.restore_held_out(source)
     return source, recipe
 
 

@@ -5,7 +5,7 @@ by one rename, when training goes on in it. No episode file is moved, as each re
 edited, as checkpoints hold their lengths.
 
 In format 1 a stage's figures were played as in training: sampled, and with the grammar if the run had one. `greedy` and
-`no_grammar` each changed one of the two. Whichever was played as format 2's headline is becomes the headline, and the
+`no_grammar` each changed one of the two. The one that was played as the export is becomes the headline, and the
 others stand below it under their true decoding.
 """
 
@@ -13,8 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from drillyard.core.overrides import merge
-from drillyard.runs.records import Record, read_heads
+from drillyard.runs.records import Record, read_heads, read_record
 from drillyard.runs.results import MOST_EXCLUDED, Result, played_as, ranking, stage_result
 
 FORMAT = 2
@@ -36,12 +35,13 @@ def upgrade_summary(summary: Mapping[str, Any], recipe: Mapping[str, Any], folde
     for (table, key), former in _FORMER_DEFAULTS.items():
         if key not in (recipe.get(table, {}) if table else recipe):
             defaults |= former
-    own = _decoding(merge(merge({}, defaults), recipe), summary["stages"])
+    own = _decoding(_with_defaults(recipe, defaults), summary["stages"], folder)
     temperature = recipe.get("eval", {}).get("temperature")
-    if temperature is None:  # Greedy, unless the run has figures and none is greedy with no grammar.
-        evaluated = [stage for stage in summary["stages"] if stage["reward"]]
-        sampled_only = own and evaluated and (own["grammar"] or not any("greedy" in stage for stage in evaluated))
-        temperature = own["temperature"] if own and sampled_only else 0.0
+    if temperature is None:  # Greedy, unless the run's only figures with no grammar are sampled.
+        plays = [
+            found for stage in summary["stages"] if own and stage["reward"] for found in _plays(stage, own).values()
+        ]
+        temperature = min((p["decoding"]["temperature"] for p in plays if not p["decoding"]["grammar"]), default=0.0)
         defaults["eval.temperature"] = temperature
     migrated = {"from": 1, "defaults": defaults, "decoding": own, "temperature": temperature}
     stages: list[Result] = []
@@ -53,7 +53,9 @@ def upgrade_summary(summary: Mapping[str, Any], recipe: Mapping[str, Any], folde
 def upgrade_interim(row: Result, summary: Mapping[str, Any]) -> Result:
     if "decoding" in row or "migrated" not in summary:
         return row
-    plays = {way: found | {"episodes_file": None} for way, found in _plays(row, summary["migrated"]).items()}
+    plays = {
+        way: found | {"episodes_file": None} for way, found in _plays(row, summary["migrated"]["decoding"]).items()
+    }
     return _entry(row, plays, summary["migrated"]) | {"selection": _as_ranked_then(row), "confirmation": None}
 
 
@@ -61,24 +63,41 @@ def as_begun(recipe: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str,
     """A recipe's values, with the defaults and meanings that they had when this run began."""
     if "migrated" not in summary:
         return dict(recipe)
-    values = merge(merge({}, summary["migrated"]["defaults"]), recipe)
+    values = _with_defaults(recipe, summary["migrated"]["defaults"])
     return values | {"tool_format": "auto-compact"} if values.get("tool_format", "auto") == "auto" else values
 
 
-def _decoding(recipe: Mapping[str, Any], stages: list[Result]) -> dict[str, Any] | None:
+def _with_defaults(recipe: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(recipe)
+    for dotted, default in defaults.items():
+        table, _, key = dotted.rpartition(".")
+        if not table:
+            values.setdefault(key, default)
+        elif isinstance(own := values.get(table, {}), dict) and own.get(key) is None:
+            values[table] = own | {key: default}
+    return values
+
+
+def _decoding(recipe: Mapping[str, Any], stages: list[Result], folder: Path) -> dict[str, Any] | None:
     """Of a stage's own figures. None for preference pairs, which are scored and not played."""
     if not any(recipe.get(key) for key in ("env", "envs", "train_dataset", "reward_funcs")):
         return None
     grpo, trained = recipe.get("grpo", {}), [stage for stage in stages if stage["reward"] and stage["checkpoint"]]
     wanted = not recipe.get("warmup", {}).get("steps") if grpo["grammar"] == "auto" else grpo["grammar"]
-    # A grammar that took effect left a `no_grammar` result in each trained stage.
-    grammar = wanted and (not trained or any("no_grammar" in stage for stage in trained))
+    # A grammar needs tools. One that took effect left a `no_grammar` result in each trained stage.
+    grammar = wanted and (any("no_grammar" in stage for stage in trained) if trained else _began_a_call(folder))
     return {"temperature": recipe.get("eval", {}).get("temperature", grpo.get("temperature", 1.0)), "grammar": grammar}
 
 
-def _plays(row: Result, migrated: Mapping[str, Any]) -> dict[str, Result]:
-    """The row's results by their names in format 1, each with its decoding."""
-    own = migrated["decoding"]
+def _began_a_call(folder: Path) -> bool:
+    """In the baseline, whose records do not list their tools. If its episodes are gone, it may have."""
+    file = folder / "episodes" / "baseline.eval.jsonl"
+    turns = (turn for place, _ in read_heads(file) for turn in read_record(file, place)["turns"])
+    return not file.exists() or any(turn["calls"] or not turn["well_formed"] for turn in turns)
+
+
+def _plays(row: Result, own: Any) -> dict[str, Result]:
+    """The row's results by their names in format 1, each with its decoding. `own` is that of the unnamed one."""
     plays = {"": {key: value for key, value in row.items() if key not in (*_ABOUT, "greedy", "no_grammar")}}
     plays[""]["decoding"] = own
     for way, change in {"greedy": {"temperature": 0.0}, "no_grammar": {"grammar": False}}.items():
@@ -103,7 +122,7 @@ def _stage(stage: Result, earlier: list[Result], migrated: Mapping[str, Any], fo
     def records(found: Result | None) -> list[Record]:
         return [head for _, head in read_heads(folder / found["episodes_file"])] if found else []
 
-    plays = _plays(stage, migrated)
+    plays = _plays(stage, migrated["decoding"])
     for way, found in plays.items():
         found["episodes_file"] = f"episodes/{'.'.join(filter(None, [stage['name'], way]))}.eval.jsonl"
         if own := records(found):
