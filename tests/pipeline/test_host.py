@@ -32,7 +32,7 @@ def run(tiny, tmp_path_factory):
     warmup = {"steps": 40, "learning_rate": 0.02, "episodes_per_step": 2}
     settings = {
         "lora": {"rank": 0},
-        "grpo": {"steps": 0, "max_turn_tokens": 24},
+        "grpo": {"steps": 0, "max_turn_tokens": 64},
         "eval": {"episodes": 16, "temperature": 0},
     }
     out = tmp_path_factory.mktemp("run")

@@ -266,6 +266,6 @@ def test_reasoning_is_sent_back_as_it_came(server):
 
 def test_a_server_that_refuses_a_temperature_is_sent_none_or_named_once(server):
     server.script = lambda body: refuses(400, "temperature is not supported") if "temperature" in body else RIGHT
-    assert drillyard.evaluate(Guess, server.url, episodes=2)["results"][0]["errors"] == 0
+    assert drillyard.evaluate(Guess, server.url, episodes=2, temperature=1)["results"][0]["errors"] == 0
     with pytest.raises(InputError, match="refuses this temperature"):
         drillyard.evaluate(Guess, server.url, episodes=2, temperature=0)
