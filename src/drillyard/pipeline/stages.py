@@ -134,10 +134,11 @@ def held_out_loss(agent: Agent, parts: Parts, inputs: Inputs) -> Callable[[], fl
 
 
 def _model_teacher(student: Agent, name: str, decoding: Decoding, exploration: float) -> ModelPolicy:
-    """A run plays as it was evaluated."""
+    """A run plays as it was evaluated, but keeps any grammar that it was trained with."""
     if name == SELF:
         return replace(student.policy(decoding), exploration=exploration)
     if (run := RunFolder(Path(name))).exists():
-        return trained_agent(run).policy()
+        agent = trained_agent(run)
+        return agent.policy(replace(agent.spec.held_out, grammar=True))
     compute = ComputeSettings(device=str(student.model.device), load_in_4bit=student.spec.compute.load_in_4bit)
     return Agent.load(AgentSpec(name=name, held_out=decoding, compute=compute, wants_grammar=decoding.grammar)).policy()
