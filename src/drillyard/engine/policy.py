@@ -18,7 +18,7 @@ from drillyard.engine.grammar.grammars import Grammars
 from drillyard.engine.grammar.rules import Calls
 from drillyard.engine.grammar.trail import Trail, Verbatim, prefix
 from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
-from drillyard.envs.requests import Answer, TurnOptions, options_of
+from drillyard.envs.requests import Answer, Refusal, TurnOptions, options_of
 from drillyard.envs.session import Session
 
 # In characters. A text too long even at this rate is never tokenized, which would take 300 times its size in memory.
@@ -87,7 +87,7 @@ class ModelPlayer:
         except (InputError, RunError) as error:
             if options is None:
                 raise
-            raise Stop(Outcome.ENV_ERROR, str(error)) from error  # One request's fault does not end a run.
+            raise Refusal(Outcome.ENV_ERROR, str(error)) from error
         completion = await policy.sampler.sample(request)
         count = early_end(self._dialogue, completion.tokens, options) if options else None
         tokens = completion.tokens[:count]
@@ -124,20 +124,24 @@ class ModelPlayer:
         last, limit = self._last, self._policy.max_episode_tokens
         shown = [*messages, *(() if last else self._tools)]
         characters = sum(len(str(value)) for each in shown for value in each.values())
-        size = f"{characters:,} characters"
-        if characters <= LONGEST_TOKEN * limit:
-            if last is None:
-                render = partial(self._dialogue.open, messages)
-            else:
-                render = partial(self._dialogue.follow, last.sampled_tokens, last.reply, messages)
-            context = await asyncio.to_thread(render) if characters > _LONG_TEXT else render()
-            self._tokens += context
-            if len(self._tokens) < limit:
-                return tuple(context)
-            size = f"{len(context)} tokens"
+        too_long = f"the prompt has {{}} and max_episode_tokens is {limit}".format
+        if characters > LONGEST_TOKEN * limit:
+            if last and self._options() is None:
+                raise Stop(Outcome.OUT_OF_TOKENS)
+            raise Refusal(Outcome.PROMPT_TOO_LONG, too_long(f"{characters:,} characters"))
         if last is None:
-            raise Stop(Outcome.PROMPT_TOO_LONG, f"the prompt has {size} and max_episode_tokens is {limit}")
-        raise Stop(Outcome.OUT_OF_TOKENS)
+            render = partial(self._dialogue.open, messages)
+        else:
+            render = partial(self._dialogue.follow, last.sampled_tokens, last.reply, messages)
+        context = await asyncio.to_thread(render) if characters > _LONG_TEXT else render()
+        self._tokens += context
+        if len(self._tokens) >= limit:
+            raise (
+                Stop(Outcome.OUT_OF_TOKENS)
+                if last
+                else Stop(Outcome.PROMPT_TOO_LONG, too_long(f"{len(context)} tokens"))
+            )
+        return tuple(context)
 
     def _request(self, options: TurnOptions, heard: Sequence[Message], context: tuple[int, ...]) -> Request:
         policy = self._policy

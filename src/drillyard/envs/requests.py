@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from drillyard.core.episode import Reply, Stop, Turn
+from drillyard.core.episode import Message, Reply, Stop, Turn
 from drillyard.envs.base import Conductor, Env
 
 
@@ -49,13 +49,19 @@ class Answer(Turn):
     trimmed: bool = False
 
 
+class Refusal(Stop):
+    """Raised by a player for a request that no model could be given. It is the fault of whoever made the request."""
+
+
 class Requester(Conductor):
     """An environment each of whose turns is a request. A turn that is cut off does not end its episode."""
 
     options: TurnOptions = TurnOptions()
     """Those of the request that is waiting."""
-    refusal: Stop | None = None
-    """Set before `close`, if the player could not answer that request."""
+
+    async def refuse(self, why: Stop) -> tuple[Message, ...]:
+        """Answer that request with an error. Return all the messages of the next, or none if there is no next."""
+        raise NotImplementedError
 
 
 def options_of(env: Env) -> TurnOptions | None:

@@ -12,11 +12,11 @@ from drillyard.core.background import wait_for
 from drillyard.core.episode import Episode, Group, Message, Outcome, Stop, Task, Turn
 from drillyard.core.errors import InputError, describe
 from drillyard.core.seeds import derive
-from drillyard.envs.base import Adapter
+from drillyard.envs.base import Adapter, tools_of
 from drillyard.envs.configured import EnvFactory, configured
-from drillyard.envs.requests import Requester, options_of
+from drillyard.envs.requests import Refusal, Requester, options_of
 from drillyard.envs.session import Session
-from drillyard.rollout.policy import Policy
+from drillyard.rollout.policy import Player, Policy
 
 T = TypeVar("T")
 
@@ -72,35 +72,42 @@ class Rollout:
             await _close(sessions)
 
     async def _act(self, session: Session, task: Task, seed: int) -> Episode:
-        opening: tuple[Message, ...] = ()
+        opening: list[Message] = []
         turns: list[Turn] = []
         error = None
         try:
-            opening = await _env(session.start())
+            opening += await _env(session.start())
             outcome = await self._take_turns(session, opening, turns, seed)
             if isinstance(session.env, Adapter):
                 session.env.review(turns)
         except Stop as stop:
             outcome, error = stop.outcome, str(stop)
         tools = session.schemas()
-        return Episode(task=task, outcome=outcome, opening=opening, tools=tools, turns=tuple(turns), error=error)
+        return Episode(task=task, outcome=outcome, opening=tuple(opening), tools=tools, turns=tuple(turns), error=error)
 
-    async def _take_turns(self, session: Session, heard: tuple[Message, ...], turns: list[Turn], seed: int) -> Outcome:
-        player = self.policy.join(session, seed)
+    async def _take_turns(self, session: Session, opening: list[Message], turns: list[Turn], seed: int) -> Outcome:
+        player, heard = self.policy.join(session, seed), tuple(opening)
         if not isinstance(limit := self.max_turns or session.env.max_turns, SupportsIndex):
             raise InputError(f"{type(session.env).__name__}.max_turns must be a whole number, not {limit!r:.40}.")
         out_of_tokens = False
-        for _ in range(limit):
+        for left in reversed(range(limit)):
             options = options_of(session.env)
             try:
                 turn = await player.act(heard)
             except Stop as stop:
+                refused = isinstance(stop, Refusal) or (stop.outcome == Outcome.PROMPT_TOO_LONG and not turns)
+                if refused and isinstance(session.env, Requester):
+                    heard = await _refuse(session, session.env, stop, opening, turns)
+                    if not (turns or (heard and left)):
+                        raise  # The model never got to play.
+                    if not heard:
+                        return Outcome.FINISHED
+                    player = self._branch(session, seed, len(turns))
+                    continue
                 if stop.outcome in (Outcome.OUT_OF_TURNS, Outcome.OUT_OF_TOKENS):
                     return stop.outcome
                 if turns and stop.outcome == Outcome.PROMPT_TOO_LONG:  # That of a later branch.
                     return Outcome.OUT_OF_TOKENS
-                if isinstance(session.env, Requester):
-                    session.env.refusal = stop
                 raise
             turns.append(turn)  # Kept even if the environment now fails, to show what caused it.
             response = await _env(session.take(turn))
@@ -110,13 +117,16 @@ class Rollout:
                 turn, results=heard, well_formed=response.well_formed, reward=reward, restart=response.restarts
             )
             if response.restarts:
-                # A request with a seed gets the same answer in any branch of its episode.
-                seeded = (following := options_of(session.env)) and following.seed is not None
-                player = self.policy.join(session, seed if seeded else derive(seed, "branch", len(turns)))
+                player = self._branch(session, seed, len(turns))
             out_of_tokens |= turn.cut and not (options and options.limited(turn))
             if session.env.done or (out_of_tokens and options is None):
                 return Outcome.OUT_OF_TOKENS if out_of_tokens else Outcome.FINISHED
         return Outcome.OUT_OF_TURNS
+
+    def _branch(self, session: Session, seed: int, turns: int) -> Player:
+        """A player for a conversation that starts afresh. A request with a seed gets the same answer in any branch."""
+        seeded = (options := options_of(session.env)) and options.seed is not None
+        return self.policy.join(session, seed if seeded else derive(seed, "branch", turns))
 
     async def _play_all(self, plays: Sequence[Play], on_episode: Callable[[Episode], None], size: int) -> list[Episode]:
         slots, queue = asyncio.Semaphore(self.concurrency), asyncio.Lock()
@@ -140,6 +150,19 @@ class Rollout:
             return episodes
 
         return list(chain(*await _all(map(group, _runs(plays, size)))))
+
+
+async def _refuse(
+    session: Session, env: Requester, why: Stop, opening: list[Message], turns: list[Turn]
+) -> tuple[Message, ...]:
+    """A request that is refused is no turn. The next, if there is one, takes its place in the episode's record."""
+    heard = await _env(session.call("the agent", env.refuse, why))
+    session.tools = tools_of(env)
+    if turns:
+        turns[-1] = replace(turns[-1], results=heard, restart=bool(heard))
+    elif heard:
+        opening[:] = heard
+    return heard
 
 
 async def _scored(session: Session, episode: Episode) -> Episode:

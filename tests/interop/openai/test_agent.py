@@ -1,9 +1,10 @@
 """A user's own loop over the OpenAI API, as an environment."""
 
+from contextlib import suppress
 from functools import partial
 
 import pytest
-from openai import AsyncOpenAI, OpenAI
+from openai import AsyncOpenAI, BadRequestError, OpenAI
 
 import drillyard
 from drillyard.core.episode import Group, Outcome, Reply
@@ -88,6 +89,21 @@ def test_an_episode_is_out_of_tokens_only_by_the_recipes_limit(asked, outcome):
     episode = played(Source(asking, {"max_tokens": asked}), "x" * 99, "y" * 99, turn_tokens=24)
     assert [len(turn.sampled_tokens) for turn in episode.turns] == [min(asked, 24)] * 2
     assert (episode.outcome, len(episode.branches())) == (outcome, 1)
+
+
+def test_a_refused_request_leaves_no_trace_and_an_episode_with_no_other_is_excluded():
+    def retrying(task, base_url, texts):
+        for text in texts:
+            with suppress(BadRequestError):
+                OpenAI(base_url=base_url, api_key="-").chat.completions.create(model="any", messages=[user(text)])
+        return 1
+
+    long = "x" * 99_999
+    episode = played(Source(retrying, {"texts": [long, "A", long, "B", long]}), "a", "b", episode_tokens=99)
+    assert [[m["content"] for m in branch.messages()][:2] for branch in episode.branches()] == [["A", "a"], ["B", "b"]]
+    assert episode.score.reward == 1 and len(episode.messages()) == 4
+    excluded = played(Source(retrying, {"texts": [long]}), episode_tokens=99)
+    assert (excluded.outcome, excluded.score) == (Outcome.PROMPT_TOO_LONG, None)
 
 
 def test_an_agents_keys_are_passed_on_to_an_endpoint_that_plays():

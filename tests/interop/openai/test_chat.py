@@ -195,16 +195,25 @@ def test_no_value_of_any_key_is_an_error_of_the_servers(connect):
             "characters",
         ),
         (lambda big: {"response_format": {"type": "json_schema", "json_schema": {"schema": {big: 1}}}}, 400, "most"),
-        (lambda big: {"messages": [user(big[:60_000])]}, 400, "context length"),
         (lambda big: {"messages": [user(big * 2)]}, 413, "at most"),
         (lambda big: {"messages": [user([blank_image()])] * 8}, 400, "pixels"),
         (lambda big: {"messages": [user([{"type": "image_url", "image_url": "a.png"}])]}, 400, "never fetched"),
     ],
 )
 def test_what_is_too_large_is_refused_before_it_is_worked_on(connect, keys, status, said):
-    with pytest.raises(openai.APIStatusError, match=said) as caught:
-        ask(connect(policy := scripted("a")), **keys("x " * 1_950_000))
-    assert caught.value.status_code == status and not policy.sampler.seen
+    client = connect(policy := scripted("a"))
+    for answered in range(2):
+        with pytest.raises(openai.APIStatusError, match=said) as caught:
+            ask(client, **keys("x " * 1_950_000))
+        assert caught.value.status_code == status and len(policy.sampler.seen) == answered
+        assert ask(client).choices[0].message.content == "a"
+
+
+def test_a_first_prompt_that_outgrows_the_context_can_be_sent_again_shorter(connect):
+    client = connect(scripted("a"))
+    with pytest.raises(openai.BadRequestError) as caught:
+        ask(client, messages=[user("x" * 60_000)])
+    assert caught.value.code == "context_length_exceeded" and ask(client).choices[0].message.content == "a"
 
 
 def test_a_model_can_be_looked_up_and_another_route_is_refused_by_name(connect):

@@ -16,7 +16,7 @@ from functools import cache
 from typing import Any
 
 from drillyard.core.background import event_loop
-from drillyard.core.episode import Message, Reply, Split, Task, Turn, text_of
+from drillyard.core.episode import Message, Reply, Split, Stop, Task, Turn, text_of
 from drillyard.core.errors import RunError
 from drillyard.core.verdict import as_solved
 from drillyard.envs.base import NoReward, Response
@@ -75,6 +75,12 @@ class FunctionAgent(Requester):
             return Response(messages=tuple(new), well_formed=sound)
         return Response(messages=tuple(following.messages), well_formed=sound, restarts=True)
 
+    async def refuse(self, why: Stop) -> tuple[Message, ...]:
+        if self._call and not self._call[1].done():
+            self._call[1].set_exception(ApiError.of(why))
+        following = await self._next()
+        return tuple(following.messages) if following else ()
+
     async def reward(self) -> Any:
         for _ in range(_EMPTY_ANSWERS):
             if self._call is not None:
@@ -93,7 +99,7 @@ class FunctionAgent(Requester):
         _playing.pop(self._place, None)
         for call in filter(None, [self._call, *(self._calls.get_nowait() for _ in range(self._calls.qsize()))]):
             if not call[1].done():
-                call[1].set_exception(self.refusal or ApiError("The episode is over.", 404))
+                call[1].set_exception(ApiError("The episode is over.", 404))
 
     async def ask(self, request: ChatRequest) -> Turn:
         """On the episode's loop. Requests made at once take turns."""

@@ -121,7 +121,7 @@ def _calls(message: Message) -> list[dict[str, Any]]:
     calls = message.get("tool_calls") or older
     for call in calls if isinstance(calls, list) else [None]:
         match call:
-            case {"function": {"name": str()}} if isinstance(call.get("id") or "", str):
+            case {"function": {"name": str()}, **rest} if isinstance(rest.get("id") or "", str):
                 continue
         raise ValueError("tool_calls must be a list of calls, each of a function with a name")
     return calls

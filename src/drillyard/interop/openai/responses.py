@@ -112,8 +112,8 @@ def response(turn: Turn, message: Message, request: ResponsesRequest) -> dict[st
 
 def events(answer: dict[str, Any]) -> Iterator[str]:
     """A whole response as a stream, each item in one piece."""
-    begun = answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    steps = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+    begun: dict[str, Any] = answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    steps: list[tuple[str, dict[str, Any]]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(answer["output"]):
         steps += [(name, {"output_index": index} | fields) for name, fields in _item_steps(item)]
     for number, (name, fields) in enumerate([*steps, (answer["status"], {"response": answer})]):
