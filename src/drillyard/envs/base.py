@@ -127,8 +127,6 @@ class Response:
 class Conductor(Adapter):
     """An adapter that runs the tools itself, and so takes each turn whole."""
 
-    required: Sequence[str] = ()
-
     async def respond(self, turn: Turn) -> Response:
         raise NotImplementedError
 
