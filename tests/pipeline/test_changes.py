@@ -192,7 +192,7 @@ def test_solved_is_not_shown_unless_reported_or_given_a_threshold(recipe, capsys
 def test_one_task_for_every_seed_is_not_called_held_out(recipe, tmp_path):
     (tmp_path / "mine.py").write_text(ENV.format(helper=f"bonus_{tmp_path.name}", shown="''"))
     write_report(run := RunFolder(drillyard.train(**recipe | {"check": True}).folder))
-    assert "the one task" in (page := run.report_file.read_text()) and "held-out episodes" not in page
+    assert "also trained on" in (page := run.report_file.read_text()) and "held-out episodes" not in page
 
 
 def test_a_phase_trains_on_its_own_rows_less_those_held_out(tiny, tmp_path):

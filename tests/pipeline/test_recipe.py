@@ -94,10 +94,10 @@ def test_a_changed_file_or_function_makes_another_run(tmp_path):
     def changed():
         found = [now.changes_from(load_recipe(stored)) for now in (recipe, load_recipe(stored))]
         assert found[0] == found[1]
-        return [change.split()[3] for change in found[0]]
+        return [change.removeprefix("the content of ").split(" (")[0].removesuffix(" changed") for change in found[0]]
 
-    code.write_text("import math\n\ndef f(**_):\n    return [1]\n")
+    code.write_text("# A remark.\n\ndef f(**_):\n    return [1]\n")
     assert changed() == []
     code.write_text("def f(**_):\n    return [0.5]\n")
     rows.write_text('{"prompt": "b"}')
-    assert changed() == ["train_dataset", "reward_funcs", "reward_funcs'"]
+    assert changed() == ["train_dataset", "reward_funcs", "the file score.py"]

@@ -131,9 +131,10 @@ def test_the_newest_and_the_best_checkpoints_stay(recipe, tmp_path):
         def reward(self):
             return self.sign * super().reward()
 
-    drillyard.train(recipe, out=tmp_path, env=Fickle, grpo={"steps": 12, "beta": 0}, eval={"episodes": 24})
+    sampled = {"episodes": 24, "temperature": 1.0}
+    drillyard.train(recipe, out=tmp_path, env=Fickle, grpo={"steps": 12, "beta": 0}, eval=sampled)
     run = RunFolder(tmp_path)
-    best = max((row for row in run.interim() + run.stages()[1:]), key=lambda row: row["reward"]["mean"])["checkpoint"]
+    best = max((row for row in run.interim() + run.stages()[1:]), key=lambda row: row["selection"])["checkpoint"]
     assert [path.name for path in run.checkpoints.all()] == [best, "02-grpo-000012"]
     assert run.checkpoint(best=True).name == best
 

@@ -264,7 +264,7 @@ class Recipe(Settings):
         trl = self._trl()
         found = trl.digests() | {
             **code_digests(class_of(self.env), *trl.functions()),
-            "warmup.data": text_digest(self.warmup.data),
+            "warmup.data": (data := self.warmup.data) and (text_digest(data) or rows_digest("warmup.data", data)),
             "model": weights_digest(self.model),
         }
         for prefix, table in {"dpo": self.dpo, **{f"phases.{n}": p for n, p in enumerate(self.phases)}}.items():
