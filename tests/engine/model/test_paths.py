@@ -4,14 +4,23 @@ import pytest
 import torch
 
 from drillyard.engine.model import load as loading
-from drillyard.engine.model import passes
+from drillyard.engine.model import passes, trials
 from drillyard.engine.model.attention import BlockPass
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from tests.tiny import load
 
 
+def with_scaled_gradient(function, factor):
+    def scaled(*arguments):
+        if (value := function(*arguments)).requires_grad:
+            value.register_hook(lambda gradient: factor * gradient)
+        return value
+
+    return scaled
+
+
 def with_twice_the_gradient(function):
-    return lambda *arguments: 2 * (value := function(*arguments)) - value.detach()
+    return with_scaled_gradient(function, 2)
 
 
 def test_a_wrong_fused_backward_pass_turns_off_only_itself(tiny, monkeypatch):
@@ -24,6 +33,39 @@ def test_a_wrong_fused_backward_pass_turns_off_only_itself(tiny, monkeypatch):
 def test_a_wrong_backward_pass_on_the_tree_means_the_plain_path(tiny, monkeypatch):
     monkeypatch.setattr(BlockPass, "attend", with_twice_the_gradient(BlockPass.attend))
     assert "backward pass differs" in load(tiny()).plain_reason
+
+
+PRECISIONS = [(dtype, rank) for dtype in ("float32", "bfloat16", "float16") for rank in (4, 0)]
+
+
+@pytest.mark.parametrize(("dtype", "rank"), PRECISIONS)
+def test_a_gradient_that_is_a_fifth_short_fails_in_every_precision(tiny, monkeypatch, dtype, rank):
+    assert load(tiny(), rank, dtype=dtype).plain_reason is None
+    monkeypatch.setattr(passes, "_hidden", with_scaled_gradient(passes._hidden, 0.8))
+    assert "the tree's backward pass differs" in load(tiny(), rank, dtype=dtype).plain_reason
+
+
+def test_a_halved_gradient_fails_however_much_the_model_rounds(tiny, monkeypatch):
+    monkeypatch.setattr(trials, "rounding_error", lambda *_: 1.0)
+    monkeypatch.setattr(passes, "_hidden", with_scaled_gradient(passes._hidden, 0.5))
+    assert "0.5 times the plain one" in load(tiny(), dtype="bfloat16").plain_reason
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_log_probs_that_are_a_tenth_of_a_nat_off_fail_in_16_bits(tiny, monkeypatch, dtype):
+    score = passes._score
+    monkeypatch.setattr(passes, "_score", lambda *arguments, **named: score(*arguments, **named) - 0.1)
+    assert "the tree pass differs" in load(tiny(), dtype=dtype).plain_reason
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "float16"), ("qwen3", "bfloat16"), ("gemma2", "bfloat16")])
+def test_the_estimate_of_rounding_is_close_to_the_true_gap_from_fp32(tiny, family, dtype):
+    rounded, exact = load(tiny(family), 0, dtype=dtype), load(tiny(family), 0)
+    samples = trials.small_tree(exact, 5)
+    found = passes.plain_logprobs(rounded, samples, 1.0)
+    true = (found - passes.plain_logprobs(exact, samples, 1.0)).abs().mean()
+    estimate = trials.rounding_error(rounded, lambda: passes.plain_logprobs(rounded, samples, 1.0), found)
+    assert true / 2.5 < estimate < 2.5 * true
 
 
 def test_the_check_leaves_a_new_adapter_as_it_was(tiny):

@@ -44,7 +44,7 @@ def choose_paths(model: LanguageModel, longest: int, *, plain: bool) -> None:
             model.plain_reason = f"its positions change past {steady} tokens, and grpo.max_episode_tokens is above that"
         else:
             model.plain_reason = 'compute.path is "plain"' if plain else _why_not_tree(model)
-        if model.plain_reason is None and model.adapter and not model.sharded:
+        if model.plain_reason is None and model.trainable() and not model.sharded:
             model.plain_reason = _why_no_backward(model)
         if model.plain_reason:
             _check_causal(model)
@@ -99,10 +99,11 @@ def _why_not_tree(model: LanguageModel) -> str | None:
     if not model.module.is_backend_compatible():
         return "its attention cannot be replaced"
     samples = sorted(small_tree(model, 5), key=lambda sample: sample.tokens)
+    tolerance = logprob_tolerance(model)  # It makes passes of its own, which the hooks below must not see.
     with attention_outputs(model) as own:
         wanted = plain_logprobs(model, samples, 1.0)
     with attention_outputs(model) as ours:
-        fault = fault_of(lambda: tree_logprobs(model, samples, 1.0), wanted, logprob_tolerance(model))
+        fault = fault_of(lambda: tree_logprobs(model, samples, 1.0), wanted, tolerance)
     for padded, nodes in zip(own, ours, strict=False) if model.dtype != torch.float32 and not fault else ():
         joined = torch.cat([padded[0], *padded[1:, 5:]]).float()
         fault = fault or fault_of(partial(torch.div, nodes[0], size := joined.abs().mean()), joined / size, 0.05)

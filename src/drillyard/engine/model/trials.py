@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from random import Random
 
 import numpy as np
@@ -17,6 +18,10 @@ from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.tree import Span, new_positions
 
+# In 16 bits a fast path may differ from the plain one by this many times the plain one's own rounding error.
+_MARGIN = 4
+_WIDEST_LOGPROB_GAP, _WIDEST_GRADIENT_GAP, _WIDEST_SCALE_GAP = 0.4, 0.7, 0.3
+
 
 def small_tree(model: LanguageModel, length: int) -> list[Sample]:
     rng = Random(0)
@@ -25,7 +30,31 @@ def small_tree(model: LanguageModel, length: int) -> list[Sample]:
 
 
 def logprob_tolerance(model: LanguageModel) -> float:
-    return 1e-4 if model.dtype == torch.float32 else 0.4
+    if model.dtype == torch.float32:
+        return 1e-4
+    with torch.no_grad():
+        plain = partial(plain_logprobs, model, small_tree(model, 5), 1.0)
+        return _limit(model, rounding_error(model, plain, plain()), _WIDEST_LOGPROB_GAP)
+
+
+def rounding_error(model: LanguageModel, plain: Callable[[], Tensor], result: Tensor) -> float:
+    """The mean gap between `result`, which `plain` gave, and the same in fp32, found without a copy of the weights.
+
+    Moving some of the embeddings by one bit makes every later rounding fall differently, and moves the result as far.
+    """
+    generator, step = torch.Generator().manual_seed(0), torch.finfo(model.dtype).eps
+
+    def nudge(_: object, __: object, embedded: Tensor) -> Tensor:
+        factors = 1 + step * (torch.rand(embedded.shape, generator=generator) - 0.5)
+        return (embedded * factors.to(embedded.device)).to(embedded.dtype)
+
+    with model.module.get_input_embeddings().register_forward_hook(nudge):
+        return (plain() - result).abs().mean().item()
+
+
+def _limit(model: LanguageModel, error: float, widest: float) -> float:
+    """No narrower than the type's precision allows, and `widest` at most."""
+    return min(_MARGIN * max(error, torch.finfo(model.dtype).eps), widest) if math.isfinite(error) else widest
 
 
 def relative_tolerance(model: LanguageModel) -> float:
@@ -61,7 +90,14 @@ def gradient_fault(
         wanted = gradient(plain_logprobs)
         if not 0 < (size := wanted.abs().mean()) < math.inf:  # In fp16, with no loss scaling.
             return None
-        fault = fault_of(lambda: gradient(fast) / size, wanted / size, 1e-2 if model.dtype == torch.float32 else 0.7)
+        wanted, found, tolerance = wanted / size, cache(lambda: gradient(fast) / size), 1e-2
+        if model.dtype != torch.float32:
+            error = rounding_error(model, lambda: gradient(plain_logprobs) / size, wanted)
+            tolerance = _limit(model, error, _WIDEST_GRADIENT_GAP)
+        fault = fault_of(found, wanted, tolerance)
+        # Rounding averages out along the gradient, so a wrong factor shows there even in a noisy model.
+        if not fault and abs((scale := (found() @ wanted / (wanted @ wanted)).item()) - 1) > _WIDEST_SCALE_GAP:
+            fault = f"is {scale:.2g} times the plain one"
         return fault and f"backward pass {fault}"
     finally:
         model.module.zero_grad()
@@ -70,17 +106,13 @@ def gradient_fault(
 
 def sampled_logprobs(model: LanguageModel, samples: Sequence[Sample]) -> Tensor:
     """Some of those that the sampler would draw from after each sample, whose halves it computes in two passes."""
-    cache, paths = TreeCache(model, fused=model.fused), [list[int]() for _ in samples]
+    kv, paths = TreeCache(model, fused=model.fused), [list[int]() for _ in samples]
     model.prepare(tree=True, training=False)
     with model.autocast():
         for end in (len(samples[0].tokens) // 2 + 1, None):
-            counts = [
-                cache.tree.extend(path, s.tokens[len(path) : end]) for s, path in zip(samples, paths, strict=True)
-            ]
-            cache.compute(
-                [Span(path=np.array(p), count=count) for p, count in zip(paths, counts, strict=True) if count]
-            )
-        return cache.head(cache.store["hidden"][[path[-1] for path in paths]]).log_softmax(-1)[:, :16].flatten()
+            counts = [kv.tree.extend(path, s.tokens[len(path) : end]) for s, path in zip(samples, paths, strict=True)]
+            kv.compute([Span(path=np.array(p), count=count) for p, count in zip(paths, counts, strict=True) if count])
+        return kv.head(kv.store["hidden"][[path[-1] for path in paths]]).log_softmax(-1)[:, :16].flatten()
 
 
 def decoded(model: LanguageModel) -> Tensor:
