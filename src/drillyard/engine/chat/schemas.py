@@ -53,7 +53,9 @@ def signature(parameters: Schema) -> dict[str, Schema]:
             options.setdefault(argument.name, []).append(argument.schema)
         if form.others is not None:
             options.setdefault(OTHERS, []).append(form.others)
-    named = {"$defs": next((s["$defs"] for schemas in options.values() for s in schemas if "$defs" in s), {})}
+    named: dict[str, Any] = {
+        "$defs": next((s["$defs"] for schemas in options.values() for s in schemas if "$defs" in s), {})
+    }
     return {name: {"anyOf": schemas} | named for name, schemas in options.items()}
 
 
@@ -151,8 +153,8 @@ def _form(branch: Branch, root: Schema) -> Form | None:
         rules = [(part.get("properties") or {}).get(name, part.get("additionalProperties")) for part in branch]
         if any(rule is False for rule in rules):
             return None
-        rules = [rule for rule in rules if isinstance(rule, Mapping)]
-        return _standalone(rules[0] if len(rules) == 1 else {"allOf": rules} if rules else {}, root)
+        held = [rule for rule in rules if isinstance(rule, Mapping)] or [{}]
+        return _standalone({"allOf": held} if held[1:] else held[0], root)
 
     required = [name for part in branch for name in _required(part)]
     names = dict.fromkeys([*(name for part in branch for name in part.get("properties") or ()), *required])

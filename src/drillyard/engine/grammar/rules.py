@@ -13,7 +13,7 @@ from drillyard.engine.grammar.text import ANY_TEXT, bare_string, plain_reply
 
 # The spacing that templates write. Left open, white space could fill the turn.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_CONSTANTS = {"boolean": [True, False], "null": [None]}
+_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 # The forms that a tool's arguments may take, by its name.
 Calls = Mapping[str, Sequence[Form]]
@@ -133,7 +133,7 @@ class _Rules:
                     yield self._constant(str(value))
             if listed is not None:
                 continue
-            if "string" in types or not types:
+            if "string" in types or not any("type" in part for part in branch):
                 yield self._terminal(bare_string(branch), end)
             if others := sorted(types - {"string", *_CONSTANTS}):
                 typed = {"allOf": [*branch, {"type": others}], "$defs": schema.get("$defs", {})}
