@@ -72,8 +72,8 @@ class Changed(Dial):
 def test_siblings_follow_an_episode_for_some_turns_and_no_further_than_the_environment_repeats_it(tiny):
     agent = agent_for(tiny(), grpo={"max_turn_tokens": 16})
     task, other = Dial().tasks("train")[:2]
-    (first,) = Rollout(make_env=Dial, policy=agent.policy()).episodes([(task, 0)])
-    policy = replace(agent.policy(), trails={task.id: trail_of(first)})
+    (first,) = Rollout(make_env=Dial, policy=agent.policy(agent.spec.training[0])).episodes([(task, 0)])
+    policy = replace(agent.policy(agent.spec.training[0]), trails={task.id: trail_of(first)})
 
     def followed(env, task):
         counts = set()

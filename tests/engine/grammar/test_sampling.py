@@ -37,7 +37,7 @@ def agent_for(folder, **overrides):
 
 
 def play(agent, sampler, env=Guess, count=6):
-    policy = replace(agent.policy(), sampler=sampler, exploration=0.5)
+    policy = replace(agent.policy(agent.spec.training[0]), sampler=sampler, exploration=0.5)
     return Rollout(make_env=env, policy=policy).groups(env().tasks("train")[:1], count, 0)[0].episodes
 
 
