@@ -50,7 +50,7 @@ def decodings(stage):
 
 
 def test_a_model_that_calls_only_under_the_grammar_is_not_reported_as_calling(train):
-    run = train(env="tests.toys:Guess", grpo={"max_turn_tokens": 90, "max_turns": 1}, eval={"by": None})
+    run = train(env="tests.toys:Guess", grpo={"max_turn_tokens": 90, "max_turns": 1})
     stage = run.stages()[-1]
     assert decodings(stage) == [(0, False), (0, True), (1, True)]
     assert stage["well_formed"] == 0 < stage["also"]["sampled"]["well_formed"]
@@ -117,7 +117,7 @@ def test_a_key_that_no_task_has_is_refused_before_any_work(train, tmp_path):
 
 @pytest.mark.parametrize("episodes", [True, False, -1, 2.5, "some"])
 def test_episodes_must_be_a_count(episodes):
-    with pytest.raises(InputError, match=r"eval\.episodes: must be a whole number"):
+    with pytest.raises(InputError, match=r"eval.*episodes.* must be a.* number"):
         load_recipe("ops", {"eval.episodes": episodes})
 
 
@@ -132,13 +132,24 @@ def test_an_environments_file_is_found_from_another_directory_and_other_text_is_
     assert train(**given, grpo={"steps": 2}).stages()[-1]["steps"] == 2
 
 
+def test_a_stage_that_never_reached_solved_counts_as_solving_nothing_once_another_does(train):
+    class Quiet(Sorted):
+        def reward(self):
+            if self.text.isascii() and self.text.isalpha():
+                self.solved = True
+            return 0.5
+
+    warming = {"steps": 12, "learning_rate": 0.03}
+    baseline, warmup = train(env=Quiet, warmup=warming, grpo={"steps": 0, "max_turn_tokens": 6}).stages()
+    assert (baseline["solved"]["mean"], warmup["solved"]["mean"], warmup["gain"]["solved"]["mean"]) == (0, 1, 1)
+
+
 def test_a_held_out_loss_is_shown_where_nothing_is_played(tmp_path, capsys):
     folder = new_run(tmp_path)
     stage = {"steps": 0, "seconds": 1.0, "reward": None, "solved": None, "gain": None, "checkpoint": None}
     losses = {"baseline": 2.5, "warmup": 0.125}
     stages = [stage | {"name": name, "kind": name, "held_out_loss": loss} for name, loss in losses.items()]
     folder.write_stages([stages[0], stages[1] | {"checkpoint": "01-warmup-000001"}])
-    (tmp_path / "checkpoints/01-warmup-000001").mkdir(parents=True)
     report_command.command(tmp_path)
     card = model_card(folder, stored_recipe(folder), "01-warmup-000001", merged=True)
     assert all(

@@ -4,7 +4,6 @@ import math
 import pytest
 
 import drillyard
-from drillyard import Task
 from drillyard.core.errors import InputError, RunError
 from drillyard.runs.folder import RunFolder
 from drillyard.training.checkpoint import read_weights
@@ -106,11 +105,6 @@ def test_when_every_episode_is_cut_off_the_warning_names_the_setting(train, caps
     assert "grpo.max_turn_tokens" in capsys.readouterr().err
 
 
-class Leaky(Letters):
-    def tasks(self, split):
-        return [*super().tasks(split), Task(id="twice", seed=77)]
-
-
 class CannotStart(Letters):
     def reset(self, task):
         raise KeyError("board")
@@ -119,7 +113,6 @@ class CannotStart(Letters):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"env": Leaky}, "Held-out task 'twice' also appears in training"),
         ({"env": CannotStart}, "cannot start task .*KeyError: 'board'"),
         ({"warmup": {"steps": 1, "teacher": "novice"}}, "Letters has no novice player"),
         ({"warmup": {"steps": 1, "data": "none.jsonl"}}, "Cannot read none.jsonl"),

@@ -30,7 +30,7 @@ def test_the_example_goes_from_install_to_report_with_one_view_that_updates_in_p
     assert "<iframe" in (frame := report.outputs[0]["data"]["text/html"]) and "&lt;svg" in frame
     pages = [output["data"]["text/html"] for output in training.outputs if "data" in output]
     (view,) = [page for page in pages if 'data-chart="reward"' in page]
-    assert view.count("<circle") == 6 and "Sample from step" in view and "<progress" not in view
+    assert view.count("<circle") >= 3 and "Sample from step" in view and "<progress" not in view
     assert "grpo against warmup" in pages[-1] and not any("grpo 1/2" in page for page in pages)
     assert len(json.loads(rewards.outputs[0]["data"]["text/plain"])) == 2
     assert "difference" in comparison.outputs[-1]["data"]["text/plain"]

@@ -138,6 +138,9 @@ def test_the_best_checkpoint_has_few_exclusions_and_its_card_gives_the_other_hal
         *earlier, last = folder.stages()
         folder.write_stages([*earlier, last | {"checkpoint": save(folder, step)}])
     best = folder.checkpoint(best=True).name
-    chosen, last = (model_card(folder, stored_recipe(folder), name, merged=True) for name in (best, save(folder, 3)))
+    chosen, last = (
+        model_card(folder, stored_recipe(folder), name, merged=True, best=name == best)
+        for name in (best, save(folder, 3))
+    )
     assert best.endswith("1") and "(this model) | 24 |" in chosen and "| 48 |" not in chosen
     assert "| phase-2 | 48 | 28 excluded |" in last and "phase-2 against phase-1: no verdict" in last

@@ -11,8 +11,6 @@ from math import fsum
 from statistics import NormalDist, fmean
 from typing import TypedDict
 
-from scipy.special import betaincinv, stdtrit
-
 _TAIL = 0.025
 
 
@@ -54,6 +52,8 @@ def difference_interval(first: Sequence[float], second: Sequence[float], cluster
 
 def _lower_bound(groups: Sequence[Sequence[float]]) -> float:
     """Of the mean of clusters of values in [0, 1]: a quantile of the beta distribution with its mean and variance."""
+    from scipy.special import betaincinv, stdtrit  # Slow to load, and `serve` runs without it.
+
     count, total = sum(map(len, groups)), fsum(map(fsum, groups))
     if total < 1e-9:
         return 0.0

@@ -1,7 +1,7 @@
 """A run's evaluation: the same held-out episodes at every stage, first of all as the exported model would play them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from drillyard.core.episode import Episode, Task
@@ -37,8 +37,8 @@ class HeldOut:
     policy: ModelPolicy
     plays: Sequence[tuple[Task, int]]
     has_tools: bool
-    as_trained: ModelPolicy | None = None
-    settings: EvalSettings = field(default_factory=EvalSettings)
+    as_trained: ModelPolicy
+    settings: EvalSettings
 
     def __post_init__(self) -> None:
         check_key([task for task, _ in self.plays], self.settings.by, "eval.by")
@@ -62,9 +62,8 @@ class HeldOut:
         return Played(episodes=episodes, decoding=_decoding(policy), by=self.settings.by)
 
     def _policy(self, way: str) -> ModelPolicy:
-        trained = self.as_trained or self.policy
-        grammars = trained.grammars if way and self.has_tools else None
-        return replace(trained if way == "sampled" else self.policy, grammars=grammars)
+        grammars = self.as_trained.grammars if way and self.has_tools else None
+        return replace(self.as_trained if way == "sampled" else self.policy, grammars=grammars)
 
 
 def _decoding(policy: ModelPolicy) -> dict[str, Any]:

@@ -11,8 +11,6 @@ from typing import Any
 
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
-_COMPARED_BYTES = 65536
-
 
 def replace_file(path: Path, text: str) -> None:
     with new_file(path) as partial:
@@ -57,19 +55,6 @@ def copy_file(source: Path, target: Path) -> bool:
     with new_file(target) as partial:
         shutil.copy2(source, partial)
     return True
-
-
-def copy_log(source: Path, target: Path) -> None:
-    """Add only what `target` lacks, unless `source` has since been cut short and written again."""
-    if source.exists() and target.exists():
-        with source.open("rb") as new, target.open("r+b") as old:
-            new.seek(old.seek(max(0, target.stat().st_size - _COMPARED_BYTES)))
-            if new.read(len(tail := old.read())) == tail:
-                shutil.copyfileobj(new, old)
-                old.flush()
-                os.fsync(old.fileno())
-                return
-    copy_file(source, target)
 
 
 def stamp(path: Path) -> tuple[int, int]:

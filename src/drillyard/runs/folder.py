@@ -17,8 +17,9 @@ from filelock import FileLock, Timeout
 from drillyard.core.errors import InputError
 from drillyard.core.images import digests_in, file_of
 from drillyard.core.textfile import read_text
+from drillyard.runs import logs
 from drillyard.runs.checkpoints import Checkpoints
-from drillyard.runs.files import copy_file, copy_log, new_file, new_folder, replace_file, stamp, sync, to_json, to_jsonl
+from drillyard.runs.files import copy_file, new_file, new_folder, replace_file, stamp, sync, to_json, to_jsonl
 from drillyard.runs.migration import FORMAT, as_begun, upgrade_interim, upgrade_summary
 from drillyard.runs.records import Record
 
@@ -172,7 +173,7 @@ class RunFolder:
         for path in (*self._fixed_files(), *self.path.glob("episodes/*.eval.jsonl"), *self.images.glob("*.png")):
             copy_file(path, there(path))
         for path in (*self._logs(), self.answers_file):
-            copy_log(path, there(path))
+            logs.copy(path, there(path))
         copy_folder(self.start)
         if copy_file(self._summary_file, other._summary_file):  # The report is large, so only as a stage ends.
             copy_file(self.report_file, other.report_file)
@@ -180,19 +181,19 @@ class RunFolder:
             copy_folder(path)
 
     def log_interim(self, row: Mapping[str, Any]) -> None:
-        _append(self._interim_file, [row])
+        logs.append(self._interim_file, [row])
 
     def interim(self) -> list[dict[str, Any]]:
         """Evaluations in mid-stage."""
         summary = self.summary()
-        return [upgrade_interim(row, summary) for row in _read(self._interim_file)]
+        return [upgrade_interim(row, summary) for row in logs.read(self._interim_file)]
 
     def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Record]) -> None:
-        _append(self.episodes_file(metrics["stage"], "train"), map(self._keeping_images, episodes))
-        _append(self._metrics_file, [metrics])
+        logs.append(self.episodes_file(metrics["stage"], "train"), map(self._keeping_images, episodes))
+        logs.append(self._metrics_file, [metrics])
 
     def metrics(self) -> list[dict[str, Any]]:
-        return list(_read(self._metrics_file))
+        return list(logs.read(self._metrics_file))
 
     def write_evaluation(self, stage: str, episodes: Iterable[Record], split: str = "eval") -> str:
         """Return what a result of these episodes has as its `episodes_file`."""
@@ -204,10 +205,10 @@ class RunFolder:
         return self.path / "episodes" / Path(result["episodes_file"]).name
 
     def episodes_of(self, result: Mapping[str, Any]) -> Iterator[Record]:
-        return _read(self.file_of(result))
+        return logs.read(self.file_of(result))
 
     def episodes(self, stage: str, split: str) -> Iterator[Record]:
-        return _read(self.episodes_file(stage, split))
+        return logs.read(self.episodes_file(stage, split))
 
     def log_sizes(self) -> dict[str, int]:
         """The bytes in each log, once they are safely on disk."""
@@ -217,15 +218,7 @@ class RunFolder:
 
     def rewind_logs(self, sizes: Mapping[str, int]) -> list[Path]:
         """Drop what was logged after a checkpoint, and any torn line. Return the logs that had such a line."""
-        torn = []
-        for path in self._logs():
-            os.truncate(path, size := min(path.stat().st_size, sizes.get(path.relative_to(self.path).as_posix(), 0)))
-            with path.open("rb") as file:
-                whole = sum(len(line) for line in file if line.endswith(b"\n"))
-            if whole < size:
-                os.truncate(path, whole)
-                torn.append(path)
-        return torn
+        return [path for path in self._logs() if logs.cut(path, sizes.get(path.relative_to(self.path).as_posix(), 0))]
 
     def _keeping_images(self, record: Record) -> Record:
         heard = [
@@ -249,9 +242,10 @@ class RunFolder:
 
     def _check_resumable(self) -> None:
         """With no checkpoint a run starts over, which may drop only the steps before its first was due."""
-        if self.checkpoints.all() or not (steps := len(self.metrics())) + self._has_trained():
+        if self.checkpoints.all():
             return
-        if self._has_trained() or steps > self._stored_recipe()["checkpoint"]["every"]:
+        steps = len(self.metrics())
+        if self._has_trained() or (steps and steps > self._stored_recipe()["checkpoint"]["every"]):
             raise InputError(
                 f"{self.path} holds a run whose checkpoints are gone, so training there again would replace its logs "
                 "and results. Restore them, or give another --out."
@@ -272,25 +266,8 @@ class RunFolder:
         return [self._versions_file, self.recipe_file, self.inputs_file, self._template_file, self._former_summary_file]
 
     def _logs(self) -> list[Path]:
-        logs = (self._metrics_file, self._interim_file, *self.path.glob("episodes/*.train.jsonl"))
-        return [path for path in logs if path.exists()]
+        paths = (self._metrics_file, self._interim_file, *self.path.glob("episodes/*.train.jsonl"))
+        return [path for path in paths if path.exists()]
 
     def episodes_file(self, stage: str, split: str) -> Path:
         return self.path / "episodes" / f"{stage}.{split}.jsonl"
-
-
-def _append(path: Path, rows: Iterable[Any]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with path.open("ab") as file:
-        file.write(to_jsonl(rows).encode())
-
-
-def _read(path: Path) -> Iterator[Any]:
-    """Whole lines only: the last may still be being written."""
-    if path.exists():
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    yield from [json.loads(line)] if line.endswith(b"\n") else []
-                except ValueError:
-                    raise InputError(f"{path}, line {number} is damaged. Delete that line.") from None

@@ -50,7 +50,7 @@ def model_card(
         f"# {'A model' if merged else 'A LoRA adapter'} trained with Drillyard",
         f"This is checkpoint `{checkpoint}` of the recipe below. The base model's licence applies to it.",
         "## Results",
-        _chosen(run, checkpoint) if best or checkpoint != run.checkpoint().name else _results(run, checkpoint),
+        _chosen(run, checkpoint) if best else _results(run, checkpoint),
         "## Use",
         "The tokenizer holds the chat template that the model was trained in, tool format included.",
         _fenced("python", _USE.format(library=library, loader=loader, set_up=set_up, options=options)),
