@@ -1,0 +1,240 @@
+"""Small environments for search, each with one difficulty of its own."""
+
+import json
+from random import Random
+from typing import Literal
+
+from drillyard import Env, Task, tool
+
+NAMES = ["Ada", "Bruno", "Chloe", "Dev", "Elena", "Farid", "Greta", "Hugo", "Ines", "Jamal", "Kira", "Liam"]
+PLACES = ["New York", "Lima", "Cape Town", "Rio de Janeiro", "Oslo", "San Jose", "Abu Dhabi", "Rome", "La Paz"]
+ITEMS = ["desk lamp", "kettle", "garden hose", "office chair", "tent", "power drill", "monitor", "rain jacket"]
+MOODS = {"happy": ["superb", "lovely", "great"], "angry": ["awful", "broken", "useless"], "unsure": ["odd", "so-so"]}
+
+
+class World(Env):
+    """Paid only at the end, by `finish`."""
+
+    max_turns = 6
+
+    def finish(self, right: bool) -> str:
+        self.done, self.solved = True, right
+        return "Noted."
+
+    def reward(self) -> float:
+        return float(self.solved)
+
+
+class Mood(World):
+    """Nothing to look up: the answer, an enum, follows from the task."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.mood = rng.choice(list(MOODS))
+        return f"Review {rng.randrange(1000)}: the {rng.choice(ITEMS)} is {rng.choice(MOODS[self.mood])}."
+
+    @tool
+    def label(self, mood: Literal["happy", "angry", "unsure"]) -> str:
+        """Label the review."""
+        return self.finish(mood == self.mood)
+
+
+class Sum(World):
+    """Nothing to look up, and the answer is a number that is not shown."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.terms = rng.randrange(10), rng.randrange(10)
+        return "What is {} plus {}?".format(*self.terms)
+
+    @tool
+    def answer(self, total: int) -> str:
+        """Give the answer."""
+        return self.finish(total == sum(self.terms))
+
+
+class Refund(World):
+    """Numbers, of which one is written with a sign and a separator."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.number, self.paid = rng.randrange(1000, 9999), rng.randrange(50_000, 300_000) / 100
+        return f"Pay back invoice #{self.number} within {rng.randrange(2, 30)} days."
+
+    @tool
+    def open_invoice(self, number: int) -> str:
+        """Read an invoice."""
+        return f"3 items, tax ${self.paid / 5:,.2f}, total ${self.paid:,.2f}" if number == self.number else "Unknown."
+
+    @tool
+    def refund(self, invoice: int, amount: float) -> str:
+        """Pay an amount back."""
+        return self.finish((invoice, amount) == (self.number, self.paid))
+
+
+class Phrases(World):
+    """Arguments of one to three words, in the middle of sentences."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.item, self.place = rng.choice(ITEMS), rng.choice(PLACES)
+        return f"Fetch the {self.item} from wherever it is kept."
+
+    @tool
+    def where_is(self, thing: str) -> str:
+        """Say where a thing is kept."""
+        return f"We keep that in {self.place} at the moment." if thing == self.item else f"We have no {thing}."
+
+    @tool
+    def fetch(self, source: str) -> str:
+        """Fetch it."""
+        return self.finish(source == self.place)
+
+
+class Rows(World):
+    """A JSON list, in which the row that matches the task has the answer. One argument is an enum."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.rows = [
+            {"ref": f"u{rng.randrange(10**4)}", "name": name, "site": rng.choice(PLACES), "tier": rng.choice("ABC")}
+            for name in rng.sample(NAMES, 6)
+        ]
+        self.row = rng.choice(self.rows)
+        return f"Renew the plan of {self.row['name']}."
+
+    @tool
+    def list_users(self) -> str:
+        """List all users."""
+        return json.dumps({"count": len(self.rows), "users": self.rows})
+
+    @tool
+    def renew(self, user: str, plan: Literal["A", "B", "C"]) -> str:
+        """Renew a user's plan."""
+        return self.finish((user, plan) == (self.row["ref"], self.row["tier"]))
+
+
+class Unjudged(Env):
+    """It never says `solved`, pays a little for any delivery, and needs two look-ups that are not a chain."""
+
+    max_turns = 5
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.guest, self.room, self.code = rng.choice(NAMES), rng.randrange(100, 999), f"K{rng.randrange(100, 999)}"
+        self.paid = 0.0
+        return f"Bring towels to {self.guest}."
+
+    @tool
+    def find_room(self, guest: str) -> str:
+        """Find a guest's room."""
+        return f"Staying in {self.room}." if guest == self.guest else "No such guest."
+
+    @tool
+    def todays_code(self) -> str:
+        """Read the door code."""
+        return f"Today it is {self.code}."
+
+    @tool
+    def deliver(self, door: int, key: str) -> str:
+        """Deliver."""
+        self.done, self.paid = True, 0.1 + 2 * ((door, key) == (self.room, self.code))
+        return "Left there."
+
+    def reward(self) -> float:
+        return self.paid
+
+
+class PaysForAnything(Unjudged):
+    """Its real reward is out of reach."""
+
+    def reward(self) -> float:
+        return min(self.paid, 0.1)
+
+
+class Asks(World):
+    """The answer is a plain reply."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.name, self.place = rng.choice(NAMES), rng.choice(PLACES)
+        return f"Where does {self.name} live?"
+
+    @tool
+    def address(self, name: str) -> str:
+        """Look up an address."""
+        return f"city: {self.place}, since: 2019" if name == self.name else "Nobody."
+
+    def reply(self, text: str) -> None:
+        self.finish(text == self.place)
+
+
+class Library(World):
+    """A table in columns, then records of several lines: two rows to pick, and a date to copy."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        titles = rng.sample(["Winter Light", "Salt", "The Long Road", "Paper Birds", "Night Train", "Ember"], 4)
+        self.books = {title: f"bk-{rng.randrange(1000, 9999)}" for title in titles}
+        self.loans = {name: f"2031-0{rng.randrange(1, 10)}-{rng.randrange(10, 29)}" for name in rng.sample(NAMES, 3)}
+        self.title, self.name = rng.choice(titles), rng.choice(list(self.loans))
+        return f'{self.name} would like to keep "{self.title}" for longer.'
+
+    @tool
+    def catalogue(self) -> str:
+        """List the books."""
+        return "\n".join(["code     title", *(f"{code}  {title}" for title, code in self.books.items())])
+
+    @tool
+    def borrowers(self, book: str) -> str:
+        """List who has a copy."""
+        if book != self.books[self.title]:
+            return "Nobody has that."
+        return "\n\n".join(f"reader: {name}\nbranch: Central\ndue: {due}" for name, due in self.loans.items())
+
+    @tool
+    def opening_hours(self) -> str:
+        """Say when the library is open."""
+        return "From 9:00 to 17:30."
+
+    @tool
+    def extend(self, book: str, current_date: str) -> str:
+        """Extend the loan that ends on a date."""
+        return self.finish((book, current_date) == (self.books[self.title], self.loans[self.name]))
+
+
+class Servers:
+    """A TRL class with nested JSON, the same tool twice, an action that must come first, and a closing reply."""
+
+    def reset(self, seed: int = 0, **row: object) -> str:
+        rng = Random(seed)
+        self._app, self._database = (f"{kind}-{rng.randrange(100, 999)}" for kind in ("web", "db"))
+        self._host, self._drained, self.reward = f"10.0.{rng.randrange(255)}.{rng.randrange(255)}", False, 0.0
+        return f"The database behind {self._app} hangs. Drain its machine, then reboot it."
+
+    def describe(self, name: str) -> str:
+        """Describe a service.
+
+        Args:
+            name: The service.
+        """
+        known = {self._app: {"uses": [self._database], "port": 443}, self._database: {"machine": {"ip": self._host}}}
+        return json.dumps({"spec": known[name]} if name in known else {"error": f"no service {name}"})
+
+    def drain(self, address: str) -> str:
+        """Move traffic away from a machine.
+
+        Args:
+            address: The machine.
+        """
+        self._drained |= address == self._host
+        return "Drained." if address == self._host else "Unreachable."
+
+    def reboot(self, address: str) -> str:
+        """Reboot a machine.
+
+        Args:
+            address: The machine.
+        """
+        self.reward = float(self._drained and address == self._host)
+        return "Rebooting."
