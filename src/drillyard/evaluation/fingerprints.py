@@ -104,7 +104,7 @@ class Fingerprints:
             episodes = self.episodes(Limited(ScriptedPolicy("random"), _RANDOM_TURNS), [(task, 0) for task in new])
             tries = [(task, tool) for task in new for tool in range(min(self._tool_counts[task.id], _MOST_TOOLS))]
             episodes += self.episodes(_TryingWords(), tries)
-        seen = defaultdict(list)
+        seen: dict[str, list[object]] = defaultdict(list)
         for episode in episodes:
             seen[episode.task.id] += [[t.reply.message(), [*map(text_of, t.results)]] for t in episode.turns]
         self._plays |= {task.id: _hash(canonical(seen[task.id])) for task in new}

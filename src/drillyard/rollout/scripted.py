@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import cast
 
 from drillyard.core.episode import Message, Outcome, Reply, Stop, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, describe
-from drillyard.envs.base import Call, Env, Script, defines
+from drillyard.envs.base import Env, Script, defines
 from drillyard.envs.session import Session
 
 SCRIPTED = ("oracle", "novice", "random")
@@ -59,5 +58,5 @@ class ScriptedPlayer:
             return Reply(text=move)
         if isinstance(move, Reply):
             return move
-        calls = [move] if isinstance(move[0], str) else cast(list[Call], move)
+        calls = [move] if isinstance(move[0], str) else move
         return Reply(calls=tuple(ToolCall(name=name, arguments=arguments) for name, arguments in calls))

@@ -151,8 +151,8 @@ def _expected(conversation: Conversation) -> list[Expected]:
         )
     for call, others in zip(calls, accepted, strict=True):
         if others:
-            tools = (tool["function"] for tool in conversation.tools if tool["function"]["name"] == call["name"])
-            known = {*arguments_of(next(tools, {}).get("parameters")), *call["arguments"]}
+            schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in conversation.tools}
+            known = {*arguments_of(schemas.get(call["name"])), *call["arguments"]}
             if unknown := min(others.keys() - known, default=None):
                 raise InputError(
                     f"{conversation.origin}: `accepted` names {unknown!r:.60}, which {call['name']} does not take. "
