@@ -57,7 +57,13 @@ def test_bursts_sample_what_single_tokens_do(small, device):
 def test_a_run_takes_steps(small, device, compute, tmp_path):
     skip_bf16_on_a_t4(device, compute.get("dtype"))
     grpo = {"steps": 2, "tasks_per_step": 2, "max_turn_tokens": 8}
-    recipe = {"model": small, "env": "tests.toys:Letters", "grpo": grpo, "eval": {"episodes": 2}}
+    recipe = {
+        "model": small,
+        "env": "tests.toys:Letters",
+        "warmup": {"steps": 0},
+        "grpo": grpo,
+        "eval": {"episodes": 2},
+    }
     drillyard.train(recipe, out=tmp_path, compute=compute | {"device": device})
     assert all(row["grad_norm"] > 0 and row["logprob_gap"] < 0.05 for row in RunFolder(tmp_path).metrics())
 

@@ -130,7 +130,14 @@ def test_a_local_judge_is_held_to_valid_scores(tiny):
 def test_a_run_that_is_played_again_does_not_pay_twice(server, tiny, tmp_path):
     server.script = by_first_letter
     grpo = {"steps": 2, "tasks_per_step": 1, "group_size": 4, "max_turn_tokens": 3}
-    keys = {"model": tiny(), "env": Letters, "judges": judge(server), "grpo": grpo, "eval": {"episodes": 2}}
+    keys = {
+        "model": tiny(),
+        "env": Letters,
+        "judges": judge(server),
+        "warmup": {"steps": 0},
+        "grpo": grpo,
+        "eval": {"episodes": 2},
+    }
     run = RunFolder(drillyard.train(out=tmp_path, **keys).folder)
     paid, rewards = len(server.requests), [row["reward"] for row in run.metrics()]
     shutil.rmtree(run.checkpoints.folder)

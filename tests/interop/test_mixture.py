@@ -27,7 +27,14 @@ def test_training_tasks_follow_the_weights_and_not_the_sizes():
 def test_a_run_shows_what_one_environment_gains_and_another_forgets(tiny, tmp_path):
     envs = [{"env": "tests.toys:Letters"}, {"env": f"{__name__}:Opposite", "weight": 0}]
     grpo = {"steps": 12, "tasks_per_step": 2, "max_turn_tokens": 6, "learning_rate": 2e-2}
-    keys = {"model": tiny(), "envs": envs, "grpo": grpo, "eval": {"episodes": 16}, "out": tmp_path}
+    keys = {
+        "model": tiny(),
+        "envs": envs,
+        "warmup": {"steps": 0},
+        "grpo": grpo,
+        "eval": {"episodes": 16},
+        "out": tmp_path,
+    }
     stages = drillyard.train(**keys).summary["stages"]
     gains, run = stages[-1]["gain"]["by_env"], RunFolder(tmp_path)
     assert gains["Letters"]["reward"]["low"] > 0 > gains["Opposite"]["reward"]["high"]

@@ -54,7 +54,7 @@ def recipe(tmp_path):
     (tmp_path / f"{helper}.py").write_text("BONUS = 0")
     (tmp_path / "mine.py").write_text(ENV.format(helper=helper, shown="str(task.seed)"))
     values = {"model": save_tiny(tmp_path / "model"), "env": f"{tmp_path}/mine.py:Mine", "out": tmp_path / "run"}
-    return values | {"grpo": GRPO, "eval": {"episodes": 2}, "check": False}
+    return values | {"grpo": GRPO, "warmup": {"steps": 0}, "eval": {"episodes": 2}, "check": False}
 
 
 def begin(recipe):
@@ -112,7 +112,7 @@ def test_a_reward_that_changed_outside_any_file_is_found_by_scoring_again(tiny, 
         return [len(completion) + outside["bonus"] for completion in completions]
 
     rows = {"reward_funcs": paid, "train_dataset": [{"prompt": f"Go {n}"} for n in range(20)]}
-    recipe = {"model": tiny(), "grpo": GRPO, "eval": {"episodes": 2}, "out": tmp_path}
+    recipe = {"model": tiny(), "grpo": GRPO, "warmup": {"steps": 0}, "eval": {"episodes": 2}, "out": tmp_path}
     begin(recipe := recipe | ({"env": Paid} if kind == "env" else rows))
     if not has_inputs_file:
         (tmp_path / "inputs.json").unlink()

@@ -39,7 +39,14 @@ class Lookup(Letters):
 @pytest.fixture
 def train(tiny, tmp_path):
     def run(**overrides):
-        recipe = {"model": tiny(), "env": Sorted, "grpo": GRPO, "eval": {"episodes": 3}, "check": False}
+        recipe = {
+            "model": tiny(),
+            "env": Sorted,
+            "warmup": {"steps": 0},
+            "grpo": GRPO,
+            "eval": {"episodes": 3},
+            "check": False,
+        }
         return RunFolder(drillyard.train(recipe, out=tmp_path / "run", **overrides).folder)
 
     return run

@@ -85,7 +85,7 @@ def test_an_export_that_is_not_the_trained_model_is_not_kept(run, tiny, tmp_path
 
 def test_compare_gives_the_settings_that_differ_and_paired_gains(run, tiny, tmp_path):
     settings = {"grpo": {"steps": 1, "max_turn_tokens": 2, "grammar": False}, "eval": {"episodes": 8}, "check": False}
-    drillyard.train(model=tiny(), env=Finish, out=tmp_path, **settings)
+    drillyard.train(model=tiny(), env=Finish, warmup={"steps": 0}, out=tmp_path, **settings)
     found = json.loads(run_command("compare", tmp_path, run.path, "--json").stdout)
     (gain,) = found["differences"]
     assert found["settings"]["lora.rank"] == [16, 0] and "model" not in found["settings"]

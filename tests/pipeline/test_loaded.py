@@ -13,7 +13,7 @@ from drillyard.runs.folder import RunFolder
 from tests.tiny import relative, save_tiny
 
 GRPO = {"steps": 1, "tasks_per_step": 1, "group_size": 2, "max_turn_tokens": 2, "learning_rate": 1e-9}
-RUN = {"env": "tests.toys:Letters", "grpo": GRPO, "eval": {"episodes": 0}, "check": False}
+RUN = {"env": "tests.toys:Letters", "warmup": {"steps": 0}, "grpo": GRPO, "eval": {"episodes": 0}, "check": False}
 
 
 @pytest.mark.parametrize("trained", [False, True])

@@ -35,7 +35,13 @@ class Door(Env):
         return self.solved + 0.01
 
 
-RECIPE = {"env": Door, "check": False, "eval.episodes": 24, "grpo": {"max_turn_tokens": 16, "tasks_per_step": 2}}
+RECIPE = {
+    "env": Door,
+    "warmup": {"steps": 0},
+    "check": False,
+    "eval.episodes": 24,
+    "grpo": {"max_turn_tokens": 16, "tasks_per_step": 2},
+}
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,13 @@ GRPO = {"steps": 2, "tasks_per_step": 2, "group_size": 3, "max_turn_tokens": 6, 
 @pytest.fixture
 def train(tiny, tmp_path):
     def run(**overrides):
-        recipe = {"model": tiny(), "env": "tests.toys:Letters", "grpo": GRPO, "eval": {"episodes": 6}}
+        recipe = {
+            "model": tiny(),
+            "env": "tests.toys:Letters",
+            "warmup": {"steps": 0},
+            "grpo": GRPO,
+            "eval": {"episodes": 6},
+        }
         return RunFolder(drillyard.train(recipe, out=tmp_path / "run", **overrides).folder)
 
     return run

@@ -105,7 +105,7 @@ def test_accuracy_on_held_out_pairs_rises_with_no_environment_and_the_run_resume
 
 
 def test_pairs_from_new_and_stored_episodes_raise_the_reward(tiny, tmp_path):
-    recipe = {"model": tiny(), "env": "tests.toys:Letters", "grpo": GRPO, "check": False}
+    recipe = {"model": tiny(), "env": "tests.toys:Letters", "warmup": {"steps": 0}, "grpo": GRPO, "check": False}
     phase = {"kind": "dpo", "steps": 10, "learning_rate": 0.02}
     played = drillyard.train(recipe, phases=[phase], out=tmp_path / "a")
     stored = drillyard.train(
@@ -119,6 +119,7 @@ def test_a_finished_run_goes_on_with_more_steps_or_a_phase(tiny, tmp_path):
     recipe = {
         "model": tiny(),
         "env": "tests.toys:Letters",
+        "warmup": {"steps": 0},
         "grpo": GRPO | {"tasks_per_step": 1},
         "check": False,
         "eval": {"episodes": 2},

@@ -24,7 +24,13 @@ def standin(tiny):
 @pytest.fixture
 def train(tiny, standin, tmp_path):
     def train(name="run", lag=1, mode="server", **changes):
-        recipe = {"model": tiny(), "env": "tests.toys:Letters", "lora": {"rank": 4}, "eval": {"episodes": 0}}
+        recipe = {
+            "model": tiny(),
+            "env": "tests.toys:Letters",
+            "warmup": {"steps": 0},
+            "lora": {"rank": 4},
+            "eval": {"episodes": 0},
+        }
         vllm = {"url": standin.url, "lag": lag, "mode": mode}
         drillyard.train(recipe, out=tmp_path / name, grpo=GRPO | changes, vllm=vllm, check=False)
         return RunFolder(tmp_path / name).metrics()

@@ -37,6 +37,7 @@ def command(
 
 def _audit(env: str, assignments: list[str], policy: str | None) -> list["Finding"]:
     from drillyard.evaluation.audit.policy import GROUPS, policy_findings
+    from drillyard.evaluation.audit.searched import searched
     from drillyard.evaluation.audit.suites import audit
     from drillyard.pipeline.policies import check_policy, open_env, rollout_for
     from drillyard.training.settings import GrpoSettings
@@ -48,7 +49,13 @@ def _audit(env: str, assignments: list[str], policy: str | None) -> list["Findin
         for name, member in source.members().items()
         for finding in audit(member)
     ]
-    if policy is None or any(found.check == "starts" and found.status == "fail" for found in findings):
+    if any(found.check == "starts" and found.status == "fail" for found in findings):
+        return findings
+    for name, member in source.members(trained=True).items():
+        if not (own and own.members().get(name, own).has_reward_model()):
+            best = searched(member)
+            findings.append(replace(best, message=f"{name}: " * bool(name) + best.message))
+    if policy is None:
         return findings
     grpo = recipe.grpo if recipe else GrpoSettings()
     rollout = rollout_for(policy, source, terminal, like=own, as_trained=True, temperature=grpo.temperature)

@@ -64,6 +64,13 @@ class Source:
             if not defines(self.probe, needed):
                 raise InputError(f"Environment {self.name} needs a `{needed}` method.")
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is a server on another machine."""
+        from drillyard.interop.openenv.address import Address
+
+        return is_url(self.name) and not Address.parse(self.name).local
+
     def tasks(self, split: Split) -> Sequence[Task]:
         """At least one, each with an id of its own."""
         if not (tasks := self.listed(split)):

@@ -19,7 +19,7 @@ from drillyard.interop.sources import is_url
 from drillyard.pipeline.recipe import ROW_KEYS, Recipe
 from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.folder import RunFolder
-from drillyard.training.settings import SELF
+from drillyard.training.settings import AUTO, SEARCH, SELF, WARMUP_SCHEDULE
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -45,12 +45,31 @@ def load_recipe(
     if run and run.exists():
         values = run.as_begun(values)
         _name_first_phase(values, run)
+        _keep_choices(values, run)
         _keep_argument_paths(values, run)
     _anchor_paths(values, Path.cwd())
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{label}: {explain(error)}") from None
+
+
+def _keep_choices(values: dict[str, Any], run: RunFolder) -> None:
+    """A run that has begun keeps what it chose where its recipe said nothing: see `defaults`."""
+    warmup, grpo = values.get("warmup", {}), values.get("grpo", {})
+    if not ((run.stages() or run.checkpoints.all()) and isinstance(warmup, dict) and isinstance(grpo, dict)):
+        return
+    stored = run.recipe()
+    chosen, kept = stored.get("warmup", {}), dict(warmup)
+    if warmup.get("teacher", AUTO) == AUTO:
+        kept["teacher"] = chosen.get("teacher", AUTO)
+    if not warmup.get("data") and ("steps" not in warmup or chosen.get("stop_early")):
+        kept = {key: chosen[key] for key in WARMUP_SCHEDULE if key in chosen} | kept
+    if run.demonstrations_file.exists() and not chosen.get("steps"):  # Search found nothing.
+        kept["steps"] = 0
+    values["warmup"] = kept
+    if "steps" not in grpo and not values.get("phases") and stored.get("grpo", {}).get("stop_early"):
+        values["grpo"] = {"stop_early": True} | grpo
 
 
 def _name_first_phase(values: dict[str, Any], run: RunFolder) -> None:
@@ -128,7 +147,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     paths += [(table, key) for table in sources for key in ("chat_template", "train_dataset", "eval_dataset")]
     paths += [(table, key) for table in (*tables("dpo"), *tables("phases")) for key in ROW_KEYS]
     warmup = values.get("warmup")
-    if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF):
+    if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF, SEARCH, AUTO):
         paths.append((warmup, "teacher"))
     for table, key in (*paths, (warmup, "data")):
         if isinstance(table, dict) and key in table:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import InputError, suggest
@@ -31,7 +32,7 @@ from drillyard.runs.answers import Answers
 from drillyard.runs.folder import RunFolder
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
 from drillyard.training.pairs import Pair, read_pairs, split_pairs
-from drillyard.training.settings import SELF, DpoSettings, GrpoSettings, WarmupSettings
+from drillyard.training.settings import AUTO, SEARCH, SELF, DpoSettings, GrpoSettings, WarmupSettings
 
 # For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
 _SURVEY_SECONDS = 3.0
@@ -57,6 +58,22 @@ class Inputs:
     held_out_demonstrations: Sequence[Demonstration] = ()
     answers: Answers = field(default_factory=Answers)
     provenance: Provenance = field(default_factory=Provenance)
+    found: Sequence[Mapping[str, Any]] | None = None
+
+    def with_found(self, rows: Sequence[Mapping[str, Any]]) -> "Inputs":
+        """With search's demonstrations, which are `rows` in the layout of `warmup.data`."""
+        shown = [
+            Demonstration(
+                origin=f"task {row['task']}",
+                messages=row["messages"],
+                tools=row["tools"],
+                template_kwargs=row.get("chat_template_kwargs"),
+            )
+            for row in rows
+        ]
+        seen = fingerprints_in(item.messages for item in shown)
+        self.provenance.trained = sorted({*self.provenance.trained, *seen})
+        return replace(self, demonstrations=shown, found=rows)
 
 
 def check_inputs(recipe: Recipe, run: RunFolder | None = None) -> Inputs:
@@ -158,7 +175,7 @@ def _idle_stages(recipe: Recipe) -> Iterator[str]:
     """A table that was filled in, for a stage that will not run."""
     warmup, dpo, phases = recipe.warmup, recipe.dpo, recipe.training_phases()
     if not warmup.steps and "steps" not in warmup.model_fields_set and warmup != WarmupSettings():
-        yield "[warmup] has no effect, because warmup.steps is 0 unless it is given."
+        yield "[warmup] has no effect, because there is nothing to play. Give an env or warmup.data."
     if not any(p.kind == "dpo" for p in phases) and "steps" not in dpo.model_fields_set and dpo != DpoSettings():
         yield "[dpo] has no effect, because dpo.steps is 0 unless it is given."
     if not recipe.plays and recipe.grpo.steps not in (0, GrpoSettings().steps):
@@ -186,7 +203,9 @@ def _heed(finding: Finding, warnings: dict[str, Finding], way_out: str = "") -> 
         warnings[finding.check] = finding
 
 
-def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str:
+def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str | None:
+    if name in (AUTO, SEARCH):  # They are settled later, in `defaults`.
+        return None
     if is_endpoint(name):
         from drillyard.interop.openai.client import Completions
         from drillyard.interop.openai.policy import EndpointPolicy
@@ -196,7 +215,7 @@ def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str:
         if name == SELF or "/" in name or Path(name).is_dir():
             return name
         raise InputError(
-            f"warmup.teacher: no player {name!r}. {suggest(name, [*SCRIPTED, SELF])} "
+            f"warmup.teacher: no player {name!r}. {suggest(name, [*SCRIPTED, SELF, SEARCH, AUTO])} "
             "A model is a folder or owner/name, and an endpoint is http(s)://host/v1."
         )
     teacher = ScriptedPolicy(name)

@@ -23,7 +23,7 @@ from drillyard.evaluation.settings import EvalSettings
 from drillyard.interop.judges import JudgeSettings, UserSettings
 from drillyard.interop.mixture import Mixture
 from drillyard.interop.sources import BUILT_IN, Source, class_of
-from drillyard.interop.trl.inputs import TrlInputs, rows_digest, stored_name
+from drillyard.interop.trl.inputs import TrlInputs, names_model, rows_digest, stored_name
 from drillyard.interop.trl.rewards import TrainerState
 from drillyard.pipeline.digests import changed, code_digests, text_digest, weights_digest
 from drillyard.runs.checkpoints import CheckpointSettings
@@ -43,10 +43,12 @@ _FREE_KEYS = (
     "digests.",
     "eval.also",
     "eval.by",
+    "grpo.stop_early",
     "publish_env_args",
     "report_to",
     "vllm.",
     "waive",
+    "warmup.stop_early",
 )
 
 _ENV_KEYS = ("env", "env_args", "train_dataset", "eval_dataset", "reward_funcs", "reward_weights", "solved_at")
@@ -196,6 +198,9 @@ class Recipe(Settings):
             raise ValueError(f"phases: the name {repeated!r} is taken by another stage")
         return self
 
+    def has_reward_model(self) -> bool:
+        return any(map(names_model, self.reward_funcs))
+
     def _has_graded_rows(self) -> bool:
         return self.train_dataset is not None and bool(self.reward_funcs or self.judges)
 
@@ -287,7 +292,8 @@ class Recipe(Settings):
 
     def extends(self, earlier: "Recipe") -> bool:
         """Whether its stages are `earlier`'s, with more steps in the last or more stages after it."""
-        old, new = ([_with_names(t) for t in (r.warmup, *r.training_phases()) if t.steps] for r in (earlier, self))
+        stages = ([table for table in (r.warmup, *r.training_phases()) if table.steps] for r in (earlier, self))
+        old, new = ([_with_names(table) | {"stop_early": None} for table in own] for own in stages)
         if not old or len(new) < len(old) or new == old:
             return False
         last = new[len(old) - 1]

@@ -46,7 +46,7 @@ class RunRecorder:
             self._stages = [stage for stage in stages if stage["kind"] == "baseline"]
             resumed = Resumed(finished=len(self._stages))
         else:
-            trained = position.step == plans[position.index].steps
+            trained = plans[position.index].ends_after(position.step, self.folder.metrics)
             ended = [stage for stage in stages[position.index :][:1] if trained and stage["steps"] == position.step]
             self._stages = stages[: position.index] + ended
             weights, state = read_weights(path), {} if trained else read_stage_state(path)
@@ -88,7 +88,8 @@ class RunRecorder:
         A run with nothing to play has a `held_out_loss` instead.
         """
         seconds += position.seconds if position else 0.0
-        entry: dict[str, Any] = {"name": plan.name, "kind": plan.kind, "steps": plan.steps, "seconds": seconds}
+        steps = position.step if position else 0
+        entry: dict[str, Any] = {"name": plan.name, "kind": plan.kind, "steps": steps, "seconds": seconds}
         entry |= {"reward": None, "solved": None, "gain": None, "checkpoint": position and position.name}
         entry |= {"one_task": True} if self._one_task else {}
         entry |= {} if held_out_loss is None else {"held_out_loss": held_out_loss}

@@ -1,12 +1,12 @@
 """The stages of a run, in order, and their evaluation. Each is handed its own settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import Literal
+from typing import Any, Literal
 
 from drillyard.core.errors import InputError
 from drillyard.core.seeds import derive
@@ -29,6 +29,7 @@ from drillyard.rollout.policy import Policy
 from drillyard.runs.folder import RunFolder
 from drillyard.training.dpo import Dpo, summed_logprobs
 from drillyard.training.grpo import Grpo
+from drillyard.training.mastery import is_mastered
 from drillyard.training.overlap import Overlap
 from drillyard.training.pair_batches import Tokenized, data_batches, episode_batches, tokenize_pair
 from drillyard.training.pairs import Pair
@@ -45,6 +46,13 @@ class Plan:
     kind: Literal["baseline", "warmup", "grpo", "dpo"]
     steps: int = 0
     begin: Callable[[], Stage] | None = None
+    stop_early: bool = False
+
+    def ends_after(self, step: int, metrics: Callable[[], Sequence[Mapping[str, Any]]]) -> bool:
+        """`metrics` reads the run's, of every stage."""
+        if step == self.steps or not self.stop_early:
+            return step == self.steps
+        return is_mastered([row for row in metrics() if row["stage"] == self.name and row["step"] <= step])
 
 
 def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan], Evaluator | None]:
@@ -107,14 +115,19 @@ def plan_stages(agent: Agent, parts: Parts, inputs: Inputs) -> tuple[list[Plan],
     plans = [Plan(name="baseline", kind="baseline")] if parts.evaluation.episodes else []
     if parts.warmup.steps:
         begin = partial(Warmup, agent.model, demonstrations(), parts.warmup)
-        plans.append(Plan(name="warmup", kind="warmup", steps=parts.warmup.steps, begin=begin))
+        plans.append(
+            Plan(
+                name="warmup", kind="warmup", steps=parts.warmup.steps, begin=begin, stop_early=parts.warmup.stop_early
+            )
+        )
     for phase, decoding in parts.phases:
         stage: Callable[[], Stage] = (
             partial(grpo, phase, decoding)
             if isinstance(phase, Phase)
             else partial(Dpo, agent.model, preferences(phase, decoding), phase)
         )
-        plans.append(Plan(name=phase.name, kind=phase.kind, steps=phase.steps, begin=stage))
+        early = isinstance(phase, Phase) and phase.stop_early
+        plans.append(Plan(name=phase.name, kind=phase.kind, steps=phase.steps, begin=stage, stop_early=early))
     plays = parts.evaluation.episodes and not inputs.held_out_demonstrations
     return plans, evaluator(parts.evaluation.episodes) if plays else None
 

@@ -10,6 +10,7 @@ from typing import Any
 from drillyard.core.errors import InputError, RunError, describe
 from drillyard.core.textfile import read_text, user_path
 from drillyard.engine.cluster import Cluster, join_cluster
+from drillyard.pipeline.defaults import described, with_schedule, with_teacher
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import Inputs, check_inputs
@@ -69,6 +70,7 @@ def run_recipe(
         from drillyard.pipeline.loaded import settings_of  # It loads torch.
 
         recipe = load_recipe({} if source is None else source, {**overrides, **settings_of(loaded, recipe)}, folder)
+    recipe = with_schedule(recipe)
     if not (recipe.warmup.steps or recipe.training_phases() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
     cluster = join_cluster(recipe.compute.device)
@@ -78,6 +80,7 @@ def run_recipe(
     with ExitStack() as held:
         cluster.on_main(lambda: held.enter_context(folder.locked()))
         try:
+            recipe, inputs = with_teacher(recipe, inputs, folder, cluster)
             _run(recipe, inputs, folder, observer, cluster, loaded)
         except OSError as error:
             raise RunError(f"{describe(error)}. The last checkpoint in {folder.path} is whole.") from error
@@ -103,12 +106,14 @@ def _run(
         recorder = RunRecorder(folder, recipe.checkpoint, observer, one_task=inputs.one_task) if observer else None
         run = TrainingRun(agent, parts, inputs, recorder, recipe.checkpoint.every)
         if observer:
-            for note in agent.notes(tools=inputs.has_tools):
+            for note in (*agent.notes(tools=inputs.has_tools), described(parts)):
                 observer.terminal.note(note)
             if not created:
                 _create(folder, recipe)
             elif recipe.extends(begun_with(folder)):
                 replace_file(folder.recipe_file, recipe.with_digests().to_toml())
+            if inputs.found is not None:
+                folder.write_demonstrations(inputs.found)
         inputs.answers.keep_in(folder.answers_file)
         with observer or nullcontext():
             run.finish()
@@ -141,6 +146,8 @@ def _check_folders(folder: RunFolder, recipe: Recipe) -> None:
     copy = RunFolder(user_path(recipe.checkpoint.copy_to or folder.path))
     if copy.path.resolve() == folder.path.resolve():
         return  # There is no copy, or it is the copy that is being resumed.
+    if copy.exists() and copy.is_ahead_of(folder):  # The recipe may still have to choose what the copy has chosen.
+        recipe = recipe.model_copy(update={key: getattr(begun_with(copy), key) for key in ("warmup", "grpo")})
     if _check_folder(copy, recipe) and copy.is_ahead_of(folder):
         raise InputError(
             f"checkpoint.copy_to, {copy.path}, holds this run already, and is ahead of {folder.path}. "

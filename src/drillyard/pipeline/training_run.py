@@ -5,6 +5,7 @@ Every process of a run goes through this loop. Only the main one has a recorder.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -20,6 +21,7 @@ from drillyard.runs.checkpoints import Position
 from drillyard.runs.records import Record, episode_metrics, record_of
 from drillyard.training.interrupts import Interrupts
 from drillyard.training.stage import Batch, Stage
+from drillyard.training.warmup import rendered
 
 _NO_GRADIENT = {
     "warmup": "no demonstration that was drawn had a token to train on",
@@ -73,7 +75,9 @@ class TrainingRun:
         if recorder:
             recorder.observer.training(plan.name, plan.steps, position.step)
         try:
-            for step in range(position.step + 1, plan.steps + 1):
+            ended = self._ends_after(plan, position.step)
+            while not ended:
+                step = position.step + 1
                 if not evaluated:
                     self._evaluate_interim(stage, position)
                 started, evaluated = perf_counter(), False
@@ -85,7 +89,7 @@ class TrainingRun:
                     position = replace(position, step=step, seconds=position.seconds + metrics["seconds"])
                     self._count_steps(position)
                     torn = False
-                    if step % self._save_every == 0 or step == plan.steps:
+                    if (ended := self._ends_after(plan, step)) or step % self._save_every == 0:
                         self._save(stage, position)
                 if recorder:
                     recorder.observer.stepped(metrics, records)
@@ -97,7 +101,14 @@ class TrainingRun:
                 saved = f"Saved after step {position.step} of {plan.name}. The same command resumes."
                 recorder.observer.terminal.note(saved)
             raise
+        if recorder and position.step < plan.steps:
+            recorder.observer.terminal.note(f"{plan.name} ends after step {position.step}: nothing is left to learn.")
         return position
+
+    def _ends_after(self, plan: Plan, step: int) -> bool:
+        metrics = self._recorder.folder.metrics if self._recorder else list
+        ask = partial(plan.ends_after, step, metrics)
+        return self._agent.model.cluster.on_main(ask) if plan.stop_early else ask()
 
     def _take_up(self, stage: Stage, start: Position) -> tuple[Position, bool]:
         """Where the stage goes on from, and whether it has been evaluated there. The checkpoint is then let go."""
@@ -134,6 +145,8 @@ class TrainingRun:
             for number, group in enumerate(batch.groups)
             for episode in group.episodes
         ]
+        if self._recorder and plan.kind == "warmup" and batch.samples and not self._recorder.folder.rendered():
+            self._recorder.folder.write_rendered(rendered(batch.samples[0], self._agent.tokenizer))
         if self._recorder:
             self._recorder.folder.log_step(metrics, records)
         return metrics, records

@@ -47,6 +47,7 @@ def write_report(folder: RunFolder, *, plots: bool = True, running: bool = False
         evaluated=list(heads),
         diagnosed=any(map(can_diagnose, history.steps.values())),
         charts=drawn,
+        demonstration=folder.rendered(),
         breakdowns=_breakdowns(heads),
         task_count=len({head["task"] for found in heads.values() for head in found.values()}),
         recipe=tomli_w.dumps(history.recipe),

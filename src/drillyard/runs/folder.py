@@ -35,6 +35,8 @@ class RunFolder:
         self.inputs_file = path / "inputs.json"
         self.start = path / "start"
         self.answers_file = path / "answers.jsonl"
+        self.demonstrations_file = path / "demonstrations.jsonl"
+        self.rendered_file = path / "rendered.jsonl"
         self.images = path / "images"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._summary_file = path / "summary.json"
@@ -180,6 +182,20 @@ class RunFolder:
         for path in self.checkpoints.all():
             copy_folder(path)
 
+    def write_demonstrations(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Those that search found. An empty file says that it found none."""
+        replace_file(self.demonstrations_file, to_jsonl(rows))
+
+    def demonstrations(self) -> list[dict[str, Any]]:
+        return list(logs.read(self.demonstrations_file))
+
+    def write_rendered(self, pieces: Iterable[tuple[str, bool]]) -> None:
+        """One demonstration as the model reads it: each piece of its text, and whether that is trained on."""
+        replace_file(self.rendered_file, to_jsonl({"text": text, "trained": trained} for text, trained in pieces))
+
+    def rendered(self) -> list[dict[str, Any]]:
+        return list(logs.read(self.rendered_file))
+
     def log_interim(self, row: Mapping[str, Any]) -> None:
         logs.append(self._interim_file, [row])
 
@@ -263,7 +279,8 @@ class RunFolder:
 
     def _fixed_files(self) -> list[Path]:
         """Those that do not change from step to step."""
-        return [self._versions_file, self.recipe_file, self.inputs_file, self._template_file, self._former_summary_file]
+        begun = [self._versions_file, self.recipe_file, self.inputs_file, self._template_file]
+        return [*begun, self.demonstrations_file, self.rendered_file, self._former_summary_file]
 
     def _logs(self) -> list[Path]:
         paths = (self._metrics_file, self._interim_file, *self.path.glob("episodes/*.train.jsonl"))

@@ -9,6 +9,16 @@ from drillyard.core.settings import Settings
 EXPLORATION = 0.75
 # The teacher that is the model in training.
 SELF = "self"
+AUTO, SEARCH = "auto", "search"
+# A warm-up whose length is left out is short and steep. The rate is for LoRA: all weights keep their own default.
+WARMUP_SCHEDULE = {
+    "steps": 48,
+    "episodes_per_step": 6,
+    "learning_rate": 1e-3,
+    "warmup_steps": 2,
+    "lr_scheduler_type": "linear",
+    "stop_early": True,
+}
 
 
 class OptimizerSettings(Settings):
@@ -29,9 +39,20 @@ class OptimizerSettings(Settings):
 
 
 class WarmupSettings(OptimizerSettings):
+    steps: int = Field(
+        0,
+        ge=0,
+        description="0 skips the stage. Left out where there is an `env`: up to 48 steps of 6 demonstrations, "
+        "with LoRA at a rate that falls from 1e-3.",
+    )
     teacher: str = Field(
-        "oracle",
-        description="Who demonstrates: `oracle`, `novice`, `self`, a model, a run folder or an endpoint's URL.",
+        AUTO,
+        description="Who demonstrates: `search`, `oracle`, `novice`, `self`, a model, a run folder or an endpoint's "
+        "URL. `auto` is the oracle if there is one, and otherwise `search`.",
+    )
+    search_episodes: int = Field(20_000, ge=1, description="The most episodes that search plays in an environment.")
+    stop_early: bool = Field(
+        False, description="End once the model can write the demonstrations. On if `steps` and `data` are left out."
     )
     data: str | None = Field(
         None, description="A log of conversations, used in place of the teacher. `steps` defaults to one pass over it."
@@ -41,6 +62,11 @@ class WarmupSettings(OptimizerSettings):
 
 class GrpoSettings(OptimizerSettings):
     steps: int = Field(64, ge=0, description="0 skips the stage.")
+    stop_early: bool = Field(
+        False,
+        description="End once nearly every group is all solved and flat. On if `steps`, `warmup.steps` and "
+        "`warmup.data` are left out.",
+    )
     grammar: Literal["auto"] | bool = Field(
         "auto", description="Hold tool calls to their schemas. `auto` does where the run has no warm-up."
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from drillyard.core.episode import Episode, Task, text_of
@@ -139,6 +139,13 @@ def tokenize(item: Demonstration, chat: ChatFormat, limit: int, opening: int = 0
         raise InputError(f"{item.origin}: the conversation cannot be rendered. {describe(error)}") from error
     targets = tuple(position for position, mine in enumerate(own[:limit]) if mine and position)
     return Sample(tokens=tuple(tokens[:limit]), targets=targets) if targets else None
+
+
+def rendered(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
+    """The sample's text in pieces, each with whether it is trained on."""
+    targets = set(sample.targets)
+    runs = groupby(enumerate(sample.tokens), key=lambda item: item[0] in targets)
+    return [(tokenizer.decode([token for _, token in run]), trained) for trained, run in runs]
 
 
 def _nothing_to_learn(example: Demonstration, limit: int) -> InputError:

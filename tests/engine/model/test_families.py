@@ -58,7 +58,13 @@ def exported(model, folder):
 def test_a_family_trains_its_decoders_linear_layers_and_merges(tmp_path, family):
     folder = saved(tmp_path / "model", family)
     drillyard.train(
-        model=folder, env="tests.toys:Letters", grpo=GRPO, eval={"episodes": 0}, check=False, out=tmp_path / "run"
+        model=folder,
+        env="tests.toys:Letters",
+        warmup={"steps": 0},
+        grpo=GRPO,
+        eval={"episodes": 0},
+        check=False,
+        out=tmp_path / "run",
     )
     model = load(folder)
     assert not any(
@@ -104,7 +110,13 @@ def test_a_run_starts_from_an_adapter_folder_or_a_loaded_model(tiny, tmp_path):
     wanted = adapted(tokens).logits
     for name, model in {"folder": tmp_path / "adapter", "object": adapted}.items():
         drillyard.train(
-            model=model, env="tests.toys:Letters", grpo=GRPO, eval={"episodes": 0}, check=False, out=tmp_path / name
+            model=model,
+            env="tests.toys:Letters",
+            warmup={"steps": 0},
+            grpo=GRPO,
+            eval={"episodes": 0},
+            check=False,
+            out=tmp_path / name,
         )
         assert torch.allclose(
             AutoModelForCausalLM.from_pretrained(tmp_path / name / "start")(tokens).logits, wanted, atol=1e-4

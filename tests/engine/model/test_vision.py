@@ -150,6 +150,7 @@ def test_a_run_trains_on_images_keeps_each_once_and_exports_a_model_that_sees(tm
     settings = {
         "model": (saved if family == "idefics3" else saved_for_the_plain_path)(tmp_path / "model", family),
         "env": SHAPES,
+        "warmup": {"steps": 0},
         "grpo": GRPO,
         "eval": {"episodes": 2},
         "check": False,
@@ -193,7 +194,7 @@ def test_check_and_play_take_images():
 
 def test_a_model_that_reads_only_text_stops_before_training(tiny, tmp_path):
     with pytest.raises(InputError, match="reads only text"):
-        drillyard.train(model=tiny(), env=SHAPES, grpo=GRPO, check=False, out=tmp_path)
+        drillyard.train(model=tiny(), env=SHAPES, warmup={"steps": 0}, grpo=GRPO, check=False, out=tmp_path)
     assert not RunFolder(tmp_path).metrics()
 
 

@@ -85,7 +85,7 @@ def real_url(folder, tmp_path_factory):
 
 @pytest.fixture(params=["standin", *(pytest.param(way, marks=needs_vllm) for way in ("server", "colocate"))])
 def recipe(request, folder):
-    recipe = {"model": folder, "env": "tests.toys:Letters", "compute": COMPUTE}
+    recipe = {"model": folder, "env": "tests.toys:Letters", "warmup": {"steps": 0}, "compute": COMPUTE}
     recipe["grpo"] = {"temperature": 0.7, "max_episode_tokens": LIMIT}
     if request.param == "standin":
         with standing_in(folder) as standin:

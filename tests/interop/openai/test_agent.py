@@ -126,7 +126,9 @@ def test_the_trainer_scores_what_was_sampled_whatever_the_requests_ask(tiny, tmp
 
     grpo = {"steps": 1, "tasks_per_step": 1, "group_size": 3, "max_turn_tokens": 64, "grammar": False}
     with pytest.warns(UserWarning, match="set a temperature"):
-        run = drillyard.train(model=tiny(), env=varied, out=tmp_path, grpo=grpo, eval={"episodes": 0}, check=False)
+        run = drillyard.train(
+            model=tiny(), env=varied, warmup={"steps": 0}, out=tmp_path, grpo=grpo, eval={"episodes": 0}, check=False
+        )
     (row,) = RunFolder(run.folder).metrics()
     assert row["logprob_gap"] < 1e-4 and row["errors"] == 0 and row["grad_norm"] > 0
 
@@ -135,5 +137,7 @@ def test_the_trainer_scores_what_was_sampled_whatever_the_requests_ask(tiny, tmp
 def test_a_model_learns_inside_an_agent(tiny, tmp_path):
     grpo = {"steps": 12, "tasks_per_step": 2, "max_turn_tokens": 4, "learning_rate": 0.02}
     settings = {"grpo": grpo, "eval": {"episodes": 24}, "env_args": {"rounds": 1}, "check": False}
-    run = RunFolder(drillyard.train(model=tiny(), env=summarising, out=tmp_path, **settings).folder)
+    run = RunFolder(
+        drillyard.train(model=tiny(), env=summarising, warmup={"steps": 0}, out=tmp_path, **settings).folder
+    )
     assert run.stages()[-1]["gain"]["reward"]["low"] > 0 and max(row["logprob_gap"] for row in run.metrics()) < 1e-4

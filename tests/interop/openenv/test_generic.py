@@ -96,7 +96,11 @@ def test_bad_arguments_are_refused(adder, arguments, said):
 def test_a_model_learns_from_a_plain_server(letters, tiny, tmp_path):
     grpo = {"steps": 12, "tasks_per_step": 2, "group_size": 8, "max_turn_tokens": 4, "learning_rate": 0.02}
     grpo |= {"grammar": False}
-    run = RunFolder(drillyard.train(model=tiny(), env=letters, grpo=grpo, eval={"episodes": 16}, out=tmp_path).folder)
+    run = RunFolder(
+        drillyard.train(
+            model=tiny(), env=letters, warmup={"steps": 0}, grpo=grpo, eval={"episodes": 16}, out=tmp_path
+        ).folder
+    )
     assert [row["errors"] for row in run.metrics()] == [0] * 12
     assert run.stages()[-1]["gain"]["reward"]["low"] > 0
 

@@ -54,7 +54,9 @@ def test_mistakes_cost_the_same_when_served(env):
 def test_a_served_run_trains_to_the_same_numbers(tiny, tmp_path):
     def train(env, out):
         grpo = {"steps": 3, "tasks_per_step": 2, "group_size": 4, "max_turn_tokens": 6, "learning_rate": 0.02}
-        done = drillyard.train(model=tiny(), env=env, grpo=grpo, eval={"episodes": 8}, check=False, out=tmp_path / out)
+        done = drillyard.train(
+            model=tiny(), env=env, warmup={"steps": 0}, grpo=grpo, eval={"episodes": 8}, check=False, out=tmp_path / out
+        )
         run = RunFolder(done.folder)
         return [row["reward"] for row in run.metrics()], [stage["reward"] for stage in run.stages()]
 

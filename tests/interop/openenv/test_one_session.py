@@ -177,7 +177,12 @@ def test_a_game_takes_a_training_step_in_two_minutes(game, tiny, tmp_path):
     started, shorter = time.monotonic(), {} if game is Connect4 else {"max_turns": 2}
     with peer(game) as host:
         done = drillyard.train(
-            model=tiny(), env=host.url, grpo={"steps": 1} | shorter, eval={"episodes": 0}, out=tmp_path
+            model=tiny(),
+            env=host.url,
+            warmup={"steps": 0},
+            grpo={"steps": 1} | shorter,
+            eval={"episodes": 0},
+            out=tmp_path,
         )
     (row,) = [row for row in RunFolder(done.folder).metrics() if row["kind"] == "grpo"]
     assert row["errors"] == 0 and time.monotonic() - started < 120

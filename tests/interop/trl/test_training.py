@@ -17,7 +17,7 @@ def share(completions, letters, **kwargs):
 
 @pytest.fixture
 def train(tiny, tmp_path):
-    keys = {"model": tiny(), "grpo": GRPO, "eval": {"episodes": 16}, "out": tmp_path / "run"}
+    keys = {"model": tiny(), "warmup": {"steps": 0}, "grpo": GRPO, "eval": {"episodes": 16}, "out": tmp_path / "run"}
     return lambda *recipe, **more: RunFolder(drillyard.train(*recipe, **keys | more).folder)
 
 

@@ -131,7 +131,7 @@ def _is_placeholder(value: Any) -> bool:
 
 def _function(item: Any) -> Callable[..., Any]:
     function = item
-    if _names_model(item):
+    if names_model(item):
         from drillyard.engine.reward_model import reward_model  # It loads torch.
 
         return reward_model(item)
@@ -145,7 +145,7 @@ def _function(item: Any) -> Callable[..., Any]:
     return function
 
 
-def _names_model(item: Any) -> bool:
+def names_model(item: Any) -> bool:
     return isinstance(item, str) and (":" not in item or Path(item).is_dir())
 
 

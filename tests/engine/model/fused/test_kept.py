@@ -97,5 +97,7 @@ def test_a_grpo_update_has_no_forward_pass_until_it_is_off_policy(
 
     monkeypatch.setattr(Optimizer, "update", watched)
     grpo = {"steps": 2, "tasks_per_step": 2, "max_turn_tokens": 8, "num_iterations": iterations}
-    drillyard.train(model=tiny(), env="tests.toys:Letters", grpo=grpo, eval={"episodes": 0}, out=tmp_path)
+    drillyard.train(
+        model=tiny(), env="tests.toys:Letters", warmup={"steps": 0}, grpo=grpo, eval={"episodes": 0}, out=tmp_path
+    )
     assert forwards == 2 * wanted
