@@ -11,8 +11,18 @@ def arguments_of(parameters: Mapping[str, Any] | None) -> dict[str, dict[str, An
     def resolved(schema: Any) -> dict[str, Any]:
         if not isinstance(schema, Mapping):
             return {}
-        named = parameters.get("$defs", {}).get(str(schema.get("$ref", "")).removeprefix("#/$defs/"))
+        if len(schema.get("allOf", ())) == 1:  # How pydantic 1 puts a description beside a `$ref`.
+            schema = {**schema["allOf"][0], **{key: value for key, value in schema.items() if key != "allOf"}}
+        folder, _, name = str(schema.get("$ref", "")).removeprefix("#/").partition("/")
+        if folder in ("$defs", "definitions") and isinstance(named := parameters.get(folder, {}).get(name), Mapping):
+            return {**named, **{key: value for key, value in schema.items() if key != "$ref"}}
         options = {key: [resolved(option) for option in schema[key]] for key in ("anyOf", "oneOf") if key in schema}
-        return dict(named) if isinstance(named, Mapping) else dict(schema) | options
+        return dict(schema) | options
 
     return {name: resolved(schema) for name, schema in parameters.get("properties", {}).items()}
+
+
+def takes_null(schema: Mapping[str, Any]) -> bool:
+    """Whether it says so outright, in JSON Schema's words or OpenAPI's."""
+    options = (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))
+    return any(option.get("nullable") is True or "null" in str(option.get("type")) for option in options)

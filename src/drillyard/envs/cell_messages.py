@@ -19,6 +19,8 @@ def turns_of(cell: Any, role: str) -> list[Any]:
             return []
         case {"body": dict(inner)} | {"choices": list(inner)} | {"output": list(inner)} | {"message": dict(inner)}:
             return turns_of(inner, role)
+        case [{"finish_reason": "length"}] | {"stop_reason": "max_tokens"}:
+            raise ValueError("the response was cut off by its limit on tokens. Remove the row")
         case [{"message": dict(inner)}]:
             return turns_of(inner, role)
         case [{"message": dict()}, *_]:

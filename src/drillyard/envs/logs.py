@@ -9,7 +9,7 @@ from typing import Any
 
 from drillyard.core.episode import Message, ToolSchema
 from drillyard.core.errors import InputError
-from drillyard.envs.cell_messages import is_response, turns_of
+from drillyard.envs.cell_messages import is_response, parsed, turns_of
 from drillyard.envs.conversations import role_of
 from drillyard.envs.layouts import CONVERSATION, QUESTION, REPLY, SYSTEM, Entry, entries
 from drillyard.envs.rows import field, plain_name
@@ -54,11 +54,15 @@ def _conversation(entry: Entry, tools: Sequence[ToolSchema]) -> Conversation:
         if not all(message["content"] or "tool_calls" in message for message in taught):
             raise ValueError("an assistant message has neither text nor a call")
         # Beside a whole conversation, a column such as `query` or `answer` is a note about it.
-        meant = ("prompt", "input", *SYSTEM) if whole else (*QUESTION, *SYSTEM)
+        meant = ("prompt", "input", "instructions", *SYSTEM) if whole else (*QUESTION, *SYSTEM)
         if column := entry.unshown(messages, (*meant, "completion")):
             raise ValueError(f"the text of {column!r} is not in the conversation. Put it there, or rename the column")
         drop_padding(messages, offered := entry.tools(tools))
-        check_calls(messages, offered)
+        try:
+            check_calls(messages, offered)
+        except ValueError as error:
+            advice = ' To keep an earlier turn only as context, give it "weight": 0' if taught[1:] else ""
+            raise ValueError(f"{error}{'' if str(error).endswith(('.', '?')) else '.'}{advice}") from None
         columns = entry.rest()
         if entry.from_table:
             columns |= {name: decoded(cell) for name, cell in columns.items() if str(cell).startswith(("[", "{"))}
@@ -71,10 +75,12 @@ def _reply(entry: Entry, turns: Sequence[Any]) -> list[Any]:
     """What answers `turns`, where the row has that in a column of its own."""
     named = [plain_name(column) for column, cell in entry.rest().items() if is_response(cell)]
     answered = role_of(turns[-1]) == "assistant"
-    if column := entry.column(*named, *(() if answered else REPLY)):
-        reply = turns_of(entry.take(plain_name(column)), "assistant")
-        return [] if answered and reply == turns[-1:] else reply
-    return []
+    column = entry.column(*named, *(() if answered else REPLY))
+    reply = turns_of(entry.take(plain_name(column)), "assistant") if column else []
+    if not answered and (calls := parsed(entry.take("toolcalls"))):
+        *reply, last = reply or [{"role": "assistant"}]
+        reply.append({"tool_calls": calls} | last)
+    return [] if answered and reply == turns[-1:] else reply
 
 
 def _filled(entry: Entry) -> str:

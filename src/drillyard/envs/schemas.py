@@ -17,6 +17,8 @@ _TYPES = {"string": (str,), "integer": (int,), "number": (int, float), "boolean"
 _TYPES |= {"array": (list,), "object": (dict,)}
 _PLAIN_KEYWORDS = {"type", "enum", "items", "properties", "required", "additionalProperties"}
 _PLAIN_KEYWORDS |= {"description", "title", "default", "examples", "format", "nullable", "minimum", "maximum"}
+# With one of these, an object may have keys that its `properties` do not name.
+_OPENERS = {"patternProperties", "oneOf", "anyOf", "allOf", "$ref"}
 
 
 def tools_of(value: Any, seen: dict[str, ToolSchema] | None = None) -> list[ToolSchema]:
@@ -45,10 +47,16 @@ def check_calls(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Non
         if not isinstance(arguments := call["arguments"], dict):
             raise ValueError(f"the arguments of {name} are not a valid JSON object")
         schema = schemas[name]
-        known, closed = schema.get("properties", {}), not schema.get("additionalProperties", "properties" not in schema)
+        known = schema.get("properties", {})
+        closed = (
+            schema.get("additionalProperties", "properties" not in schema) is False and not schema.keys() & _OPENERS
+        )
         for key in arguments:
             if closed and key not in known:
                 raise ValueError(f"{name} has no argument {key!r:.60}. {suggest(key, known)}")
+        nulls = {key for key, value in arguments.items() if value is None and _is_nullable(known.get(key))}
+        if nulls:  # OpenAPI's word, which `jsonschema` does not know.
+            schema = schema | {"properties": known | dict.fromkeys(nulls, True)}
         if not plainly_fits(schema, arguments) and (fault := _fault(schema, arguments)):
             raise ValueError(f"the call of {name} does not fit its schema: {fault:.200}")
 
@@ -102,7 +110,7 @@ def _tool(given: Any) -> ToolSchema:
         raise ValueError(f"`tools` must be a list of function schemas, each with a name, not {given!r:.60}")
     function = {key: value for key, value in function.items() if key not in ("type", "cache_control")}
     if schema := function.pop("input_schema", None) or function.pop("inputSchema", None) or function.get("parameters"):
-        function["parameters"] = schema = decoded(schema)
+        function["parameters"] = schema = _without_required_marks(decoded(schema))
         if not (isinstance(schema, dict) and isinstance(schema.get("properties", {}), dict)):
             raise ValueError(f"the parameters of {function['name']:.60} are not a JSON schema: {schema!r:.60}")
     return {"type": "function", "function": function}
@@ -118,7 +126,21 @@ def _without_padding(value: Any) -> Any:
 def _takes_null(schema: Mapping[str, Any], key: str) -> bool:
     if (argument := arguments_of(schema).get(key)) is None:
         return False
+    if _is_nullable(argument):
+        return True
     return str(argument.get("type")) not in _TYPES and not _fault(argument | {"$defs": schema.get("$defs", {})}, None)
+
+
+def _is_nullable(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("nullable") is True
+
+
+def _without_required_marks(value: Any) -> Any:
+    """Loose schemas put `"required": true` on an argument, where JSON Schema has a list."""
+    if not isinstance(value, dict):
+        return value
+    kept = (item for item in value.items() if item[0] != "required" or not isinstance(item[1], bool))
+    return {key: item if key in ("default", "const") else _without_required_marks(item) for key, item in kept}
 
 
 def _fault(schema: Mapping[str, Any], value: Any) -> str | None:

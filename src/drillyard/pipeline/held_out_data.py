@@ -1,10 +1,11 @@
 """Holding out part of the data, in a run that has no environment: some of its pairs, or else of its conversations."""
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from drillyard.core.episode import Message
+from drillyard.core.episode import Message, text_of
 from drillyard.core.errors import InputError
 from drillyard.core.seeds import derive
 from drillyard.evaluation.fingerprints import Prompt, as_messages, key_for, prompt_of, prompts_of
@@ -29,12 +30,11 @@ def answered(messages: Sequence[Message]) -> list[Prompt]:
 
 def split_conversations(items: Sequence[Demonstration], seed: int) -> tuple[list[Demonstration], list[Demonstration]]:
     """To train on, and to evaluate. A log of requests repeats a conversation on several lines, which stay together."""
-    prompts = [answered(item.messages) for item in items]
-    key = key_for(prompt for own in prompts for prompt in own)
-    longest: dict[str, str] = {}  # A prompt -> the last prompt of the longest line that has it.
-    for own in sorted(prompts, key=lambda own: own[-1]):
-        longest |= dict.fromkeys(map(key, own), key(own[-1]))
-    names = [longest[key(own[-1])] for own in prompts]
+    lines = [[_exchange(prompt, item.messages) for prompt in answered(item.messages)] for item in items]
+    longest: dict[str, str] = {}  # An exchange -> the last of the longest line that has it.
+    for own in sorted(lines, key=lambda own: (len(own), own[-1])):
+        longest |= dict.fromkeys(own, own[-1])
+    names = [longest[own[-1]] for own in lines]
     order = sorted(set(names), key=lambda name: derive(seed, "held out", name))
     if len(order) < 2:
         raise InputError(
@@ -65,8 +65,9 @@ def without_turns(
     held = [prompt for messages in held_out for prompt in answered(messages)]
     key = key_for(chain(held, *prompts))
     keys, kept, count = set(map(key, held)), [], 0
+    exchanges = {_exchange(prompt, messages) for messages in held_out for prompt in answered(messages)}
     for item, own in zip(items, prompts, strict=True):
-        places = {prompt.length for prompt in own if key(prompt) in keys}
+        places = {p.length for p in own if key(p) in keys or _exchange(p, item.messages) in exchanges}
         count += len(places)
         if len(places) < len(own):
             messages = [m | {"weight": 0} if place in places else m for place, m in enumerate(item.messages)]
@@ -85,6 +86,13 @@ def untrained(conversations: Sequence[Sequence[Message]], trained: Collection[st
     last = [(answered(messages) or [prompt_of(messages)])[-1] for messages in conversations]
     key = key_for(last)
     return [number for number, prompt in enumerate(last) if key(prompt) not in trained]
+
+
+def _exchange(prompt: Prompt, messages: Sequence[Message]) -> str:
+    """A prompt and its answer. The system prompt does not count: it may change at each request, as a clock does."""
+    reply = messages[prompt.length]
+    calls = [call["function"] for call in reply.get("tool_calls", ())]
+    return f"{prompt.text} {derive(text_of(reply), json.dumps(calls, sort_keys=True))}"
 
 
 def _is_learned(message: Message) -> bool:

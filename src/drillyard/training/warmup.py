@@ -72,10 +72,10 @@ def teacher_batches(
                 "Raise grpo.max_turn_tokens, or use a teacher that can call the tools."
             )
         samples = [s for part in shown if (s := tokenize(Demonstration.of(part), chat, limit, len(part.opening)))]
-        if shown and not samples and step == 1:
-            raise _nothing_to_learn(Demonstration.of(shown[0]), limit)
         found.append(len(samples))
         if len(found) == step == min(_PATIENCE, settings.steps) and not any(found):
+            if shown:
+                raise _nothing_to_learn(Demonstration.of(shown[0]), limit)
             raise InputError(
                 f"warmup.teacher succeeded in none of its first {step * count} episodes, so there is nothing to "
                 "imitate. Use a stronger teacher or easier tasks, or skip the stage with warmup.steps = 0."
@@ -130,11 +130,14 @@ def tokenize(item: Demonstration, chat: ChatFormat, limit: int, opening: int = 0
     try:
         messages = [message | {"content": text_of(message)[: LONGEST_TOKEN * limit]} for message in item.messages]
         dialogue = chat.dialogue(item.tools, item.template_kwargs)
-        tokens, own = dialogue.demonstration([m | {"weight": 0} for m in messages[:opening]] + messages[opening:])
         if any(message["role"] == "assistant" for message in messages[:opening]):
             # A template may write past turns otherwise than they were sampled, as Qwen3's drops their reasoning.
-            prompt, first = dialogue.open(messages[:opening]), own.index(True)
+            prompt = dialogue.open(messages[:opening])
+            tokens, own = dialogue.demonstration([{"role": "user", "content": "?"}, *messages[opening:]])
+            first = own.index(True)
             tokens, own = prompt + tokens[first:], [False] * len(prompt) + own[first:]
+        else:
+            tokens, own = dialogue.demonstration(messages)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{item.origin}: the conversation cannot be rendered. {describe(error)}") from error
     targets = tuple(position for position, mine in enumerate(own[:limit]) if mine and position)

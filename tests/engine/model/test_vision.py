@@ -21,7 +21,7 @@ from drillyard.engine.model.vision import Vision
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.interop.datasets import load_rows
-from drillyard.interop.openai.policy import _with_images
+from drillyard.interop.openai.messages import with_images
 from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
 from drillyard.interop.sources import class_of
 from drillyard.pipeline.export.folder import export_run
@@ -212,7 +212,7 @@ def test_images_cross_our_server_and_come_from_others():
 
 
 def test_an_endpoint_gets_image_parts():
-    sent = list(_with_images([{"role": "user", "content": f"{mark(RED)}Hi"}, {"role": "tool", "content": mark(BLUE)}]))
+    sent = list(with_images([{"role": "user", "content": f"{mark(RED)}Hi"}, {"role": "tool", "content": mark(BLUE)}]))
     assert [message["role"] for message in sent] == ["user", "tool", "user"]
     assert [mark(message["content"][0]) for message in sent[::2]] == [mark(RED), mark(BLUE)]
 

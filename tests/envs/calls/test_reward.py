@@ -91,6 +91,12 @@ def test_the_nearer_a_turn_is_the_more_it_earns(answer):
         '{"name": "weather", "arguments": {"city": "Oslo"}}',
         '```json\n{"tool": "weather", "parameters": {"city": "Oslo"}}\n```',
         "<function=weather>",
+        '{"tool": "weather", "input": "Oslo"}',
+        '{"tool": "other", "args": {"city": "Oslo"}}',
+        "Action: weather\nAction Input: Oslo",
+        'weather {"city": "Oslo"}',
+        '<weather city="Oslo"/>',
+        '```python\nweather("Oslo")\n```',
     ],
 )
 def test_nothing_shaped_like_a_call_passes_for_declining(answer, written):
@@ -98,7 +104,17 @@ def test_nothing_shaped_like_a_call_passes_for_declining(answer, written):
     assert episode.score.reward == 0 and not episode.turns[0].well_formed
 
 
-@pytest.mark.parametrize("written", ["Sorry, I can't (not today).", "Which city's weather?", "2 + 2 = 4"])
+@pytest.mark.parametrize(
+    "written",
+    [
+        "Sorry, I can't (not today).",
+        "Which city's weather?",
+        "2 + 2 = 4",
+        "P(X=1) is 0.5",
+        '{"name": "Ada"}',
+        "Run:\n```python\nprint(1, end='')\n```",
+    ],
+)
 def test_any_plain_reply_declines(answer, written):
     assert answer(says("I cannot."), written).score.solved
 
@@ -119,3 +135,25 @@ def test_the_oracle_writes_arguments_in_the_order_of_the_schema_and_the_episode_
     episode = play(Rollout(make_env=env, policy=ScriptedPolicy("oracle")), env().tasks("eval")[0])
     assert episode.score.solved and list(episode.tools) == TOOLS
     assert [list(call.arguments) for call in episode.turns[0].reply.calls] == [["city", "days", "wind"], []]
+
+
+def test_a_reply_that_is_cut_off_declines_only_where_the_logged_one_is_long(answer):
+    assert not answer(says("No."), "word " * 30, end="").score.solved
+    assert answer(says("word " * 40), "word " * 30, end="").score.solved
+
+
+@pytest.mark.parametrize(
+    ("field", "logged", "written", "solved"),
+    [
+        ({"type": "object"}, {"x": {"owner": None}}, {"x": {}}, False),
+        ({"type": ["integer", "null"], "default": 5}, {"x": None}, {"x": 5}, False),
+        ({"type": "integer", "nullable": True, "default": 5}, {"x": None}, {}, False),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None}, {"x": None}, {}, True),
+        ({"$ref": "#/$defs/Unit", "default": "c"}, {"x": "c"}, {}, True),
+        ({"allOf": [{"$ref": "#/$defs/Unit"}], "default": "c"}, {"x": "f"}, {}, False),
+        ({"type": "object", "required": True, "properties": {"a": {}}}, {"x": {"a": 1}}, {"x": {"a": 1}}, True),
+    ],
+)
+def test_null_and_left_out_mean_what_the_schema_says(answer, field, logged, written, solved):
+    tools = [{"name": "set", "parameters": {"properties": {"x": field}, "$defs": {"Unit": {"enum": ["c", "f"]}}}}]
+    assert answer(calls(("set", logged)), tagged(("set", written)), tools=tools).score.solved == solved

@@ -1,20 +1,24 @@
 import json
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 
 from drillyard.core.errors import InputError
 from drillyard.envs.calls.env import Calls
+from drillyard.envs.logs import read_log
+from drillyard.pipeline.held_out_data import split_conversations
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
+from drillyard.training.demonstrations import read_demonstrations
 from drillyard.training.draws import draw_tasks
 from drillyard.training.samples import sample_of
 from drillyard.training.settings import WarmupSettings
 from drillyard.training.warmup import teacher_batches
 from tests.cli.kit import drillyard
 from tests.engine.chat.kit import load
-from tests.envs.calls.kit import calls, chat, row, says, user, write
+from tests.envs.calls.kit import TOOLS, calls, chat, row, says, user, write
 from tests.scripted import play, scripted_rollout
 
 CHATS = [chat(number) for number in range(30)]
@@ -41,6 +45,50 @@ def test_a_log_of_requests_in_any_order_gives_the_split_of_its_conversations(tmp
         assert sorted(towns(growing, split)) == sorted(towns(whole, split))
 
 
+def test_a_conversation_stays_on_one_side_though_its_system_prompt_and_tools_change(tmp_path):
+    def request(each, end):
+        clock = {"role": "system", "content": f"It is 9:0{end}."}
+        return each | {"messages": [clock, *each["messages"][:end]], "tools": each["tools"][: end // 2]}
+
+    path = write(tmp_path / "log.jsonl", [request(each, end) for each in CHATS for end in (2, 4)])
+    env = Calls(path)
+    train, held_out = ({env.reset(task)[1]["content"] for task in env.tasks(split)} for split in ("train", "eval"))
+    assert len(held_out) == 3 and not train & held_out
+    sides = split_conversations(read_demonstrations(Path(path), [], ""), seed=0)
+    train, held_out = ({item.messages[1]["content"] for item in side} for side in sides)
+    assert len(held_out) == 3 and not train & held_out
+
+
+def test_a_run_keeps_its_tasks_while_the_log_grows_and_the_next_run_reads_it_again(tmp_path):
+    path = write(tmp_path / "log.jsonl", CHATS[:10])
+    tasks = Calls(path).tasks("train")
+    Path(path).write_text('{"messages": [{"ro', encoding="utf-8")
+    assert all(Calls(path).reset(task) for task in tasks)
+    assert len(Calls(write(Path(path), CHATS)).tasks("train")) == 54
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {}, "additionalProperties": {}},
+        {"properties": {}, "patternProperties": {"^a": {}}},
+        {"properties": {}, "oneOf": [{"properties": {"a": {}}}]},
+        {"properties": {"a": {"type": "string", "nullable": True}}, "required": ["a"]},
+    ],
+)
+def test_a_call_that_its_schema_allows_is_read(tmp_path, schema):
+    made = {"a": None if "required" in schema else 1}
+    line = row(user("?"), calls(("f", made)), tools=[{"name": "f", "parameters": schema}])
+    [read] = read_log(Path(write(tmp_path / "log.jsonl", [line])))
+    assert read.messages[-1]["tool_calls"][0]["function"]["arguments"] == made
+
+
+def test_calls_in_a_column_of_their_own_are_the_reply(tmp_path):
+    line = {"prompt": "Time?", "completion": "Looking.", "tool_calls": calls(("clock", {}))["tool_calls"]}
+    [task] = Calls(eval_data=write(tmp_path / "log.jsonl", [line | {"tools": TOOLS}])).tasks("eval")
+    assert task.data["expects"] == "one call"
+
+
 def test_a_request_that_is_held_out_is_not_trained_on_whatever_its_answer(tmp_path, caplog):
     other_answer = row(CHATS[1]["messages"][0], says("Who knows?"))
     data = write(tmp_path / "log.jsonl", [*CHATS[:3], other_answer])
@@ -61,6 +109,8 @@ def test_turns_that_cannot_be_tasks_are_counted(tmp_path, caplog):
     [
         (row(user("?"), calls(("wether", {}))), "no tool 'wether'"),
         (row(user("?"), calls(("weather", {"city": 3}))), "does not fit"),
+        (row(user("?"), response={"choices": [{"message": says("So"), "finish_reason": "length"}]}), "cut off"),
+        (chat(5) | {"instructions": "Be brief."}, "'instructions' is not in the conversation"),
         (chat(5) | {"accepted": {"city": ["x"]}}, "`accepted` must list an object for each of the 1 calls"),
         (chat(5) | {"accepted": [{"city": "x"}]}, "`accepted` must list"),
         (chat(5) | {"accepted": [{"citty": ["x"]}]}, "'citty', which weather does not take"),
@@ -88,7 +138,15 @@ def test_a_conversations_turns_are_drawn_together_and_every_task_once(tmp_path):
 
 @pytest.mark.parametrize("template", ["smollm2", "qwen3", "llama3_2"])
 def test_warm_up_trains_on_the_tasks_own_turn_after_the_prompt_that_a_rollout_gets(tmp_path, template):
-    log = [row(user("Hi"), says("Hello."), user("Oslo?"), calls(("weather", {"city": "Oslo"})))]
+    log = [
+        row(
+            *([says("Hey.")] if template == "smollm2" else []),
+            user("Hi"),
+            says("Hello."),
+            user("Oslo?"),
+            calls(("weather", {"city": "Oslo"})),
+        )
+    ]
     env = partial(Calls, eval_data=write(tmp_path / "log.jsonl", log))
     (format_, tokenizer), task = load(template), env().tasks("eval")[1]
     teacher, one = Rollout(make_env=env, policy=ScriptedPolicy("oracle")), WarmupSettings(steps=1, episodes_per_step=1)

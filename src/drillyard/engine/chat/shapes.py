@@ -31,7 +31,7 @@ def call_shapes(tools: Iterable[str]) -> Shapes:
     named = f"name{_QUOTE}{_SPACE}:{_SPACE}{_QUOTE}(?:{offered}|{_WORD}{arguments})"
     return Shapes(
         anywhere=rf"{_TAGS}|\{{{_SPACE}{_QUOTE}(?:{named}|arguments){_QUOTE}",
-        line=rf"[ \t]*\[?{offered}\(|\[?{_WORD}\({_WORD}=",
+        line=rf"[ \t]*\[?{offered}\(|\[?[A-Za-z_]{_WORD}\({_WORD}=",
     )
 
 

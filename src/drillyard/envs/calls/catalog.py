@@ -5,7 +5,6 @@ import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +19,16 @@ from drillyard.envs.skips import report_skips
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 1_000
 _LOADING = threading.Lock()
+_LOADED: dict[tuple[Path | None, Path | None], tuple[object, "Catalog"]] = {}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LoggedTurn:
     """The assistant's message at `place` in a conversation.
 
-    Three hashes name it: `opening` of the tools and the system prompt, `prompt` of the tools and all messages before
-    it, and `key` of those and itself.
+    Hashes name it: `opening` of the tools and the system prompt, `prompt` of the tools and all messages before it,
+    and `key` of those and itself. `said` is `key` without tools or system messages, which may change from one request
+    of a conversation to the next, as when they hold the time.
     """
 
     conversation: Conversation
@@ -36,6 +37,7 @@ class LoggedTurn:
     opening: str
     prompt: str
     key: str
+    said: str
 
     @property
     def message(self) -> Message:
@@ -49,19 +51,24 @@ class Catalog:
     """By the task's id."""
 
 
-def load_catalog(data: Path | None, eval_data: Path | None) -> Catalog:
-    """Read once, and again only if a file changes."""
+def load_catalog(data: Path | None, eval_data: Path | None, *, current: bool) -> Catalog:
+    """The files are read once. One that has changed since is read again only if the catalog must be `current`.
+
+    So a run keeps its tasks, even while a server appends to the log.
+    """
     with _LOADING:
-        return _load(data, eval_data, tuple(stamp(path) for path in (data, eval_data) if path))
+        files, stamps = (data, eval_data), [stamp(path) for path in (data, eval_data) if path]
+        if files not in _LOADED or (current and _LOADED[files][0] != stamps):
+            _LOADED[files] = stamps, _load(data, eval_data)
+        return _LOADED[files][1]
 
 
-@lru_cache(maxsize=2)
-def _load(data: Path | None, eval_data: Path | None, _stamps: object) -> Catalog:
+def _load(data: Path | None, eval_data: Path | None) -> Catalog:
     train = _conversations(data) if data else {}
     held_out = _conversations(eval_data) if eval_data else _take_held_out(train, data)
     tasks: dict[Split, list[Task]] = {"train": [], "eval": []}
     turns: dict[str, LoggedTurn] = {}
-    unseen = {turn.prompt for conversation in held_out.values() for turn in conversation}
+    unseen = {name for held in held_out.values() for turn in held for name in (turn.prompt, turn.said)}
     splits: dict[Split, dict[str, list[LoggedTurn]]] = {"eval": held_out, "train": train}
     for split, conversations in splits.items():
         skips, seen = [], set[str]()
@@ -78,10 +85,10 @@ def _load(data: Path | None, eval_data: Path | None, _stamps: object) -> Catalog
     return Catalog(tasks=tasks, turns=turns)
 
 
-def _unusable(turn: LoggedTurn, seen: set[str], held_out_prompts: set[str]) -> str | None:
+def _unusable(turn: LoggedTurn, seen: set[str], held_out: set[str]) -> str | None:
     if turn.key in seen:
         return "it repeats a turn of an earlier line"
-    if turn.prompt in held_out_prompts:
+    if turn.prompt in held_out or turn.said in held_out:
         return "the same request is held out"
     if turn.place == 0:
         return "the assistant speaks first, so there is nothing to answer"
@@ -103,13 +110,13 @@ def _conversations(path: Path) -> dict[str, list[LoggedTurn]]:
     """A log of requests has a line for each turn, which repeats the turns before it. Those are one conversation."""
     hashed_tools: dict[int, str] = {}
     lines = [turns for conversation in read_log(path) if (turns := list(_turns(conversation, hashed_tools)))]
-    longest: dict[str, str] = {}  # A turn's key -> the last key of the longest line that has this turn.
+    longest: dict[str, str] = {}  # What was said up to a turn -> the last key of the longest line that has it.
     for turns in sorted(lines, key=lambda turns: (len(turns), turns[-1].key)):
-        longest |= dict.fromkeys((turn.key for turn in turns), turns[-1].key)
+        longest |= dict.fromkeys((turn.said for turn in turns), turns[-1].key)
     conversations: dict[str, list[LoggedTurn]] = {}
     for turns in lines:
         taught = (turn for turn in turns if turn.message.get("weight") != 0)
-        conversations.setdefault(longest[turns[-1].key], []).extend(taught)
+        conversations.setdefault(longest[turns[-1].said], []).extend(taught)
     return conversations
 
 
@@ -125,18 +132,21 @@ def _turns(conversation: Conversation, hashed_tools: dict[int, str]) -> Iterator
     """`hashed_tools` remembers each schema by its identity, since the lines of a log share them."""
     for tool in conversation.tools:
         if id(tool) not in hashed_tools:
-            hashed_tools[id(tool)] = _hash("", tool)
-    key = opening = _hash("", [hashed_tools[id(tool)] for tool in conversation.tools])
-    expected = iter(_expected(conversation))
+            hashed_tools[id(tool)] = _hash(json.dumps(tool, sort_keys=True))
+    key = opening = _hash(json.dumps([hashed_tools[id(tool)] for tool in conversation.tools]))
+    said, expected = "", iter(_expected(conversation))
     for place, message in enumerate(conversation.messages):
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        prompt, key = key, _hash(key, [message["role"], text_of(message), calls])
-        if place == 0 and message["role"] == "system":
+        content = json.dumps([message["role"], text_of(message), calls], sort_keys=True)
+        prompt, key = key, _hash(key + content)
+        if message["role"] != "system":
+            said = _hash(said + content)
+        elif place == 0:
             opening = key
         if message["role"] == "assistant":
             own = [next(expected) for _ in calls]
             yield LoggedTurn(
-                conversation=conversation, place=place, expected=own, opening=opening, prompt=prompt, key=key
+                conversation=conversation, place=place, expected=own, opening=opening, prompt=prompt, key=key, said=said
             )
 
 
@@ -168,5 +178,5 @@ def _lists_values(entry: Any) -> bool:
     return isinstance(entry, dict) and all(isinstance(values, list) for values in entry.values())
 
 
-def _hash(before: str, value: Any) -> str:
-    return hashlib.blake2b((before + json.dumps(value, sort_keys=True)).encode(), digest_size=12).hexdigest()
+def _hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,14 @@ class Calls(Conductor):
     def __init__(self, data: str | None = None, eval_data: str | None = None) -> None:
         if data is None and eval_data is None:
             raise InputError("calls needs a log: --set env_args.data=LOG.jsonl to train, or -e eval_data=LOG.jsonl.")
-        self._catalog = load_catalog(_path("data", data), _path("eval_data", eval_data))
+        self._load = partial(load_catalog, _path("data", data), _path("eval_data", eval_data))
+        self._catalog, self._listed = self._load(current=False), False
         self._credit = 0.0
         self.tools = {}
 
     def tasks(self, split: Split) -> Sequence[Task]:
+        if not self._listed:
+            self._catalog, self._listed = self._load(current=True), True
         return self._catalog.tasks[split]
 
     def reset(self, task: Task) -> list[Message]:
@@ -44,11 +48,15 @@ class Calls(Conductor):
         if not calls and looks_like_a_call(turn.reply.text, self.tools):
             well_formed = False
         if well_formed and not (calls or expected):
-            self._credit = 1.0
+            self._credit = float(not turn.cut or self._was_long(turn.reply.text))
         elif well_formed and not turn.cut:
             self._credit = credit(calls, expected, {name: tool.parameters for name, tool in self.tools.items()})
         self.done, self.solved = True, self._credit == 1
         return Response(messages=(), well_formed=well_formed)
+
+    def _was_long(self, written: str) -> bool:
+        """Whether the logged reply excuses one that the limit on tokens cut off."""
+        return 0 < len(written) < 2 * len(text_of(self._turn.message))
 
     def reward(self) -> dict[str, float]:
         return {"overlap": self._credit / 2, "exact": self.solved / 2}

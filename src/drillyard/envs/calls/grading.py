@@ -7,19 +7,24 @@ from itertools import product
 from typing import Any
 
 from drillyard.core.episode import ToolCall
-from drillyard.core.schema import arguments_of
+from drillyard.core.schema import arguments_of, takes_null
 
 # Of a call's credit, the share for naming the right tool. Its arguments earn the rest.
 _NAME_SHARE = 0.25
 
-_CALL_SHAPES = re.compile(
-    r"""<\|?/?(tool_?call|function|python_tag|invoke)|\[TOOL_CALLS\]  # A tag of some model's syntax.
-    |["'](arguments|parameters)["']\s*:\s*["{]|^\W*\{\s*["']name["']\s*:  # A call as JSON, or its beginning.
-    |\w\(\s*\w+\s*=  # name(argument=
-    |^[\s\[`]*[A-Za-z_][\w.]*\(.*\)[\s\]`]*$  # A line that is only name(...).
+_ANY_CALL = re.compile(
+    r"""<\|?/?(tool_?call|function|python_tag|invoke)\b|\[TOOL_CALLS\]  # A tag of some model's syntax.
+    |["']\s*,\s*["'](arguments|parameters|args)["']\s*:  # JSON with a name, then arguments.
     """,
-    re.VERBOSE | re.MULTILINE,
+    re.VERBOSE,
 )
+# name(argument=, or a line that is only name(...).
+_PYTHON_CALL = re.compile(r"\w\w\(\s*\w+\s*=|^[ \t\[`]*[A-Za-z_][\w.]+\(.*\)[ \t\]`]*$", re.MULTILINE)
+_FENCED_CODE = re.compile(r"```.*?(```|\Z)", re.DOTALL)
+# What may come before and after a tool's name, where it is called and not only mentioned.
+_BEFORE, _AFTER = re.compile(r"""(<|Action: *|": *")\Z"""), re.compile(r"\(|\s*\{")
+# An argument that a call does not give.
+_ABSENT = object()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +37,13 @@ class Expected:
 
 
 def looks_like_a_call(text: str, tools: Collection[str]) -> bool:
-    """Whether a plain reply is an attempt at a call, in any syntax."""
-    return bool(_CALL_SHAPES.search(text)) or any(f"{name}(" in text or f"{name}{{" in text for name in tools)
+    """Whether a plain reply is an attempt at a call, in any syntax. Fenced code is one only if it calls a tool."""
+    if _ANY_CALL.search(text) or (tools and _PYTHON_CALL.search(_FENCED_CODE.sub("", text))):
+        return True
+    named = (found for name in tools if name in text for found in re.finditer(rf"\b{re.escape(name)}\b", text))
+    return any(
+        _BEFORE.search(text, max(0, at.start() - 12), at.start()) or _AFTER.match(text, at.end()) for at in named
+    )
 
 
 def credit(made: Sequence[ToolCall], expected: Sequence[Expected], schemas: Mapping[str, Mapping[str, Any]]) -> float:
@@ -82,24 +92,31 @@ def _right_fields(
     schema: Mapping[str, Any],
     named: Mapping[str, Any],
 ) -> list[bool]:
-    """For each field that either side has. An optional one that is left out, or null, has its schema's default."""
+    """For each field that either side has."""
     fields, required = arguments_of({**schema, "$defs": named}), schema.get("required") or ()
 
     def right(key: str) -> bool:
-        if (key in required and key not in given) or (key not in fields and key not in wanted and key not in accepted):
+        if key in required and key not in given:
             return False
-        field = fields.get(key, {})
-        options = (given.get(key), wanted.get(key), *accepted.get(key, ()))
-        value, *others = (field.get("default") if option is None else option for option in options)
-        return any(_same(value, other, field, named) for other in others)
+        others = (_ABSENT if other is None else other for other in accepted.get(key, ()))
+        value, *options = (given.get(key, _ABSENT), wanted.get(key, _ABSENT), *others)
+        field = fields.get(key)
+        return any(_same(_meant(value, field), _meant(option, field), field or {}, named) for option in options)
 
     return [right(key) for key in {**wanted, **given}]
+
+
+def _meant(value: Any, field: Mapping[str, Any] | None) -> Any:
+    """To leave out a field of the schema means its default. So does null, unless the field takes null."""
+    if field is None or not (value is _ABSENT or (value is None and not takes_null(field))):
+        return value
+    return field.get("default")
 
 
 def _same(given: Any, wanted: Any, schema: Mapping[str, Any], named: Mapping[str, Any]) -> bool:
     """As JSON Schema compares values: 2 is 2.0, but not "2", and true is not 1."""
     if isinstance(given, dict) and isinstance(wanted, dict):
-        return given == wanted == {} or all(_right_fields(given, wanted, {}, _of_type(schema, "object"), named))
+        return all(_right_fields(given, wanted, {}, _of_type(schema, "object"), named))
     if isinstance(given, list) and isinstance(wanted, list):
         items = {"properties": {"item": _of_type(schema, "array").get("items")}, "$defs": named}
         item = arguments_of(items)["item"]
