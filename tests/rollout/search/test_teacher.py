@@ -6,6 +6,7 @@ import pytest
 from drillyard.interop.sources import Source
 from drillyard.rollout.search.plans import steps_of
 from drillyard.rollout.search.teacher import search
+from tests.interop.openenv.kit import serve
 from tests.rollout.search import worlds
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -66,6 +67,12 @@ def test_a_trl_class_is_searched_and_its_episodes_are_closed_with_a_reply():
     found = searched(worlds.Servers)
     assert calls(found) == {"describe describe drain reboot"}
     assert [episode.turns[-1].reply.text for episode in found.demonstrations] == ["Done."] * TASKS
+
+
+def test_a_server_is_searched_through_its_url():
+    with serve(worlds.Phrases) as host:
+        assert not Source(host.url, {}).is_remote
+        assert calls(searched(host.url, tasks=8)) == {"where_is fetch"}
 
 
 def test_a_reward_that_any_arguments_earn_is_not_taught():
