@@ -269,5 +269,5 @@ def test_a_pass_exits_0_and_never_imports_torch():
         "import atexit, sys, drillyard.cli.main as m; atexit.register(lambda: print('torch' in sys.modules)); m.main()"
     )
     shown = subprocess.check_output([sys.executable, "-c", code, "check", "ops"], text=True)
-    assert "(solved, reward 1)" in shown and "> create_ticket {" in shown
+    assert "episodes played with no model" in shown and "Triage this bug" in shown
     assert shown.endswith("fail: 0, skipped: 0\nFalse\n")

@@ -21,7 +21,9 @@ Usual = Mapping[str, frozenset[str]]
 _STRONG_HINT, _WEAK_HINT = 12.0, 4.0
 _PHRASE = 0.15  # The weight of some words in a row, against one word.
 _LONGEST_PHRASE = 4  # But for a whole clause, or a whole run of words that differ from task to task.
+_FIELD_WORDS = 3  # A row as short as this may be a field of the record that an earlier row began.
 _FROM_SCHEMA = 0.1  # The share of strings that are taken from the tool's description.
+_AGAIN = 0.4  # How often an argument repeats the one of its name that another tool was given.
 _OPTIONAL = 0.3  # How often an optional argument is given.
 _SMALL_NUMBERS, _WIDEST_RANGE = range(21), 200
 
@@ -52,10 +54,10 @@ def typed(text: str, schema: Schema) -> Any:
 
 
 class Draws:
-    """Arguments for one call of `function`, which is a tool's schema."""
+    """Arguments for one call of `function`, which is a tool's schema. `given` has other tools' last, by name."""
 
-    def __init__(self, function: Schema, shown: Shown, usual: Usual, rng: Random) -> None:
-        self._function, self._shown, self._usual, self._rng = function, shown, usual, rng
+    def __init__(self, function: Schema, shown: Shown, given: Mapping[str, Any], usual: Usual, rng: Random) -> None:
+        self._function, self._shown, self._given, self._usual, self._rng = function, shown, given, usual, rng
 
     def value(self, name: str, schema: Schema, depth: int = 0) -> Any:
         schema, rng = resolved(schema, self._function.get("parameters", {})), self._rng
@@ -71,6 +73,8 @@ class Draws:
         if kind == "array":
             count = max(schema.get("minItems", 0), rng.choice((1, 1, 2)))
             return [self.value(name, schema.get("items", {}), depth + 1) for _ in range(count)]
+        if name in self._given and rng.random() < _AGAIN and (again := typed(str(self._given[name]), schema)):
+            return again
         if kind in ("integer", "number"):
             copied = self._copied(name, numeric=True) if rng.random() < 0.6 else None
             number = None if copied is None else typed(copied, schema)
@@ -120,7 +124,10 @@ def _candidates(
     for number, row in enumerate(rows):
         for start, end, weight in _spans(row, usual):
             weight *= _STRONG_HINT if start and labels & _parts(row.words[start - 1]) else 1.0
-            weight *= _WEAK_HINT * len(rows) ** 0.5 if number in matching and len(rows) > 1 else 1.0
+            if number in matching and len(rows) > 1:
+                weight *= _WEAK_HINT * len(rows) ** 0.5
+            elif len(row.words) <= _FIELD_WORDS and matching.intersection(range(number - 3, number)):
+                weight *= _WEAK_HINT
             phrase = row.phrase(start, end)
             for value, share in ((phrase, 1.0), (unmarked(phrase), 0.3)):
                 if not numeric or as_number(value) is not None:

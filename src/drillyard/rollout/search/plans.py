@@ -61,6 +61,7 @@ class _Player:
     def __init__(self, session: Session, plan: Plan, usual: Usual, rng: Random) -> None:
         self._session, self._steps, self._usual, self._rng = session, iter(plan), usual, rng
         self._shown, self._last_tool = Shown((), usual.get("", frozenset())), ""
+        self._calls: list[tuple[str, dict[str, Any]]] = []
 
     async def act(self, messages: Sequence[Message]) -> Turn:
         self._shown = self._shown.after(self._last_tool, messages)
@@ -74,8 +75,9 @@ class _Player:
         if (function := functions.get(self._last_tool)) is None:
             raise Stop(Outcome.OUT_OF_TURNS)
         self._root = {"type": "object", **function.get("parameters", {})}
-        self._draws = Draws(function, self._shown, self._usual, self._rng)
-        arguments = self._fill(step.arguments, "", self._root)
+        given = {name: value for tool, own in self._calls if tool != self._last_tool for name, value in own.items()}
+        self._draws = Draws(function, self._shown, given, self._usual, self._rng)
+        self._calls.append((self._last_tool, arguments := self._fill(step.arguments, "", self._root)))
         if self._last_tool == REPLY:
             return Turn(reply=Reply(text=arguments["text"]))
         return Turn(reply=Reply(calls=(ToolCall(name=self._last_tool, arguments=arguments),)))
