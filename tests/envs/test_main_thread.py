@@ -1,5 +1,6 @@
 """Code that sets an alarm scores as it does when it is called directly, wherever that code lives."""
 
+import asyncio
 import signal
 import sys
 import threading
@@ -86,3 +87,45 @@ def test_later_episodes_reuse_the_threads_of_earlier_ones():
     before = set(threading.enumerate())
     play(source)
     assert set(threading.enumerate()) <= before
+
+
+def scored_elsewhere(where, grade):
+    """Code that does not run on an episode's own thread."""
+
+    class Async(Env):
+        def reset(self, task):
+            return "Go"
+
+        async def reward(self):
+            await asyncio.sleep(0)
+            return grade()
+
+    class Trl:
+        def reset(self, **_):
+            return "Go"
+
+        async def look(self) -> str:
+            """Look."""
+            self.paid = grade()
+            return "Seen"
+
+        def get_reward(self):
+            return self.paid
+
+    def agent(task, base_url):
+        return grade()
+
+    source = Source({"async": Async, "trl": Trl, "agent": agent}[where], {})
+    rollout = Rollout(make_env=source.make_env, policy=ScriptedPolicy("random"), max_turns=1)
+    return rollout.episodes([(source.tasks("eval")[0], 0)])[0]
+
+
+@pytest.mark.parametrize("where", ["async", "trl", "agent"])
+def test_an_alarm_in_code_that_cannot_move_excludes_the_episode_and_is_never_a_zero(where):
+    episode = scored_elsewhere(where, grader("signal.signal(signal.SIGALRM, signal.SIG_IGN)"))
+    assert episode.score is None and "sets an alarm" in episode.error
+
+
+def test_async_code_that_only_tries_to_handle_ctrl_c_is_scored():
+    grade = grader("signal.signal(signal.SIGINT, signal.SIG_IGN)")
+    assert scored_elsewhere("async", lambda: grade() + 1).score.reward == 1

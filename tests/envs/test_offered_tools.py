@@ -4,6 +4,7 @@ from drillyard import Env, tool
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from tests.scripted import play
+from tests.toys import Guess
 
 TAKES = {"type": "object", "properties": {"level": {"type": "integer", "maximum": 9}}, "required": ["level"]}
 
@@ -72,3 +73,8 @@ def test_an_environment_may_still_have_tools_called_offer_and_call():
 
     [turn] = play(Rollout(make_env=Poker, policy=ScriptedPolicy("oracle"))).turns
     assert [result["content"] for result in turn.results] == ["Called", "Offered"]
+
+
+def test_a_system_prompt_that_is_not_text_is_refused():
+    env = type("Odd", (Guess,), {"system": {"role": "system", "content": "Hi"}})
+    assert "`system` must be text" in play(Rollout(make_env=env, policy=ScriptedPolicy("oracle"))).error

@@ -153,6 +153,26 @@ def test_a_copy_that_is_ahead_is_not_overwritten(recipe, tmp_path):
     assert len(RunFolder(tmp_path / "copy").metrics()) == 4
 
 
+def test_a_copy_whose_checkpoints_are_gone_is_not_overwritten(recipe, tmp_path):
+    run = begin(recipe := recipe | {"checkpoint": {"copy_to": tmp_path / "copy", "every": 1}})
+    for path in (run.path, tmp_path / "copy" / "checkpoints"):
+        shutil.rmtree(path)
+    before = (tmp_path / "copy" / "metrics.jsonl").read_bytes()
+    with pytest.raises(InputError, match="checkpoints are gone"):
+        drillyard.train(**recipe)
+    assert before and (tmp_path / "copy" / "metrics.jsonl").read_bytes() == before
+
+
+def test_an_error_of_the_system_keeps_its_own_cause(recipe, monkeypatch):
+    def fail(*_):
+        raise OSError(24, "Too many open files")
+
+    monkeypatch.setattr("drillyard.pipeline.training_run.TrainingRun.finish", fail)
+    with pytest.raises(RunError, match="Too many open files") as failure:
+        drillyard.train(**recipe)
+    assert "Cannot write" not in str(failure.value)
+
+
 def test_a_torn_line_is_dropped_and_its_file_named(recipe, capsys):
     log = begin(recipe).path / "metrics.jsonl"
     log.write_bytes(log.read_bytes()[:-40])

@@ -48,8 +48,9 @@ def test_tensorboard_events_lie_in_the_run_folder(train):
 def test_wandb_offline_writes_the_steps(train, tmp_path, monkeypatch, capsys):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    for name in ("STATS", "META", "MACHINE_INFO"):  # Nothing may probe the machine or reach a network.
+    for name in ("STATS", "MACHINE_INFO"):  # Nothing may probe the machine or reach a network.
         monkeypatch.setenv(f"WANDB_X_DISABLE_{name}", "true")
+    monkeypatch.setattr("sys.argv", ["drillyard", "--set", "env_args.key=hunter2"])
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     wandb = pytest.importorskip("wandb")
@@ -58,6 +59,7 @@ def test_wandb_offline_writes_the_steps(train, tmp_path, monkeypatch, capsys):
     finally:
         wandb.teardown()
     (log,) = run.path.glob("wandb/offline-run-*/*.wandb")
+    assert b"hunter2" not in log.read_bytes()
     assert log.read_bytes().count(b"train/reward") >= 3 and "without the tracker" not in capsys.readouterr().err
 
 

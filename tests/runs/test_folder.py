@@ -1,6 +1,7 @@
 """What a run folder may overwrite, and what may leave it."""
 
 import shutil
+from dataclasses import replace
 from random import Random
 from statistics import fmean
 
@@ -8,7 +9,7 @@ import pytest
 import tomli_w
 
 from drillyard.cli import compare
-from drillyard.core.episode import Episode, Outcome, Task
+from drillyard.core.episode import Episode, Outcome, Reply, Task, Turn
 from drillyard.core.errors import InputError
 from drillyard.pipeline.export.card import model_card
 from drillyard.pipeline.load import load_recipe, stored_recipe
@@ -22,6 +23,7 @@ from tests.report.kit import add_stage, add_step, episode
 
 OURS = ["versions.json", "recipe.toml", "metrics.jsonl", "interim.jsonl", "answers.jsonl", "inputs.json", "report.html"]
 OURS += ["trained_template.jinja", "start/notes", "checkpoints/notes", "episodes/notes", "report_plots/reward.png"]
+OURS += ["compare.html"]
 
 
 def content(path):
@@ -114,6 +116,38 @@ def test_no_text_of_env_args_leaves_the_run_folder(tmp_path, table, arguments):
     card = model_card(folder, stored_recipe(folder), save(folder, 6), merged=True)
     for text in (*pages, card, tomli_w.dumps(History.read(folder).recipe)):  # The last is what trackers get.
         assert "hunter2" not in text and "31337" in text
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "hunter2-secret",
+        "Bearer hunter2-secret",
+        "https://example.org/s?page=2&api_key=hunter2-secret",
+        "postgres://me:hunter2-secret@db/shop",
+        "host=db user=me password=hunter2-secret dbname=shop",
+    ],
+)
+def test_a_key_that_an_error_a_result_or_a_prompt_quotes_on_its_own_is_hidden(tmp_path, value):
+    folder = new_run(tmp_path, env_args={"access": value, "level": "medium"})
+    said = "invalid token hunter2-secret at medium load"
+    failed = Episode(task=Task(id="t"), outcome=Outcome.ENV_ERROR, error=said)
+    turn = Turn(reply=Reply(text="Go"), results=({"role": "tool", "content": said},))
+    add_stage(folder, "grpo", [failed, replace(episode(0, True), turns=(turn,))])
+    folder.write_rendered([(said, False)])
+    write_report(folder, plots=False)
+    page = folder.report_file.read_text()
+    assert "hunter2" not in page and "invalid token (not shown) at medium load" in page
+
+
+@pytest.mark.parametrize("suffix", ["-keep-1", "-20261230", "-copy-000001"])
+def test_a_checkpoint_that_the_user_saved_under_another_name_is_neither_pruned_nor_resumed(tmp_path, suffix):
+    folder = new_run(tmp_path)
+    first = folder.checkpoints.folder / save(folder, 2)
+    saved = shutil.copytree(first, first.with_name(first.name + suffix))
+    newest = [save(folder, step) for step in (4, 6)][-1]
+    folder.prune(1)
+    assert saved.exists() and [path.name for path in folder.checkpoints.all()] == [newest]
 
 
 def test_an_argument_that_the_user_lists_is_shown(tmp_path):

@@ -18,8 +18,8 @@ def command(
     from drillyard.runs.files import replace_file, to_json
     from drillyard.runs.folder import RunFolder
 
-    folders, terminal, file = list(map(RunFolder, runs)), Terminal(stderr=as_json), runs[-1] / "compare.html"
-    found = compare(folders)
+    folders, terminal = list(map(RunFolder, runs)), Terminal(stderr=as_json)
+    found, file = compare(folders), folders[-1].comparison_file
     if as_json:
         print(to_json(found, indent=2))
     else:

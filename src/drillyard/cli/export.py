@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Write the trained model, its tokenizer and a model card, for stock transformers and peft."""
     from drillyard.pipeline.export import push as hub
-    from drillyard.pipeline.export.folder import export_run
+    from drillyard.pipeline.export.folder import export_run, exported_files
     from drillyard.runs.folder import RunFolder
 
     folder, terminal = RunFolder(run), Terminal(stderr=False)
@@ -30,5 +30,5 @@ def command(
     export_run(folder, out, merge=merge, dtype=dtype, best=best, gguf=gguf)
     terminal.note(f"Exported to {out}")
     if repo:
-        hub.push(out, repo)
+        hub.push(out, exported_files(out), repo)
         terminal.note(f"Pushed to {repo}")

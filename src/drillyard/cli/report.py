@@ -22,7 +22,7 @@ def command(run: Annotated[Path, typer.Argument(help="A run folder, finished or 
     except (JSONDecodeError, TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"A file in {run} is damaged. {describe(error)}") from error
     except OSError as error:
-        raise InputError(f"Cannot write the report of {run}: {error}") from error
+        raise InputError(f"Cannot make the report of {run}: {error}") from error
     history = History.read(folder)
     if history.stages:
         terminal.note(

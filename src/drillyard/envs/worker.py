@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from drillyard.core.background import offer_main_thread
 from drillyard.core.errors import RunError
 from drillyard.core.waiting import waiting_for
-from drillyard.envs.main_thread import BROKEN_OFF, MainThread
+from drillyard.envs.main_thread import BROKEN_OFF, MainThread, awaited_without_alarms
 
 _Job = Callable[[], None]
 
@@ -73,11 +73,11 @@ class Worker:
             async with limit:
                 with notice:
                     if inspect.iscoroutinefunction(function):
-                        return await bound()
+                        return await self._awaited(bound())
                     while True:
                         set_clock(not self._on_main)
                         if (result := await self._submit(job)) is not BROKEN_OFF:
-                            return await result if inspect.isawaitable(result) else result
+                            return await self._awaited(result) if inspect.isawaitable(result) else result
                         if self._on_main:
                             raise RunError(f"{what} sets a signal handler or an alarm, and the main thread is not free")
                         self._on_main = True
@@ -91,6 +91,9 @@ class Worker:
             if task is not None and task.cancelling():
                 raise
             raise RuntimeError(repr(error)) from error  # The environment's own: it must not stop other episodes.
+
+    def _awaited(self, result: Awaitable[Any]) -> Awaitable[Any]:
+        return awaited_without_alarms(result) if self._main_thread.watched else result
 
     def stop(self) -> None:
         """Leave the thread to a later episode, unless a call may still be running on it."""

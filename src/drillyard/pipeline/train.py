@@ -146,6 +146,8 @@ def _check_folders(folder: RunFolder, recipe: Recipe) -> None:
     copy = RunFolder(user_path(recipe.checkpoint.copy_to or folder.path))
     if copy.path.resolve() == folder.path.resolve():
         return  # There is no copy, or it is the copy that is being resumed.
+    if copy.exists() and not folder.checkpoints.all():  # The run would start over, and so would its copy.
+        copy.check_resumable()
     if copy.exists() and copy.is_ahead_of(folder):  # The recipe may still have to choose what the copy has chosen.
         recipe = recipe.model_copy(update={key: getattr(begun_with(copy), key) for key in ("warmup", "grpo")})
     if _check_folder(copy, recipe) and copy.is_ahead_of(folder):

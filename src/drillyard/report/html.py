@@ -21,6 +21,7 @@ from drillyard.report.selection import Heads, Selection
 from drillyard.report.terminal import clock, printable
 from drillyard.runs.files import replace_file, to_json
 from drillyard.runs.folder import RunFolder
+from drillyard.runs.public import hider
 from drillyard.runs.records import Record, read_heads
 from drillyard.runs.results import difference, result
 
@@ -38,7 +39,7 @@ def write_report(folder: RunFolder, *, plots: bool = True, running: bool = False
     for stage, rows in history.steps.items():
         kind = "teacher" if rows[0]["kind"] == "warmup" else "training"
         selection.add_training(stage, kind, folder.episodes_file(stage, "train"), 1 / len(history.steps))
-    script, drawn = _asset("report.js"), charts(history)
+    script, drawn, hide = _asset("report.js"), charts(history), hider(folder.recipe())
     page = render(
         "report.jinja",
         name=folder.path.resolve().name,
@@ -47,7 +48,7 @@ def write_report(folder: RunFolder, *, plots: bool = True, running: bool = False
         evaluated=list(heads),
         diagnosed=any(map(can_diagnose, history.steps.values())),
         charts=drawn,
-        demonstration=folder.rendered(),
+        demonstration=[piece | {"text": hide(piece["text"])} for piece in folder.rendered()],
         breakdowns=_breakdowns(heads),
         task_count=len({head["task"] for found in heads.values() for head in found.values()}),
         recipe=tomli_w.dumps(history.recipe),

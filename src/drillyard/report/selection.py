@@ -17,7 +17,7 @@ from drillyard.core.seeds import derive
 from drillyard.report.history import bins
 from drillyard.report.terminal import printable
 from drillyard.report.wording import ENDINGS, ending, endings, messages
-from drillyard.runs.public import public_error
+from drillyard.runs.public import hider, public_error
 from drillyard.runs.records import Record, read_heads, read_record
 
 MOST_TASKS = 2000  # Listed with their rewards.
@@ -35,7 +35,7 @@ class Selection:
     """Each text is stored once and named by its number, since episodes repeat their prompts and each other."""
 
     def __init__(self, recipe: Mapping[str, Any]) -> None:
-        self._recipe = recipe
+        self._recipe, self._hide = recipe, hider(recipe)
         self._texts: dict[str, int] = {}
         self._size = 0
         self._sets: list[dict[str, Any]] = []
@@ -109,7 +109,7 @@ class Selection:
             "reward": record["reward"],
             "parts": [(_label(name), value) for name, value in record["parts"].items()],
             "turns": len(record["turns"]),
-            "messages": [(_label(speaker), self._number(text)) for speaker, text in said],
+            "messages": [(_label(speaker), self._number(self._hide(text))) for speaker, text in said],
         }
 
     def _number(self, text: str) -> int:

@@ -18,6 +18,8 @@ from drillyard.runs.files import to_json
 from drillyard.runs.folder import RunFolder
 
 NAMES = ("trackio", "tensorboard", "wandb")
+# By default it uploads the terminal, the command line and the git diff, any of which may hold a key.
+_WANDB = {"console": "off", "x_disable_meta": True, "disable_git": True, "disable_code": True}
 PROJECT = "drillyard"
 CLOSING_SECONDS = 30.0
 
@@ -74,7 +76,7 @@ class Trackers:
         makers: dict[str, Callable[[], Any]] = {
             "trackio": lambda: tracking.TrackioTracker(PROJECT, embed=False, **run),
             "tensorboard": lambda: tracking.TensorBoardTracker("tensorboard", folder),
-            "wandb": lambda: tracking.WandBTracker(PROJECT, id=mark, dir=folder, settings={"console": "off"}, **run),
+            "wandb": lambda: tracking.WandBTracker(PROJECT, id=mark, dir=folder, settings=_WANDB, **run),
         }
         return makers[name]()
 

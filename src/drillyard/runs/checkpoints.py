@@ -14,7 +14,7 @@ from drillyard.core.errors import InputError
 from drillyard.core.settings import Settings
 from drillyard.runs.files import new_folder, to_json
 
-_NAME = re.compile(r"(\d+)-[\w-]+-(\d+)")
+_NAME = re.compile(r"(\d+)-[\w-]+-(\d{6,})")
 
 
 class CheckpointSettings(Settings):
@@ -45,7 +45,8 @@ class Checkpoints:
     def all(self) -> list[Path]:
         """Oldest first."""
         found = [(match, path) for path in self.folder.glob("*") if (match := _NAME.fullmatch(path.name))]
-        return [path for _, path in sorted(found, key=lambda item: (int(item[0][1]), int(item[0][2])))]
+        found.sort(key=lambda item: (int(item[0][1]), int(item[0][2])))
+        return [path for _, path in found if not _is_a_copy(path)]
 
     def latest(self) -> tuple[Position, Path] | None:
         if not (paths := self.all()):
@@ -74,3 +75,10 @@ class Checkpoints:
                     path.rename(path.with_name(f".{path.name}.old"))
         for leftover in (*self.folder.glob(".*.old"), *self.folder.glob(".*.partial")):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _is_a_copy(path: Path) -> bool:
+    """Whether the user has saved a checkpoint under another name. A damaged one is ours, and `latest` says so."""
+    with suppress(OSError, ValueError, TypeError):
+        return Position(**json.loads((path / "position.json").read_bytes())).name != path.name
+    return False

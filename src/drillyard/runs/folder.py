@@ -31,6 +31,7 @@ class RunFolder:
         self.path = path
         self.recipe_file = path / "recipe.toml"
         self.report_file = path / "report.html"
+        self.comparison_file = path / "compare.html"
         self.plots = path / "report_plots"
         self.inputs_file = path / "inputs.json"
         self.start = path / "start"
@@ -63,7 +64,7 @@ class RunFolder:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from error
         try:
             if self.exists():
-                self._check_resumable()
+                self.check_resumable()
                 if "migrated" in self.summary() and not self._former_summary_file.exists():
                     copy_file(self._summary_file, self._former_summary_file)
                 if self._upgraded:
@@ -75,7 +76,8 @@ class RunFolder:
     def check_free(self) -> None:
         """Refuse a folder that is not a run, if a run would overwrite something in it."""
         folders = (self.start, self.plots, self.checkpoints.folder, self.path / "episodes")
-        ours = (*self._fixed_files(), self.report_file, self.answers_file, *self._logs(), *folders)
+        ours = (*self._fixed_files(), self.report_file, self.comparison_file, self.answers_file)
+        ours += (*self._logs(), *folders)
         if clash := next((path for path in ours if os.path.lexists(path)), None):
             lost = " If it is a run that has lost its summary.json, restore that." * bool(self.checkpoints.all())
             raise InputError(
@@ -99,6 +101,7 @@ class RunFolder:
 
     def recipe(self) -> dict[str, Any]:
         """The stored recipe's values."""
+        self.summary()  # It refuses a folder that is not a run.
         return self.as_begun(self._stored_recipe())
 
     def as_begun(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -256,7 +259,7 @@ class RunFolder:
     def _has_trained(self) -> bool:
         return self.exists() and any(stage["checkpoint"] for stage in self.stages())
 
-    def _check_resumable(self) -> None:
+    def check_resumable(self) -> None:
         """With no checkpoint a run starts over, which may drop only the steps before its first was due."""
         if self.checkpoints.all():
             return

@@ -1,13 +1,18 @@
 """The recipe as it may leave the run folder: in a page, a model card or a tracker."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
+from urllib.parse import quote, unquote
 
 HIDDEN = "(not shown)"
 
 _URL = re.compile(r"(\w+://)(?:[^/\s]*@)?([^?#\s]*)\S*")  # What its groups leave out may be a credential.
-_SHORTEST_SECRET = 6  # Replacing shorter values would garble a message.
+# What may be quoted without the rest of its value: what follows `=`, a URL's password or long segment, a bearer token.
+_PIECE = re.compile(r"=([^&;\s]+)|:([^:@/\s]+)@|/([\w-]{16,})|^\S+ (\S+)$")
+# Replacing shorter values would garble an error, and an episode, where a word such as "medium" means something else.
+_SHORTEST_IN_ERRORS, _SHORTEST_IN_EPISODES = 6, 8
 
 
 def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,10 +23,16 @@ def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 def public_error(text: str, recipe: Mapping[str, Any]) -> str:
     """An environment's error often quotes its arguments, such as the URL or the key that a server refused."""
-    hidden = set(_texts(recipe)) - set(_texts(public_recipe(recipe)))
-    for value in sorted((value for value in hidden if len(value) >= _SHORTEST_SECRET), key=len, reverse=True):
-        text = text.replace(value, HIDDEN)
-    return _URL.sub(r"\1\2", text)
+    return _URL.sub(r"\1\2", hider(recipe, _SHORTEST_IN_ERRORS)(text))
+
+
+def hider(recipe: Mapping[str, Any], shortest: int = _SHORTEST_IN_EPISODES) -> Callable[[str], str]:
+    """A function that takes out of a text whatever `public_recipe` leaves out. A tool's result may quote a key."""
+    values = set(_texts(recipe)) - set(_texts(public_recipe(recipe)))
+    pieces = {piece for value in values for found in _PIECE.findall(value) for piece in found}
+    spellings = {spell(text) for text in values | pieces if len(text) >= shortest for spell in (str, quote, unquote)}
+    pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    return partial(re.compile(pattern).sub, HIDDEN) if spellings else str
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -65,7 +65,9 @@ def test_a_refused_push_keeps_the_export_and_transient_errors_are_retried(push, 
     done, server = push("good", [400, 400])
     assert (done.returncode, server.failures) == (1, [400]) and "Traceback" not in done.stderr
     local = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    (tmp_path / "out" / "secrets.env").write_text("The user's own.")
     done, server = push("good", [503, 0])
+    (tmp_path / "out" / "secrets.env").unlink()
     assert (done.returncode, server.failures) == (0, []), done.stderr
     assert "adapter_model.safetensors" in local
     assert server.files == local == {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}

@@ -20,6 +20,7 @@ from drillyard.core.episode import Message, Reply, Split, Stop, Task, Turn, text
 from drillyard.core.errors import RunError
 from drillyard.core.verdict import as_solved
 from drillyard.envs.base import NoReward, Response
+from drillyard.envs.main_thread import without_alarms
 from drillyard.envs.requests import Answer, Requester
 from drillyard.envs.tools import from_schema
 from drillyard.interop.openai.chat import assistant_message, is_runnable
@@ -112,9 +113,12 @@ class FunctionAgent(Requester):
         return await answer
 
     def _run(self, task: Task, url: str) -> None:
-        try:
+        def play() -> Any:
             value = self._function(task, url)
-            self._returned.set_result(asyncio.run(value) if inspect.iscoroutine(value) else value)
+            return asyncio.run(value) if inspect.iscoroutine(value) else value
+
+        try:
+            self._returned.set_result(without_alarms(play))
         except BaseException as error:
             self._returned.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
         with suppress(RuntimeError):  # The loop has closed.

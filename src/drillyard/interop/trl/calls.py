@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from drillyard.core.background import wait_for
+from drillyard.envs.main_thread import awaited_without_alarms
 
 # For each call. TRL has no limit, so code written for it may be slow.
 SECONDS = 300.0
@@ -13,7 +14,9 @@ SECONDS = 300.0
 
 def settled(result: Any) -> Any:
     """The value of a sync or async call. Async code runs on the loop that all episodes share."""
-    return wait_for(asyncio.wait_for(result, SECONDS)) if inspect.isawaitable(result) else result
+    if not inspect.isawaitable(result):
+        return result
+    return wait_for(asyncio.wait_for(awaited_without_alarms(result), SECONDS))
 
 
 def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, 
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.verdict import as_solved
 from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response
+from drillyard.envs.main_thread import AlarmError
 from drillyard.envs.schemas import check_calls
 from drillyard.envs.tools import Tool, bind, from_schema
 from drillyard.interop.trl.calls import SECONDS, accepted, settled
@@ -130,6 +131,8 @@ class TrlEnv(Adapter):
     def _run(self, tool: Tool, /, **arguments: Any) -> str:
         try:
             value = settled(tool.run(**arguments))
+        except AlarmError:
+            raise
         except Exception as error:
             value = {"error": str(error)}
         text = result_text(value)

@@ -64,7 +64,11 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
             sizes = {file.name: file.stat().st_size for file in written}
             (folder / _ORIGIN).write_text(to_json(origin | {"files": sizes}, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
-        raise RunError(f"Cannot write to {out}: {error}") from error
+        raise RunError(f"The export to {out} failed: {error}") from error
+
+
+def exported_files(out: Path) -> list[str]:
+    return [_ORIGIN, *json.loads((out / _ORIGIN).read_bytes())["files"]]
 
 
 def _holds_all(out: Path, origin: dict[str, Any]) -> bool:

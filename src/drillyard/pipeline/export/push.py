@@ -1,6 +1,6 @@
 """Uploading an export to the Hugging Face Hub. The local copy is only read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -28,8 +28,9 @@ def prepare_repo(repo: str) -> str:
     return _retrying(repo, partial(api.create_repo, repo, private=True, exist_ok=True)).repo_id
 
 
-def push(folder: Path, repo: str) -> None:
-    _retrying(repo, partial(HfApi().upload_folder, repo_id=repo, folder_path=folder))
+def push(folder: Path, files: Sequence[str], repo: str) -> None:
+    """Only these `files`. Whatever else the user keeps in the folder stays here."""
+    _retrying(repo, partial(HfApi().upload_folder, repo_id=repo, folder_path=folder, allow_patterns=list(files)))
 
 
 def _retrying(repo: str, request: Callable[[], T]) -> T:
