@@ -293,7 +293,7 @@ class Recipe(Settings):
     def extends(self, earlier: "Recipe") -> bool:
         """Whether its stages are `earlier`'s, with more steps in the last or more stages after it."""
         stages = ([table for table in (r.warmup, *r.training_phases()) if table.steps] for r in (earlier, self))
-        old, new = ([_with_names(table) | {"stop_early": None} for table in own] for own in stages)
+        old, new = ([_with_names(table) | {"stop_early": False} for table in own] for own in stages)
         if not old or len(new) < len(old) or new == old:
             return False
         last = new[len(old) - 1]

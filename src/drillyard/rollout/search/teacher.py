@@ -145,9 +145,9 @@ class _Search:
         candidates = [success, *filter(self._trials.succeeded, replays)]
         for candidate in candidates:
             for evidence in ([], self._studied) if self._studied else ([],):
-                if self._carries_over(plan := self._trials.generalised(candidate, evidence), like):
+                if self._carries_over(general := self._trials.generalised(candidate, evidence), like):
                     self._studied.append(candidate)
-                    self._demonstrate(plan)
+                    self._demonstrate(general)
                     return
         self._studied.append(success)
 
