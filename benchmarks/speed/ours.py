@@ -24,7 +24,8 @@ LEAN_TOKENS = 256
 def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
     """A recipe's first stage, as a run would begin it, on the CPU in fp32."""
     compute = {"device": "cpu", "dtype": "float32", "gradient_checkpointing": False} | values.get("compute", {})
-    recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK, "eval.episodes": 0, "check": False})
+    only_the_stage = {"warmup.steps": 0, "eval.episodes": 0, "check": False}
+    recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK} | only_the_stage)
     recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"grammar": False})})  # TRL has none.
     agent = Agent.load((parts := resolve(recipe)).agent)
     plans, _ = plan_stages(agent, parts, check_inputs(recipe))

@@ -179,7 +179,8 @@ def warm_up(workload: Workload, folder: Path) -> dict[str, Any]:
             reward_funcs=workload.reward,
             check=False,
             chat_template=str(files("trl") / "chat_templates" / "qwen2_5.jinja"),
-            warmup=_WARMUP.model_dump() | {"data": str(data), "steps": workload.warmup_steps},
+            warmup=_WARMUP.model_dump(exclude={"teacher"})
+            | {"data": str(data), "steps": workload.warmup_steps, "stop_early": False},
             grpo={"steps": 0},
             eval={"episodes": 0},
         )

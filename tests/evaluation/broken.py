@@ -234,7 +234,7 @@ class MostlyYes(Sums):
         return float(self.solved)
 
     def oracle(self):
-        yield "Yes" if self.row["answer"] % 26 else "No"
+        yield "Yes" if self.row["answer"] % 40 else "No"
 
 
 class Overlaps(Shop):

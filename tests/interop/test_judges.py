@@ -140,8 +140,10 @@ def test_a_run_that_is_played_again_does_not_pay_twice(server, tiny, tmp_path):
     }
     run = RunFolder(drillyard.train(out=tmp_path, **keys).folder)
     paid, rewards = len(server.requests), [row["reward"] for row in run.metrics()]
-    shutil.rmtree(run.checkpoints.folder)
-    drillyard.train(out=tmp_path, **keys)
+    again = RunFolder(tmp_path / "again")  # As after a kill before the first checkpoint.
+    again.create(run.recipe_file.read_text(encoding="utf-8"), None)
+    shutil.copy(run.answers_file, again.answers_file)
+    run = RunFolder(drillyard.train(out=again.path, **keys).folder)
     assert len(server.requests) == paid > 8 and [row["reward"] for row in run.metrics()] == rewards
 
 

@@ -16,7 +16,9 @@ ENVS = [{"env": "tests.toys:Letters", "weight": 3}, {"env": "tests.toys:Guess"}]
 
 class Opposite(Letters):
     def reward(self):
-        return -super().reward() / 4
+        share = super().reward()
+        self.solved = not self.solved
+        return -share / 4
 
 
 def test_training_tasks_follow_the_weights_and_not_the_sizes():
@@ -32,7 +34,7 @@ def test_a_run_shows_what_one_environment_gains_and_another_forgets(tiny, tmp_pa
         "envs": envs,
         "warmup": {"steps": 0},
         "grpo": grpo,
-        "eval": {"episodes": 16},
+        "eval": {"episodes": 40},
         "out": tmp_path,
     }
     stages = drillyard.train(**keys).summary["stages"]
@@ -41,8 +43,8 @@ def test_a_run_shows_what_one_environment_gains_and_another_forgets(tiny, tmp_pa
     assert verdicts(stages)[0].endswith("It got worse on Opposite.")
     assert "but worse on Opposite" in run.report_file.read_text(encoding="utf-8")
     assert all(list(row["by_env"]) == ["Letters"] for row in run.metrics())
-    again = drillyard.evaluate(tmp_path, tmp_path, episodes=16)["results"][0]
-    alone = drillyard.evaluate(Letters, tmp_path, episodes=16)["results"][0]
+    again = drillyard.evaluate(tmp_path, tmp_path, episodes=40)["results"][0]
+    alone = drillyard.evaluate(Letters, tmp_path, episodes=40)["results"][0]
     assert again["by_env"] == stages[-1]["by_env"] and alone["reward"] == again["by_env"]["Letters"]["reward"]
     assert drillyard.train(**keys).summary["stages"] == stages
 

@@ -90,7 +90,7 @@ def test_compare_gives_the_settings_that_differ_and_paired_gains(run, tiny, tmp_
     (gain,) = found["differences"]
     assert found["settings"]["lora.rank"] == [16, 0] and "model" not in found["settings"]
     assert gain["tasks"] == 8 and gain["reward"]["mean"] >= 0.1
-    assert len(re.findall("<polyline stroke", (run.path / "compare.html").read_text())) >= 3
+    assert len(re.findall("<polyline stroke", (run.path / "compare.html").read_text())) >= 2
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ from drillyard.envs.sql import catalog, vetting
 from drillyard.envs.sql.env import Sql
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
-from tests.cli.kit import drillyard
 from tests.envs.sql.kit import PETS, asking, make_database, play, write_questions
 
 COUNT = "SELECT count(*) FROM pets"
@@ -82,21 +81,20 @@ def test_the_dev_file_is_the_eval_split_with_or_without_the_other(spider):
 
 
 @pytest.mark.parametrize("text", ["Pets?", " PETS ?"])
-def test_a_question_in_both_splits_on_one_database_refuses_training_whatever_its_sql(spider, text):
+def test_a_question_in_both_splits_on_one_database_is_left_out_of_training_whatever_its_sql(spider, text):
     write_questions(spider / "dev.json", (text, "SELECT count(*), 1 FROM pets", "Database/C/c.sqlite"))
-    with pytest.raises(InputError, match=r"Held-out task 'c-pets-\w+' also appears in training"):
-        preflight(spider)
+    source = preflight(spider).source
+    [held_out], trained = source.tasks("eval"), source.tasks("train")
+    assert held_out.id.startswith("c-pets-") and len(trained) == 9 and held_out.id not in [task.id for task in trained]
 
 
-def test_train_names_a_held_out_question_that_only_a_phase_trains_on_and_writes_nothing(spider):
+def test_a_held_out_question_that_only_a_phase_has_is_left_out_of_it(spider):
     write_questions(spider / "dev.json", ("Others?", COUNT, "a"))
     rows = [{"question": text, "sql": COUNT, "db": "a", "split": "train"} for text in ("More?", "Others?")]
     (spider / "more.json").write_text(json.dumps(rows))
-    phases = json.dumps([{"env_args": {"data": str(spider / "more.json")}}])
-    settings = ["--set", f"env_args.data={spider}", "--set", f"phases={phases}", "--set", f"model={spider}"]
-    run = drillyard("train", "sql", "--out", spider / "run", *settings)
-    assert run.returncode == 2 and not (spider / "run").exists()
-    assert re.fullmatch(r"Error: Held-out task 'a-others-\w+' also appears in training.*\n", run.stderr)
+    phases = [{"env_args": {"data": str(spider / "more.json")}}]
+    [source] = check_inputs(load_recipe("sql", {"env_args.data": spider, "phases": phases})).phase_sources.values()
+    assert [task.data["question"] for task in source.tasks("train")] == ["More?"]
 
 
 def test_one_database_is_split_by_gold_query_unless_rows_name_their_split(tmp_path):

@@ -138,7 +138,7 @@ def test_a_class_is_evaluated_as_it_stands_with_its_own_players():
 
     random, oracle = drillyard.evaluate(Taught, "random", "oracle", episodes=20)["results"]
     assert random["errors"] == 0 and 0 < random["solved"]["mean"] < oracle["solved"]["mean"] == 1
-    with pytest.raises(InputError, match="Lock has no oracle"):
+    with pytest.raises(InputError, match="has no oracle player"):
         drillyard.evaluate("tests.interop.trl.kit:Lock", "oracle")
 
 
