@@ -40,6 +40,7 @@ RECIPE = {
     "warmup": {"steps": 0},
     "check": False,
     "eval.episodes": 24,
+    "tool_format": "compact",
     "grpo": {"max_turn_tokens": 16, "tasks_per_step": 2},
 }
 

@@ -11,4 +11,4 @@ from drillyard.runs.folder import RunFolder
 def test_a_run_played_with_other_env_args_gets_a_note(tmp_path, capsys, env, arguments, noted):
     RunFolder(tmp_path).create('model = "m"\nenv = "ops"\n[env_args]\ndifficulty = "easy"\n', None)
     check_policy(str(tmp_path), Source(env, arguments))
-    assert ("env_args {'difficulty': 'easy'}" in capsys.readouterr().err) == noted
+    assert ("other env_args (difficulty)" in capsys.readouterr().err) == noted
