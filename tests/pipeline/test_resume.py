@@ -93,7 +93,7 @@ def signalled(*arguments):
         ("write_tensors", 3),  # A checkpoint is half written.
         ("Checkpoints.add", 3),  # Two steps of four.
         ("RunFolder.log_interim", 1),
-        ("RunFolder.write_stages", 4),  # All but the report.
+        ("RunFolder.write_stages", 3),  # All but the report.
     ],
 )
 @pytest.mark.slow

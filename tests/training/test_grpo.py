@@ -53,7 +53,7 @@ def step_gradient(model, batch, **settings):
 
 def rewards_while_training(folder, rank):
     grpo = {"steps": 25, "tasks_per_step": 2, "max_turn_tokens": 6, "learning_rate": 0.02 if rank else 0.005}
-    recipe = load_recipe({"model": folder, "env": "-", "lora.rank": rank, "grpo": grpo})
+    recipe = load_recipe({"model": folder, "env": "-", "lora.rank": rank, "grpo": grpo, "eval.temperature": 1})
     agent, settings = Agent.load(resolve(recipe).agent), recipe.grpo
     rollout = Rollout(make_env=Letters, policy=agent.policy())
     stage, rewards = Grpo(agent.model, rollout, Letters().tasks("train"), settings, 0), []

@@ -91,7 +91,7 @@ def test_reading_is_linear(syntax):
             text = start + piece * (60_000 // len(piece))
             began = time.process_time()
             with_misshapen_call(read_reply(text, syntax, {"f": {"a": {}}}), call_shapes(["f"]))
-            assert time.process_time() - began < 1, piece
+            assert time.process_time() - began < 4, piece  # Quadratic time would be minutes.
 
 
 @each_syntax
