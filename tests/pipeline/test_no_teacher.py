@@ -89,7 +89,8 @@ def test_a_step_that_revisits_goes_back_to_a_solved_task_and_still_plays_a_new_o
 def test_a_model_teaches_with_the_episodes_that_it_solved(tiny, learned, tmp_path, teacher):
     name = {"model": tiny("qwen2"), "run": learned.folder}.get(teacher, teacher)
     warmup = {"steps": 2, "teacher": name, "episodes_per_step": 16}
-    run = drillyard.train(RECIPE, model=tiny(), out=tmp_path, warmup=warmup, grpo={"steps": 0}, eval={"episodes": 0})
+    grpo = {"steps": 0, "max_turn_tokens": 96}  # Another model writes calls in its own, longer syntax.
+    run = drillyard.train(RECIPE, model=tiny(), out=tmp_path, warmup=warmup, grpo=grpo, eval={"episodes": 0})
     folder = RunFolder(run.folder)
     solved = sum(record["solved"] for record in folder.episodes("warmup", "train"))
     assert sum(row["demonstrations"] for row in folder.metrics()) == solved

@@ -8,6 +8,7 @@ from typing import Any
 from drillyard.core.episode import Episode, Task, text_of
 from drillyard.core.errors import InputError, describe
 from drillyard.core.seeds import derive
+from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
@@ -147,8 +148,11 @@ def tokenize(item: Demonstration, chat: ChatFormat, limit: int, opening: int = 0
 def rendered(sample: Sample, tokenizer: Any) -> list[tuple[str, bool]]:
     """The sample's text in pieces, each with whether it is trained on."""
     targets = set(sample.targets)
-    runs = groupby(enumerate(sample.tokens), key=lambda item: item[0] in targets)
-    return [(tokenizer.decode([token for _, token in run]), trained) for trained, run in runs]
+    runs = groupby(enumerate(sample.tokens), key=lambda item: (item[0] in targets, item[1] >= FIRST_IMAGE_TOKEN))
+    return [
+        ("[image]" if is_image else tokenizer.decode([token for _, token in run]), trained)
+        for (trained, is_image), run in runs
+    ]
 
 
 def _nothing_to_learn(example: Demonstration, limit: int) -> InputError:
