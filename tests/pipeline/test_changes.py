@@ -190,7 +190,7 @@ def test_a_rename_is_tried_again_and_pruning_never_fails(recipe, tmp_path, monke
 
     monkeypatch.setattr(Path, "replace", busy)
     files.replace_file(tmp_path / "note", "whole")
-    shutil.copytree(run.checkpoint(), run.checkpoints.folder / "01-grpo-000001")
+    (run.checkpoints.folder / "01-grpo-000001").mkdir()
     refusals.append(PermissionError())
     monkeypatch.setattr(Path, "rename", busy)
     run.prune(1)
