@@ -33,7 +33,7 @@ class ModelPolicy:
 
     With `grammars`, calls are held to the tools' schemas, and `exploration` is the share of episodes that explore.
     Those put off calling the `final_tools`. A task that has one of the `trails`, by its id, starts along that.
-    Without them, only a request that demands a call or JSON is held to one of the `grammars_on_demand`.
+    Without them, only a request that asks for a grammar is held to one of the `grammars_on_demand`.
     """
 
     chat: ChatFormat
@@ -159,7 +159,7 @@ class ModelPlayer:
         self, options: TurnOptions, heard: Sequence[Message], context: tuple[int, ...]
     ) -> Constraint | None:
         guided = bool(self._policy.grammars and self._tools)
-        if not (guided or options.required or options.json_schema is not None):
+        if not (guided or options.required or options.json_schema is not None or (options.strict and self._grammars)):
             return None
         if not self._grammars:
             key = "tool_choice" if options.required else "response_format"

@@ -10,9 +10,13 @@ from drillyard.envs.base import Conductor, Env
 
 @dataclass(frozen=True, kw_only=True)
 class TurnOptions:
-    """One of the `required` tools must be called, if there are any. A reply with no call must fit `json_schema`."""
+    """One of the `required` tools must be called, if there are any. A reply with no call must fit `json_schema`.
+
+    If `strict`, calls are held to their tools' schemas even where none is required.
+    """
 
     required: Sequence[str] = ()
+    strict: bool = False
     several_calls: bool = True
     json_schema: Mapping[str, Any] | None = None
     max_tokens: int | None = None

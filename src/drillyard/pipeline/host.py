@@ -14,7 +14,7 @@ from drillyard.interop.openai.request import ChatRequest
 
 
 class Hosted:
-    """Answers as the exported model does: with no grammar, unless the request demands a call or JSON.
+    """Answers as the exported model does: with no grammar, unless the request asks for one.
 
     A request's settings replace those of `policy`. Requests share batches and prefixes. Each conversation is added to
     `log`, if there is one, unless its reply was cut off or malformed: no model should be taught that.

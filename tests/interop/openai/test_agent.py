@@ -122,6 +122,7 @@ def test_the_trainer_scores_what_was_sampled_whatever_the_requests_ask(tiny, tmp
         messages = [user("Go"), first, user("More")]
         create(messages=messages, tool_choice={"type": "function", "function": {"name": "finish"}})
         create(messages=messages, stop=list("aeiou"), n=2, max_tokens=20)
+        create(messages=messages, tools=[{"type": "function", "function": {"name": "a", "strict": True}}], max_tokens=9)
         return sum(map(ord, first.content)) % 7
 
     grpo = {"steps": 1, "tasks_per_step": 1, "group_size": 3, "max_turn_tokens": 64, "grammar": False}

@@ -144,6 +144,42 @@ def test_the_grammar_holds_only_a_request_that_demands_a_call(connect, random_mo
     assert {name for name, _ in calls_of(ask(client, tools=tools, tool_choice=allowed))} == {"math.gcd"}
 
 
+def strict(tool):
+    return tool | {"function": tool["function"] | {"strict": True}}
+
+
+@pytest.mark.parametrize("text", [call("math.gcd", '{"a": 5}'), "No call"])
+def test_a_strict_tool_has_its_calls_held_by_the_grammar_and_leaves_a_reply_free(connect, text):
+    policy = scripted(text)
+    wished = policy.sampler.tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False)
+
+    def write(request):
+        """What it wishes to, and the first token that is allowed wherever that is not."""
+        if request.constraint is None:
+            return wished
+        tokens = []
+        for token in wished:
+            (allowed,) = request.constraint.allowed()
+            tokens.append(request.constraint.take(token if token in allowed else int(allowed.ids()[0]), 99))
+        return tokens
+
+    policy.sampler.script, client = write, connect(policy)
+    free, held = ask(client, tools=[GCD]), ask(client, tools=[strict(GCD)])
+    if text == "No call":
+        assert held.choices[0].message.content == text
+    else:
+        assert (calls_of(free), calls_of(held)) == ([("math.gcd", {"a": 5})], [("math.gcd", {"a": 4})])
+
+
+def test_with_no_grammar_a_call_that_does_not_fit_a_strict_tool_comes_as_text(connect):
+    turns = [call("math.gcd", f'{{"a": {a}}}') for a in (5, 6)]
+    client = connect(replace(scripted(*turns), grammars_on_demand=lambda: None))
+    assert ask(client, tools=[strict(GCD)]).choices[0].message.content == turns[0]
+    assert calls_of(ask(client, tools=[strict(GCD)])) == [("math.gcd", {"a": 6})]
+    with pytest.raises(openai.BadRequestError, match="strict"):
+        ask(client, tools=[{"type": "function", "function": {"name": "a", "strict": "yes"}}])
+
+
 def test_a_reply_fits_the_response_format(connect, random_model):
     class Point(BaseModel):
         left: bool

@@ -108,7 +108,12 @@ class FunctionAgent(Requester):
             raise ApiError("The episode is over.", 404)
         if request.temperature is not None:
             # The trainer scores every token at one temperature, and at 0 a group's episodes would all be the same.
-            warnings.warn("The agent's requests set a temperature. Drillyard's own is used in its place.", stacklevel=1)
+            warnings.warn(
+                "The agent's requests set a temperature. Training samples at grpo.temperature in its place, and "
+                "evaluation at eval.temperature (--temperature in `drillyard eval`). Set the latter to the agent's own "
+                "to measure the agent as it will run.",
+                stacklevel=1,
+            )
         self._calls.put_nowait((request, answer := self._loop.create_future()))
         return await answer
 

@@ -8,17 +8,27 @@ from time import time
 from typing import Any
 from uuid import uuid4
 
-from drillyard.core.episode import Message, Turn
+from drillyard.core.episode import Message, ToolCall, Turn
+from drillyard.engine.chat.schemas import checker
 from drillyard.envs.requests import Answer
 from drillyard.interop.openai.errors import ApiError
 from drillyard.interop.openai.request import ChatRequest
 
 
 def is_runnable(turn: Turn, request: ChatRequest) -> bool:
-    """Whether each call that the client would get can be read, and is of a tool that it offered."""
-    names = {tool["function"]["name"] for tool in request.offered()}
-    calls = request.options().trim(turn.reply).calls
-    return all(not call.error and call.name in names and isinstance(call.arguments, dict) for call in calls)
+    """Whether each call that the client would get can be read, is of a tool that it offered, and fits a strict one.
+
+    A grammar sees to the last, but some rules are beyond it, and some players have none.
+    """
+    functions = {tool["function"]["name"]: tool["function"] for tool in request.offered()}
+
+    def runnable(call: ToolCall) -> bool:
+        if call.error or call.name not in functions or not isinstance(call.arguments, dict):
+            return False
+        function = functions[call.name]
+        return not function.get("strict") or checker(function.get("parameters") or {})(call.arguments)
+
+    return all(map(runnable, request.options().trim(turn.reply).calls))
 
 
 def assistant_message(turn: Turn, request: ChatRequest) -> Message:

@@ -53,6 +53,8 @@ def read_tools(tools: Sequence[ToolSchema]) -> list[ToolSchema]:
             raise ValueError("each needs a function with a name")
         if name in functions:
             raise ValueError(f"two are named {name:.40}")
+        if not isinstance(function.get("strict"), bool | None):
+            raise ValueError(f"`strict`, in {name:.40}, must be true or false")
         parameters = function.get("parameters") or {}
         if not (isinstance(parameters, dict) and isinstance(parameters.get("properties", {}), dict)):
             raise ValueError(f"the parameters of {name:.40} must be a JSON schema of an object")

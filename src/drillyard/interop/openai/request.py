@@ -112,6 +112,7 @@ class ChatRequest(CommonKeys):
         one_named = isinstance(self.tool_choice, dict) and "function" in self.tool_choice
         return TurnOptions(
             required=self._required(),
+            strict=any(tool["function"].get("strict") for tool in self.offered()),
             several_calls=self.parallel_tool_calls and not (one_named or self.functions),
             json_schema=self._json_schema(),
             max_tokens=min(filter(None, [self.max_completion_tokens, self.max_tokens]), default=None),
