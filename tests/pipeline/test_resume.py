@@ -185,9 +185,10 @@ def test_a_new_run_starts_from_an_earlier_ones_model_and_outlives_it(recipe, str
     assert found["results"][0]["reward"] == run.summary["stages"][-1]["reward"]
 
 
-@pytest.mark.parametrize("variables", [{"PYTHONIOENCODING": "cp1252"}, {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0"}])
 @pytest.mark.slow
-def test_any_text_works_in_any_locale(tiny, tmp_path, variables):
+def test_any_text_works_in_any_locale(tiny, tmp_path):
+    """Files default to ASCII, as in the C locale, and the terminal takes cp1252, as on Windows."""
+    variables = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": "cp1252"}
     text = "café 日本 🟩"
     (tmp_path / "game.py").write_text(
         "from tests.toys import Letters\n"
@@ -197,8 +198,9 @@ def test_any_text_works_in_any_locale(tiny, tmp_path, variables):
         "        return super().reset(task)\n"
     )
     lines = [f"model = '{tiny()}'", "env = 'game.py:Game'", f"env_args.prompt = '{text}'", "eval.episodes = 'all'"]
-    (tmp_path / "r.toml").write_text("\n".join([*lines, "grpo = {steps = 1, max_turn_tokens = 3}"]), encoding="utf-8")
-    done = run_command("train", tmp_path / "r.toml", "--out", tmp_path / "run", PYTHONUTF8="0", **variables)
+    lines += ["publish_env_args = ['prompt']", "grpo = {steps = 1, max_turn_tokens = 3}"]
+    (tmp_path / "r.toml").write_text("\n".join(lines), encoding="utf-8")
+    done = run_command("train", tmp_path / "r.toml", "--out", tmp_path / "run", **variables)
     assert done.returncode == 0 and r"\u65e5\u672c" in done.stdout
     run = RunFolder(tmp_path / "run")
     assert next(run.episodes("grpo", "train"))["opening"][0]["content"].startswith(text)
