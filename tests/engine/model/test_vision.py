@@ -33,7 +33,7 @@ from tests.engine.samplers.test_local import gap
 from tests.interop.openenv.kit import calling, play, serve
 from tests.tiny import FAMILIES, load, relative, take_gradient
 
-SHAPES = f"{ROOT}/examples/shapes.py:Shapes"
+BINS = f"{ROOT}/examples/bins.py:Bins"
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TOWER |= {"image_size": 32, "patch_size": 8, "initializer_range": 0.3}
 RED, BLUE = (Image.new("RGB", (20, 20), colour) for colour in ("red", "blue"))
@@ -149,7 +149,7 @@ def test_a_family_whose_images_are_more_than_embeddings_says_so_and_keeps_its_ow
 def test_a_run_trains_on_images_keeps_each_once_and_exports_a_model_that_sees(tmp_path, family):
     settings = {
         "model": (saved if family == "idefics3" else saved_for_the_plain_path)(tmp_path / "model", family),
-        "env": SHAPES,
+        "env": BINS,
         "warmup": {"steps": 0},
         "grpo": GRPO,
         "eval": {"episodes": 2},
@@ -159,13 +159,13 @@ def test_a_run_trains_on_images_keeps_each_once_and_exports_a_model_that_sees(tm
     assert all(row["logprob_gap"] < 1e-4 and row["errors"] == 0 for row in run.metrics())
     assert len(list(run.images.iterdir())) == 6 == run.report_file.read_text().count("data:image/jpeg")
     export_run(run, tmp_path / "out", merge=True, dtype=None, best=False)
-    assert drillyard.evaluate(SHAPES, tmp_path / "out", episodes=1)["results"][0]["errors"] == 0
+    assert drillyard.evaluate(BINS, tmp_path / "out", episodes=1)["results"][0]["errors"] == 0
 
 
 def test_warm_up_and_dpo_learn_from_images_in_a_run_that_resumes(tmp_path):
-    class Taught(class_of(SHAPES)):
+    class Taught(class_of(BINS)):
         def oracle(self):
-            yield "put", {"colour": self.colour}
+            yield "put", {"bin": self.bin}
 
     sides = [(RED, "red", "blue"), (BLUE, "blue", "red")]
     asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Colour?"}]}]
@@ -187,25 +187,22 @@ def test_warm_up_and_dpo_learn_from_images_in_a_run_that_resumes(tmp_path):
 
 
 def test_check_and_play_take_images():
-    assert run_command("check", SHAPES).returncode == 0
-    shown = run_command("play", SHAPES, "--seed", 0, stdin="put red\n").stdout
+    assert run_command("check", BINS).returncode == 0
+    shown = run_command("play", BINS, "--seed", 0, stdin="put A\n").stdout
     assert "<image:" in shown and "reward: " in shown
 
 
 def test_a_model_that_reads_only_text_stops_before_training(tiny, tmp_path):
     with pytest.raises(InputError, match="reads only text"):
-        drillyard.train(model=tiny(), env=SHAPES, warmup={"steps": 0}, grpo=GRPO, check=False, out=tmp_path)
+        drillyard.train(model=tiny(), env=BINS, warmup={"steps": 0}, grpo=GRPO, check=False, out=tmp_path)
     assert not RunFolder(tmp_path).metrics()
 
 
 def test_images_cross_our_server_and_come_from_others():
-    with serve(SHAPES) as host:
-        assert (
-            play(host.url, calling("put", colour="red"))[0].opening
-            == play(SHAPES, calling("put", colour="red"))[0].opening
-        )
+    with serve(BINS) as host:
+        assert play(host.url, calling("put", bin="A"))[0].opening == play(BINS, calling("put", bin="A"))[0].opening
         (url,) = host.http.post("/reset", json={"seed": 5}).json()["observation"]["images"].values()
-    assert mark(url) in play(SHAPES, calling("put", colour="red"))[0].opening[0]["content"]
+    assert mark(url) in play(BINS, calling("put", bin="A"))[0].opening[0]["content"]
     reader = ObservationReader()
     block = {"type": "image", "mimeType": "image/png", "data": url.partition(",")[2]}
     assert reader.tell({"screen": block["data"]}) == tool_text(reader.visible({"content": [block]})) == mark(url)

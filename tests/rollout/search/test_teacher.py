@@ -45,7 +45,7 @@ def test_one_plan_with_exactly_the_right_calls_solves_every_task(env, arguments,
     assert all(episode.score.solved for episode in found.demonstrations)
 
 
-@pytest.mark.parametrize("env", [worlds.Mood, worlds.Sum])
+@pytest.mark.parametrize("env", [worlds.Mood, worlds.Sum, f"{EXAMPLES}/bins.py:Bins"])
 def test_with_nothing_to_look_up_each_task_has_its_own_success(env):
     found = searched(env)
     assert len(found.demonstrations) == TASKS and len(calls(found)) == 1
