@@ -9,7 +9,6 @@ from drillyard.pipeline import searching
 from drillyard.pipeline.load import stored_recipe
 from drillyard.runs.folder import RunFolder
 from drillyard.training.demonstrations import read_demonstrations
-from drillyard.training.mastery import is_mastered
 from tests.rollout.search import worlds
 from tests.toys import Letters
 
@@ -58,14 +57,14 @@ def test_where_search_finds_nothing_grpo_goes_on_with_the_grammar(train, given, 
 
 
 def test_by_default_the_oracle_is_imitated_until_nothing_is_left_to_learn(train, monkeypatch):
-    monkeypatch.setattr("drillyard.training.mastery._LOSS", 1e9)
+    monkeypatch.setattr("drillyard.training.warmup._GREEDY_CHOICE", -1e9)
     with pytest.raises(RuntimeError, match="callback"):
-        train(Letters, callbacks=[stop_at("warmup", 3)])
+        train(Letters, callbacks=[stop_at("warmup", 4)])
     run = train(Letters)
     warmup = stored_recipe(run).warmup
     assert (warmup.teacher, warmup.steps, warmup.learning_rate) == ("oracle", 48, 1e-3)
-    assert [stage["steps"] for stage in run.stages()] == [0, 3, 1] and not run.demonstrations_file.exists()
-    assert train(Letters).metrics() == run.metrics() and len(run.metrics()) == 4
+    assert [stage["steps"] for stage in run.stages()] == [0, 4, 1] and not run.demonstrations_file.exists()
+    assert train(Letters).metrics() == run.metrics() and len(run.metrics()) == 5
 
 
 def test_another_machine_gets_no_more_episodes_than_training_plays(train, monkeypatch, capsys):
@@ -74,10 +73,7 @@ def test_another_machine_gets_no_more_episodes_than_training_plays(train, monkey
     assert "in at most 4 episodes" in capsys.readouterr().err
 
 
-def test_a_stage_is_mastered_only_by_several_good_steps():
-    solved, failed = ({"kind": "grpo", "flat_all_solved": share} for share in (1.0, None))
-    assert is_mastered([failed, *[solved] * 3]) and not is_mastered([solved] * 2)
-    assert not is_mastered([solved, solved, failed])
-    exact, empty = ({"kind": "warmup", "demonstrations": n, "trained_tokens": 50 * n, "loss": 1e-4} for n in (6, 0))
-    assert is_mastered([exact] * 3) and not is_mastered([empty] * 3)
-    assert not is_mastered([exact, exact, exact | {"loss": 0.01}])
+def test_a_model_that_is_yet_to_be_warmed_up_is_evaluated_only_as_exported(train):
+    run = train(Letters, warmup={"steps": 1}, eval={"also": ["sampled"]})
+    assert [list(stage.get("also", ())) for stage in run.stages()] == [[], ["sampled"], ["sampled"]]
+    assert run.metrics()[0]["reproduced"] == 0 and run.metrics()[1]["mastered_groups"] == 0

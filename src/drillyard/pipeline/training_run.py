@@ -20,6 +20,7 @@ from drillyard.pipeline.stages import Plan, held_out_loss, plan_stages
 from drillyard.runs.checkpoints import Position
 from drillyard.runs.records import Record, episode_metrics, record_of
 from drillyard.training.interrupts import Interrupts
+from drillyard.training.mastery import mastered_share
 from drillyard.training.stage import Batch, Stage
 from drillyard.training.warmup import rendered
 
@@ -135,6 +136,8 @@ class TrainingRun:
         if plan.kind == "warmup":  # These episodes are the teacher's, not the model's.
             played = {key: played[key] for key in ("errors", "commonest_error")} | {"teacher_reward": played["reward"]}
         metrics |= {"sampling_seconds": gathered - started, **played, **batch.metrics, **learned}
+        if plan.kind == "grpo":
+            metrics["mastered_groups"] = mastered_share(batch.groups)
         metrics["peak_gib"] = peak_gib(self._agent.model.device)
         if self._hold_out and self._hold_out.replaced:
             metrics["repeated_held_out"], self._hold_out.replaced = self._hold_out.replaced, 0
@@ -169,11 +172,15 @@ class TrainingRun:
                 recorder.observer.evaluated_interim(row)
 
     def _evaluate(self, stage: str, step: int | None = None) -> dict[str, Played]:
-        """The held-out episodes of each way of playing. In mid-stage, only the exported model's."""
+        """The held-out episodes of each way of playing. In mid-stage and before a warm-up, only the exported model's.
+
+        The other ways show what GRPO starts from, and a model that is yet to be warmed up rambles for minutes.
+        """
         if (held_out := self._held_out) is None:
             return {}
         observer, played = self._recorder.observer if self._recorder else None, {}
-        for way in held_out.ways() if step is None else [""]:
+        before_warmup = stage == "baseline" and self._parts.warmup.steps
+        for way in [""] if step is not None or before_warmup else held_out.ways():
             if observer:
                 own = len(range(0, len(held_out), self._agent.model.cluster.size))
                 observer.evaluating(stage, step, own, self._parts.concurrency, way)

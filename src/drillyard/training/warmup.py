@@ -1,9 +1,12 @@
 """Warm-up: supervised steps on demonstrations, with loss on the model's tokens only."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
+
+from torch import Tensor
 
 from drillyard.core.episode import Episode, Task, text_of
 from drillyard.core.errors import InputError, describe
@@ -27,6 +30,8 @@ Batches = Callable[[int], Batch]
 
 # The steps that a teacher gets for its first success.
 _PATIENCE = 8
+# Greedy decoding is sure to choose a token whose log-prob is above this.
+_GREEDY_CHOICE = math.log(0.5)
 
 
 class Warmup:
@@ -41,8 +46,17 @@ class Warmup:
     def learn(self, step: int, batch: Batch) -> dict[str, Any]:
         targets = sum(len(sample.targets) for sample in batch.samples)
         mine = [imitated(sample, 1 / targets) for sample in batch.samples[self._cluster.rank :: self._cluster.size]]
-        metrics = self._optimizer.update(step, mine, lambda index, logprobs: imitation_loss(mine[index], logprobs))
-        return metrics | {"demonstrations": len(batch.samples), "trained_tokens": targets}
+        reproduced: dict[int, bool] = {}
+
+        def loss(index: int, logprobs: Tensor) -> Tensor:
+            reproduced[index] = bool(logprobs.min() > _GREEDY_CHOICE)
+            return imitation_loss(mine[index], logprobs)
+
+        return self._optimizer.update(step, mine, loss) | {
+            "demonstrations": len(batch.samples),
+            "reproduced": sum(self._cluster.gather(sum(reproduced.values()))),
+            "trained_tokens": targets,
+        }
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self._optimizer.state()}
