@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,6 +19,8 @@ from drillyard.interop.trl.inputs import digest
 
 _BLOCKS, _BLOCK_BYTES = 256, 4096
 _MOST_FILES = 10_000
+_OWN_FOLDERS = (f"{Path(inspect.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")  # Python's, ours.
+_PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
 def code_digests(*items: Any) -> dict[str, str]:
@@ -53,19 +56,27 @@ def _modules_near(file: Path, name: str) -> dict[str, str]:
     """An installed library's other modules are left out, but for the one named."""
     folder = file.parents[min(name.count("."), len(file.parents) - 1)]
     script = getattr(sys.modules["__main__"], "__file__", None)
-    loaded = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())} | {str(file)}
-    near = (path for path in loaded if isinstance(path, str) and path != script and path.startswith(str(folder)))
+    near = {Path(path) for path in _loaded_files(folder) if path != script and not _is_library(path)}
     found = {}
-    for path in sorted(map(Path, near)):
-        if path.suffix == ".py" and path.is_relative_to(folder) and (path == file or not _is_library(path)):
+    for path in sorted(near if str(file) == script else near | {file}):
+        if path.suffix == ".py":
             with suppress(OSError):
                 found[f"the file {path.relative_to(folder).as_posix()}"] = _code_digest(path.read_bytes())
     return found
 
 
-def _is_library(path: Path) -> bool:
-    folders = (Path(inspect.__file__).parent, Path(__file__).parents[1])  # Python's own, and Drillyard's.
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(map(path.is_relative_to, folders))
+def _loaded_files(folder: Path) -> Iterator[str]:
+    """As text, since there are thousands of modules and making a `Path` of each is slow."""
+    prefix = str(folder).rstrip(os.sep) + os.sep
+    for module in list(sys.modules.values()):
+        with suppress(AttributeError):
+            file = object.__getattribute__(module, "__file__")  # `getattr` would make a lazy module load.
+            if isinstance(file, str) and file.startswith(prefix):
+                yield file
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_OWN_FOLDERS) or any(name in file for name in _PACKAGE_FOLDERS)
 
 
 @lru_cache(maxsize=256)
