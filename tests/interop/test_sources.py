@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from drillyard import Task
 from drillyard.core.errors import InputError
+from drillyard.interop.named import load_named
 from drillyard.interop.sources import Source, leaked_task
 
 GAME = """
@@ -63,3 +66,11 @@ def test_a_leak_is_found_by_id_by_seed_or_by_data():
     levels = [{"id": str(seed), "seed": seed, "data": {"level": 1}} for seed in range(4)]
     assert leak(levels[:2], levels[2:]) is None
     assert leak([{"id": "a"}], [{"id": "b"}]) is None
+
+
+def test_an_edit_that_keeps_a_files_size_and_time_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    for number in (1, 2):
+        (file := tmp_path / "edited.py").write_text(f"NUMBER = {number}")
+        os.utime(file, (1e9, 1e9))
+        assert load_named(f"{file}:NUMBER", "env") == number
