@@ -1,7 +1,13 @@
+import gc
 import os
 import signal
 from functools import cache
 from pathlib import Path
+
+# OpenMP reads these as torch loads. Where a test asks for more threads, one that spun while it waited would take the
+# core of another worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
@@ -14,6 +20,17 @@ settings.load_profile("quick")
 
 if not torch.cuda.is_available():  # Triton reads this when it is first imported, which torch may do in any test.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that never become garbage. Keep the garbage collector from walking them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

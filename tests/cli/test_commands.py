@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.cli.kit import drillyard
+from tests.cli.kit import drillyard, in_process
 
 NOISY = """
 import os
@@ -65,8 +65,8 @@ def test_a_run_that_cannot_go_on_exits_1_with_the_cause():
 @pytest.mark.slow
 def test_train_prints_its_verdict_and_report_rewrites_the_page(tiny, tmp_path):
     settings = [f"model={tiny()}", "warmup.steps=1", "grpo.steps=1", "grpo.max_turn_tokens=4", "eval.episodes=3"]
-    done = drillyard("train", "ops", "--out", tmp_path, *(part for setting in settings for part in ("--set", setting)))
-    assert done.returncode == 0 and "grpo against warmup: no detectable change" in done.stdout
+    done = in_process("train", "ops", "--out", tmp_path, *(part for setting in settings for part in ("--set", setting)))
+    assert done.exit_code == 0 and "grpo against warmup: no detectable change" in done.stdout
     assert "of turns well-formed" in done.stdout and "grpo 1/1  0:00:00 left" in done.stderr
     (tmp_path / "report.html").unlink()
     assert drillyard("report", tmp_path).returncode == 0 and (tmp_path / "report.html").exists()

@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from tests.cli.kit import ROOT, command, drillyard, environment
+from tests.cli.kit import ROOT, command, drillyard, environment, in_process
 
 NOTEBOOK = '''
     from pathlib import Path
@@ -101,7 +101,6 @@ def test_bad_input_exits_2():
     assert (done.returncode, done.stdout) == (2, "") and "has no novice player" in done.stderr
 
 
-@pytest.mark.slow
 def test_watching_a_model(tiny):
-    done = drillyard("play", "tests.toys:Letters", "--policy", tiny(), "--seed", 0)
-    assert done.returncode == 0 and re.search(r"\nGo \d+\n> .*\nreward: 0\.\d+\nsolved: no\n", done.stdout, re.DOTALL)
+    done = in_process("play", "tests.toys:Letters", "--policy", tiny(), "--seed", 0)
+    assert done.exit_code == 0 and re.search(r"\nGo \d+\n> .*\nreward: 0\.\d+\nsolved: no\n", done.stdout, re.DOTALL)
