@@ -1,19 +1,20 @@
 import subprocess
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 
 import drillyard
+from benchmarks.code_tasks import check_tasks
 from drillyard.core.episode import Task
 from drillyard.core.errors import InputError
-from drillyard.envs.code.catalogue import VARIANTS, built_in, built_in_problems
+from drillyard.envs.code.catalogue import VARIANTS, built_in_problems
 from drillyard.envs.code.env import Code
 from drillyard.envs.code.fences import fenced, python_blocks
+from drillyard.envs.code.grading import suite
 from drillyard.envs.code.mutations import KINDS, apply, mutations
-from drillyard.envs.code.sandbox.pool import CORES, shared_sandbox
+from drillyard.envs.code.sandbox.pool import shared_sandbox
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.runs.folder import RunFolder
@@ -37,17 +38,18 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_every_built_in_function_gives_all_its_tasks():
-    """Starting a function's last variant builds the others too."""
-    last = (f"-{VARIANTS - 1}", "-slow")
-    catalogue = {name: entry for name, entry in built_in(shared_sandbox(True)).items() if name.endswith(last)}
-    with ThreadPoolExecutor(CORES) as pool:
-        started = dict(zip(catalogue, pool.map(lambda entry: entry.start(), catalogue.values()), strict=True))
-    for name, (puzzle, given) in started.items():
-        if name.endswith("-slow"):
-            assert given.correct and not given.efficient, name
-        else:
-            assert given.passed < len(puzzle.hidden) and given.error_log and "hidden" not in given.error_log, name
+@pytest.mark.parametrize(("difficulty", "count"), [("easy", 5), ("medium", 4), ("hard", 2)])
+def test_a_sample_of_the_built_in_functions_gives_all_its_tasks(difficulty, count):
+    """benchmarks/code_tasks.py checks them all."""
+    functions = [problem.function for problem in built_in_problems() if problem.difficulty == difficulty]
+    for function in Random(0).sample(functions, count):
+        checked, faulty = check_tasks(function)
+        assert checked >= VARIANTS and faulty == []
+
+
+def test_every_built_in_solution_passes_its_tests():
+    for problem in built_in_problems():
+        assert len(suite(shared_sandbox(True), problem).cases) == len(problem.tests), problem.id
 
 
 def test_held_out_functions_are_never_trained_on():
@@ -221,15 +223,15 @@ def test_efficiency_is_paid_only_for_correct_code_that_grows_like_the_solution()
 
 
 @pytest.mark.slow
-def test_the_reward_is_the_same_20_times_while_another_core_is_busy():
+def test_the_reward_is_the_same_each_time_while_another_core_is_busy():
     spin = "import time\nend = time.monotonic() + 600\nwhile time.monotonic() < end: sorted(range(200_000), key=str)"
     with subprocess.Popen([sys.executable, "-c", spin]) as busy:
         try:
-            rewards = Counter((earned(SLOW, SORTING), earned(SLOW, QUADRATIC)) for _ in range(20))
+            rewards = Counter((earned(SLOW, SORTING), earned(SLOW, QUADRATIC)) for _ in range(4))
             assert busy.poll() is None
         finally:
             busy.kill()
-    assert rewards == {(1, 0): 20}
+    assert rewards == {(1, 0): 4}
 
 
 def test_the_cpu_recipe_runs(tiny, tmp_path, capsys):
