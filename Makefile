@@ -5,7 +5,7 @@ PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 # These two modules run only inside the sandbox's own process.
 ELSEWHERE = .venv/bin/mypy --follow-imports silent --exclude 'sandbox/(confine|server)'
 
-.PHONY: quickstart test test-all lint
+.PHONY: quickstart test test-all lint lint-style lint-types lint-win32 lint-darwin
 
 quickstart: .venv/.installed
 	.venv/bin/drillyard train ops --out runs/quickstart
@@ -16,13 +16,19 @@ test: .venv/.installed-dev
 test-all: .venv/.installed-dev
 	$(PYTEST)
 
-lint: .venv/.installed-dev
+# Apart, so that `make --jobs lint` runs them at once.
+lint: lint-style lint-types lint-win32 lint-darwin
+
+lint-style: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-	$(ELSEWHERE) --platform win32 --cache-dir .mypy_cache/win32 & \
-	$(ELSEWHERE) --platform darwin --cache-dir .mypy_cache/darwin && wait $$!
 	.venv/bin/lint-imports
+
+lint-types: .venv/.installed-dev
+	.venv/bin/mypy
+
+lint-win32 lint-darwin: lint-%: .venv/.installed-dev
+	$(ELSEWHERE) --platform $* --cache-dir .mypy_cache/$*
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
