@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from drillyard.core.episode import Episode, MixedTask, Task
@@ -11,16 +12,21 @@ from drillyard.core.images import MARK
 from drillyard.core.seeds import derive
 from drillyard.evaluation.audit.probes import Watching
 from drillyard.evaluation.audit.survey import play
+from drillyard.interop.openenv.client.base import RemoteEnv
 from drillyard.interop.sources import Source
 from drillyard.pipeline.preflight import Inputs
 from drillyard.pipeline.provenance import has_begun
 from drillyard.pipeline.recipe import Recipe
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.search.teacher import Found, search
+from drillyard.rollout.search.trials import OutOfEpisodes
 from drillyard.runs.folder import RunFolder
 from drillyard.training.draws import draw_tasks
 
 Row = dict[str, Any]
+
+# Where episodes queue for a server's few sessions, the default budget would last a quarter of an hour.
+_QUEUEING_SECONDS = 20
 
 
 def searched(recipe: Recipe, inputs: Inputs, run: RunFolder, terminal: Terminal) -> list[Row]:
@@ -55,16 +61,33 @@ def _search(
         budget = min(budget, int(training * (share if inputs.source is not source else 1)))
     _check_model(recipe.model)
     terminal.note(f"Searching {source.name} for demonstrations, with no model, in at most {budget:,} episodes.")
+    probe, deadline = source.probe, monotonic() + _QUEUEING_SECONDS
+    timed = "search_episodes" not in recipe.warmup.model_fields_set
+
+    def is_late() -> bool:
+        return timed and isinstance(probe, RemoteEnv) and probe.has_few_sessions and monotonic() > deadline
+
+    def see(episode: Episode) -> None:
+        advance(episode)
+        if is_late():
+            raise OutOfEpisodes
+
     with terminal.progress("searching (at most)", budget) as advance:
-        return search(
+        found = search(
             source.make_env,
             tasks,
             budget=budget,
             seed=derive(recipe.seed, "search"),
             max_turns=recipe.grpo.max_turns,
             concurrency=recipe.concurrency,
-            on_episode=advance,
+            on_episode=see,
         )
+    if is_late():
+        terminal.note(
+            f"Search stopped after {_QUEUEING_SECONDS} s, because the server has few sessions. "
+            "Set warmup.search_episodes to search with no time limit."
+        )
+    return found
 
 
 def _check_model(name: str) -> None:

@@ -13,6 +13,7 @@ from drillyard.core import waiting
 from drillyard.core.episode import Reply, Turn
 from drillyard.interop.openenv.client import base, connection
 from drillyard.interop.sources import Source
+from drillyard.pipeline import searching
 from drillyard.rollout.loop import Rollout
 from drillyard.runs.folder import RunFolder
 from tests.interop.openenv.kit import Moves, calling, play, results
@@ -172,17 +173,17 @@ def test_a_long_wait_for_a_session_or_an_answer_says_what_it_is_for(monkeypatch,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("game", GAMES)
-def test_a_game_takes_a_training_step_in_two_minutes(game, tiny, tmp_path):
-    """The games that random moves do not end are cut short, to keep this quick."""
-    started, shorter = time.monotonic(), {} if game is Connect4 else {"max_turns": 2}
+def test_a_game_is_searched_for_a_limited_time_and_takes_a_training_step_in_two_minutes(
+    game, tiny, tmp_path, monkeypatch, capsys
+):
+    """Search's time and the turns are cut short, to keep this quick."""
+    monkeypatch.setattr(searching, "_QUEUEING_SECONDS", 0.5)
+    started, grpo = time.monotonic(), {"steps": 1, "max_turns": 2, "max_turn_tokens": 64}
     with peer(game) as host:
         done = drillyard.train(
-            model=tiny(),
-            env=host.url,
-            warmup={"steps": 0},
-            grpo={"steps": 1} | shorter,
-            eval={"episodes": 0},
-            out=tmp_path,
+            model=tiny(), env=host.url, warmup={"steps": 1}, grpo=grpo, eval={"episodes": 0}, out=tmp_path
         )
+        assert host.env.living == 0
     (row,) = [row for row in RunFolder(done.folder).metrics() if row["kind"] == "grpo"]
     assert row["errors"] == 0 and time.monotonic() - started < 120
+    assert "Search stopped after 0.5 s" in capsys.readouterr().err

@@ -28,6 +28,11 @@ class RemoteEnv(Adapter):
         self._before_next_step: Callable[[], Awaitable[None]] | None = None
         self.tools: dict[str, Tool] = {}
 
+    @property
+    def has_few_sessions(self) -> bool:
+        """Whether any episode so far has had to queue for one."""
+        return self._connection.scarce
+
     async def close(self) -> None:
         await run(self._connection.close())
 
@@ -42,7 +47,7 @@ class RemoteEnv(Adapter):
 
     def _should_share(self) -> bool:
         """Whether more resets are worth a free session. A caller that sets `patience` cannot wait in a step."""
-        return self._connection.scarce and self._resets_quickly and self.patience is None
+        return self.has_few_sessions and self._resets_quickly and self.patience is None
 
     async def _release_until_first_step(self, options: dict[str, Any], same: Callable[[dict[str, Any]], bool]) -> None:
         """Free the session while the model writes its first valid action, so that other episodes share its batches.
