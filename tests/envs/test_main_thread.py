@@ -4,10 +4,14 @@ import asyncio
 import signal
 import sys
 import threading
+from itertools import count
 
 import pytest
 
 from drillyard import Env, tool
+from drillyard.interop.openenv.server.catalogue import Catalogue
+from drillyard.interop.openenv.server.session import ServerSession
+from drillyard.interop.openenv.wire import Reset
 from drillyard.interop.sources import Source
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
@@ -67,6 +71,33 @@ def play(source):
 def test_a_grader_that_sets_an_alarm_scores_as_when_called_directly(call, caught, method):
     grade = grader(call, caught)
     assert [episode.score.reward for episode in play(graded_in(method, grade))] == [grade()] * 4 == [0.75] * 4
+
+
+async def served(source):
+    """On the main thread's loop, as under `drillyard serve`."""
+    session = ServerSession(Catalogue(source.name, source.make_env, source.probe, source.tasks))
+    await session.reset(Reset(seed=0))
+    await session.step({"type": "call_tool", "tool_name": "look", "arguments": {}})
+    return await session.step({"type": "end"})
+
+
+@pytest.mark.parametrize("method", ["reset", "look", "reward"])
+def test_a_served_call_that_is_broken_off_leaves_no_trace_in_its_episode(method):
+    assert asyncio.run(served(graded_in(method, grader())))["reward"] == 0.75
+
+
+def test_a_served_episode_that_goes_another_way_when_replayed_has_no_reward():
+    grade, openings = grader(), map(str, count())
+
+    class Unseeded(Env):
+        def reset(self, task):
+            return next(openings)
+
+        def reward(self):
+            return grade()
+
+    ended = asyncio.run(served(Source(Unseeded, {})))
+    assert ended["reward"] is None and "main_thread = True" in ended["observation"]["failure"]
 
 
 def test_code_that_only_names_an_alarm_stays_off_the_main_thread():

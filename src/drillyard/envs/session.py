@@ -27,9 +27,12 @@ class Session:
     def __init__(self, make_env: EnvFactory, task: Task) -> None:
         self.task = task.own if isinstance(task, MixedTask) else task
         self.task_id = task.id  # The run's. Two environments may each have a task of `self.task.id`.
+        self._make_env = configured(make_env, task)
+        self._begin()
+
+    def _begin(self) -> None:
         self.transcript: list[Message] = []
         self.tools: Mapping[str, Tool] = {}
-        self._make_env = configured(make_env, task)
         self._worker = Worker(main_thread=self._make_env.main_thread)
 
     async def start(self) -> tuple[Message, ...]:

@@ -49,6 +49,7 @@ class Worker:
         self._on_main = self._main_thread.needed
         self._jobs: SimpleQueue[_Job | None] | None = None
         self._unfinished = 0
+        self.broke_off = False  # Whether a call was made twice, since it turned out to need the main thread.
 
     async def call(self, what: str, seconds: float, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         limit, loop = asyncio.timeout(seconds), asyncio.get_running_loop()
@@ -80,7 +81,7 @@ class Worker:
                             return await self._awaited(result) if inspect.isawaitable(result) else result
                         if self._on_main:
                             raise RunError(f"{what} sets a signal handler or an alarm, and the main thread is not free")
-                        self._on_main = True
+                        self._on_main = self.broke_off = True
         except TimeoutError:
             if not limit.expired():
                 raise

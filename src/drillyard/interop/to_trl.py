@@ -17,6 +17,7 @@ from drillyard.core.errors import InputError, RunError, describe
 from drillyard.core.overrides import env_arguments
 from drillyard.envs.base import Env, defines
 from drillyard.envs.configured import EnvFactory
+from drillyard.envs.replaying import ReplayingSession
 from drillyard.envs.session import Session
 from drillyard.interop.openenv.client.base import RemoteEnv
 from drillyard.interop.openenv.client.connection import NoSession
@@ -97,7 +98,7 @@ class _Episodes:
 
     def reset(self, task: str, **columns: Any) -> str:
         self._close()
-        self._session, self._turns = Session(self._make_env, Task(**json.loads(task))), 0
+        self._session, self._turns = ReplayingSession(self._make_env, Task(**json.loads(task))), 0
         opening = self._guarded(self._session.start())
         if opening is None:
             return _OVER

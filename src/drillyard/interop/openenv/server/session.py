@@ -12,6 +12,7 @@ from drillyard.core.episode import Outcome, Reply, Stop, Task, ToolCall, Turn, t
 from drillyard.core.errors import RunError, describe
 from drillyard.core.images import data_url, digests_in, file_of
 from drillyard.envs.base import Env, defines
+from drillyard.envs.replaying import ReplayingSession
 from drillyard.envs.session import Session
 from drillyard.interop.openenv import wire
 from drillyard.interop.openenv.server.catalogue import LONGEST_TIMEOUT, Catalogue
@@ -51,7 +52,7 @@ class ServerSession:
             self._check_open()
             task = self.task = await self._catalogue.pick(options)
             await self._stop()
-            session = self._session = Session(self._catalogue.make_env, task)
+            session = self._session = ReplayingSession(self._catalogue.make_env, task)
             self.episode_id, self.done = options.episode_id or str(uuid4()), False
             self._steps, self._results, self._player = 0, [], None
             try:
