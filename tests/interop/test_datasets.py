@@ -67,6 +67,16 @@ def test_a_class_gets_an_empty_prompt_as_it_is():
     assert load_rows("train_dataset", [{"prompt": "", "n": 1}], need_prompt=False) == [{"prompt": "", "n": 1}]
 
 
+def test_a_column_that_two_files_spell_differently_has_one_name_and_one_type(tmp_path):
+    (train := tmp_path / "a.csv").write_text("prompt,true_answer,x,X\nHalf?,1/2,a,b")
+    (held := tmp_path / "b.csv").write_text("Prompt,True Answer,X\nOne?,1,c")
+    found = load_data_sets({"train_dataset": str(train), "eval_dataset": str(held)}, need_prompt=True)
+    assert found["eval_dataset"] == [{"prompt": "One?", "true_answer": "1", "X": "c"}]
+    assert (
+        load_data_sets({"a": str(held)}, need_prompt=True, beside=found["train_dataset"])["a"][0]["True Answer"] == "1"
+    )
+
+
 def test_a_column_has_one_type_in_a_run_or_the_cell_is_named(tmp_path):
     def saved(name, cells):
         lines = [json.dumps({"prompt": "x", "a": cell}) if "json" in name else f"x,{cell}" for cell in cells]

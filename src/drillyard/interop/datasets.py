@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from drillyard.envs.cell_messages import turns_of
 from drillyard.envs.cell_types import Rows, type_cells
 from drillyard.envs.conversations import role_of
 from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries
+from drillyard.envs.rows import plain_name
 from drillyard.envs.schemas import drop_padding
 
 Row = dict[str, Any]
@@ -25,9 +27,11 @@ def load_data_sets(
     Unless they `need_prompt`, the user's own code makes the task of the columns, so only `prompt` is read as one.
     """
     found = {key: _read(key, source, need_prompt, offers_tools) for key, source in sources.items()}
+    kept = ("prompt", "system", "chat_template_kwargs", "images", *(("tools",) if offers_tools else ()))
+    beside = [dict(row) for row in beside]
+    _spell_alike([*(row for rows, _ in found.values() for _, row in rows), *beside], kept)
     cells = [row for rows, from_table in found.values() if from_table for row in rows]
     typed: list[Rows] = [rows for rows, from_table in found.values() if not from_table]
-    kept = ("prompt", "system", "chat_template_kwargs", "images", *(("tools",) if offers_tools else ()))
     type_cells(cells, [*typed, [("a held-out row", row) for row in beside]], kept)
     columns = {key: dict.fromkeys(column for _, row in rows for column in row) for key, (rows, _) in found.items()}
     return {key: [columns[key] | row for _, row in rows] for key, (rows, _) in found.items()}
@@ -47,6 +51,18 @@ def canonical(value: Any) -> str:
         return json.dumps(value, sort_keys=True, default=other)
     except TypeError:  # Keys that JSON cannot hold or sort.
         return _without_address(repr(value))
+
+
+def _spell_alike(rows: Sequence[Row], kept: Sequence[str]) -> None:
+    """Rename each column, in place, to its first spelling. Two that some row has side by side are two columns."""
+    layouts = dict.fromkeys(map(tuple, rows))
+    apart = {name for columns in layouts for name, count in Counter(map(plain_name, columns)).items() if count > 1}
+    first: dict[str, str] = {}
+    spelling = {column: first.setdefault(plain_name(column), column) for columns in layouts for column in columns}
+    for old, new in spelling.items():
+        for row in rows if old not in (new, *kept) and plain_name(old) not in apart else ():
+            if old in row:
+                row[new] = row.pop(old)
 
 
 def _without_address(text: str) -> str:
