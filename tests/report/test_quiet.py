@@ -6,8 +6,10 @@ from tests.cli.kit import drillyard
 
 LIBRARY = """
 import logging, warnings
+from tqdm.auto import tqdm
 
 def chatter():
+    list(tqdm(range(2), desc="a library's bar"))
     warnings.warn("a library's warning")
     logging.getLogger("noisy").warning("a library's log")
     logging.getLogger("noisy").error("an error")
@@ -42,6 +44,7 @@ def test_other_libraries_warn_only_when_asked_and_the_users_code_always(tmp_path
     assert done.returncode == 0 and all(text in done.stderr for text in ("my own warning", "my own log", "an error"))
     for text in ("a library's warning", "a library's log", "blamed on its caller"):
         assert (text in done.stderr) == asked
+    assert "a library's bar" not in done.stderr
 
 
 @pytest.mark.slow

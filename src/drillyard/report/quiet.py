@@ -20,6 +20,7 @@ _VARIABLES = {
     "DATASETS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TQDM_DISABLE": "1",  # Some of transformers' bars obey no other.
 }
 
 
