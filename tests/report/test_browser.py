@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -145,6 +146,38 @@ def test_a_phone_shows_the_gain_and_a_dark_theme_is_dark(visit, tmp_path):
     boxes = [cell.bounding_box() for cell in page.locator("th:text-is('Gain')").all()]
     assert len(boxes) == 2 and all(box["x"] + box["width"] <= 374 for box in boxes)
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_whiskers_stand_out_from_what_is_behind_them(visit, tmp_path, scheme):
+    page = visit(learned_run(tmp_path))
+    page.emulate_media(color_scheme=scheme)
+
+    def brightness(selector, style):
+        colours = page.locator(selector).evaluate_all(f"all => all.map(each => getComputedStyle(each).{style})")
+        assert colours, selector
+        return [sum(map(int, re.findall(r"\d+", colour)[:3])) / 3 for colour in colours]
+
+    whiskers = brightness(".range", "borderLeftColor") + brightness(".range", "backgroundImage")
+    whiskers += brightness(".mark line", "stroke")
+    behind = brightness(".fill, .track, .card", "backgroundColor")
+    assert min(abs(whisker - ground) for whisker in whiskers for ground in behind) > 100
+
+
+def test_no_word_breaks_in_a_table_on_a_phone(visit, tmp_path):
+    page = visit(learned_run(tmp_path))
+    page.set_viewport_size({"width": 360, "height": 740})
+    lines_of_words = """cells => cells.flatMap(cell => {
+        const found = [], texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT), range = new Range();
+        while (texts.nextNode()) for (const word of texts.currentNode.data.matchAll(/\\w+/g)) {
+            range.setStart(texts.currentNode, word.index);
+            range.setEnd(texts.currentNode, word.index + word[0].length);
+            found.push([word[0], new Set([...range.getClientRects()].map(box => box.top)).size]);
+        }
+        return found;
+    })"""
+    words = page.locator("th:visible, td:visible").evaluate_all(lines_of_words)
+    assert len(words) > 100 and [word for word, lines in words if lines > 1] == []
 
 
 def test_where_greedy_and_sampled_disagree_both_pages_lead_with_the_greedy_result(visit, browser, tmp_path):
