@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+_TYPES = {"string", "integer", "number", "boolean", "array", "object"}
+
 
 def arguments_of(parameters: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
     """Each argument's schema, with what a `$ref` at its top points to, such as the values of an `Enum`."""
@@ -22,7 +24,17 @@ def arguments_of(parameters: Mapping[str, Any] | None) -> dict[str, dict[str, An
     return {name: resolved(schema) for name, schema in parameters.get("properties", {}).items()}
 
 
-def takes_null(schema: Mapping[str, Any]) -> bool:
-    """Whether it says so outright, in JSON Schema's words or OpenAPI's."""
-    options = (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ()))
-    return any(option.get("nullable") is True or "null" in str(option.get("type")) for option in options)
+def takes_null(schema: Mapping[str, Any] | None) -> bool:
+    """Whether one of `arguments_of` says so, in JSON Schema's words or OpenAPI's, or says nothing against it."""
+    if schema is None:
+        return False
+    kinds = schema.get("type") or []
+    kinds = list(map(str, kinds if isinstance(kinds, list) else [kinds]))
+    if schema.get("nullable") is True or "null" in kinds:
+        return True
+    if (kinds and _TYPES.issuperset(kinds)) or schema.keys() & {"$ref", "allOf", "not"}:
+        return False
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return any(map(takes_null, options))
+    values = schema.get("enum")
+    return schema.get("const") is None and (not isinstance(values, list) or None in values)

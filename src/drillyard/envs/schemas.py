@@ -11,7 +11,7 @@ from referencing import Registry
 
 from drillyard.core.episode import Message, ToolSchema
 from drillyard.core.errors import suggest
-from drillyard.core.schema import arguments_of
+from drillyard.core.schema import arguments_of, takes_null
 
 _TYPES = {"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)}
 _TYPES |= {"array": (list,), "object": (dict,)}
@@ -54,8 +54,8 @@ def check_calls(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Non
         for key in arguments:
             if closed and key not in known:
                 raise ValueError(f"{name} has no argument {key!r:.60}. {suggest(key, known)}")
-        nulls = {key for key, value in arguments.items() if value is None and _is_nullable(known.get(key))}
-        if nulls:  # OpenAPI's word, which `jsonschema` does not know.
+        nulls = {key for key, value in arguments.items() if value is None and takes_null(arguments_of(schema).get(key))}
+        if nulls:  # `jsonschema` does not know OpenAPI's word for that.
             schema = schema | {"properties": known | dict.fromkeys(nulls, True)}
         if not plainly_fits(schema, arguments) and (fault := _fault(schema, arguments)):
             raise ValueError(f"the call of {name} does not fit its schema: {fault:.200}")
@@ -65,8 +65,8 @@ def drop_padding(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> No
     """A table gives every call the arguments of all, set to None. Remove each null that its tool does not take."""
     for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
         if isinstance(arguments := call["arguments"], dict) and None in arguments.values():
-            schema = _by_name(tools).get(call["name"], {})
-            call["arguments"] = {k: v for k, v in arguments.items() if v is not None or _takes_null(schema, k)}
+            fields = arguments_of(_by_name(tools).get(call["name"]))
+            call["arguments"] = {k: v for k, v in arguments.items() if v is not None or takes_null(fields.get(k))}
 
 
 def plainly_fits(schema: Any, value: Any) -> bool:
@@ -121,18 +121,6 @@ def _without_padding(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {k: _without_padding(item) for k, item in value.items() if item is not None or k in ("default", "const")}
-
-
-def _takes_null(schema: Mapping[str, Any], key: str) -> bool:
-    if (argument := arguments_of(schema).get(key)) is None:
-        return False
-    if _is_nullable(argument):
-        return True
-    return str(argument.get("type")) not in _TYPES and not _fault(argument | {"$defs": schema.get("$defs", {})}, None)
-
-
-def _is_nullable(schema: Any) -> bool:
-    return isinstance(schema, dict) and schema.get("nullable") is True
 
 
 def _without_required_marks(value: Any) -> Any:

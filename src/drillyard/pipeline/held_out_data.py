@@ -7,9 +7,9 @@ from itertools import chain
 
 from drillyard.core.episode import Message, text_of
 from drillyard.core.errors import InputError
+from drillyard.core.held_out import choose_held_out, conversation_names
 from drillyard.core.seeds import derive
 from drillyard.evaluation.fingerprints import Prompt, as_messages, key_for, prompt_of, prompts_of
-from drillyard.interop.trl.splits import HELD_OUT_SHARE, MOST_HELD_OUT
 from drillyard.pipeline.hold_out import without
 from drillyard.training.demonstrations import Demonstration
 from drillyard.training.pairs import Pair
@@ -31,16 +31,12 @@ def answered(messages: Sequence[Message]) -> list[Prompt]:
 def split_conversations(items: Sequence[Demonstration], seed: int) -> tuple[list[Demonstration], list[Demonstration]]:
     """To train on, and to evaluate. A log of requests repeats a conversation on several lines, which stay together."""
     lines = [[_exchange(prompt, item.messages) for prompt in answered(item.messages)] for item in items]
-    longest: dict[str, str] = {}  # An exchange -> the last of the longest line that has it.
-    for own in sorted(lines, key=lambda own: (len(own), own[-1])):
-        longest |= dict.fromkeys(own, own[-1])
-    names = [longest[own[-1]] for own in lines]
-    order = sorted(set(names), key=lambda name: derive(seed, "held out", name))
-    if len(order) < 2:
+    names = conversation_names(lines, [own[-1] for own in lines])
+    if len(set(names)) < 2:
         raise InputError(
             "warmup.data has one conversation, so none can be held out. Add more, or set eval.episodes = 0."
         )
-    held = set(order[: min(max(1, round(HELD_OUT_SHARE * len(order))), MOST_HELD_OUT)])
+    held = choose_held_out(names, seed)
     sides: tuple[list[Demonstration], list[Demonstration]] = [], []
     for item, name in zip(items, names, strict=True):
         sides[name in held].append(item)

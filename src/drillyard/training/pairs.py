@@ -11,14 +11,13 @@ from typing import Any
 
 from drillyard.core.episode import Message, Reply, ToolCall, ToolSchema
 from drillyard.core.errors import InputError, suggest
+from drillyard.core.held_out import choose_held_out
 from drillyard.core.images import mark
-from drillyard.core.seeds import derive
 from drillyard.envs.cell_messages import turns_of
 from drillyard.envs.conversations import messages_of, role_of
 from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries
 from drillyard.envs.schemas import drop_padding
 from drillyard.interop.datasets import canonical
-from drillyard.interop.trl.splits import HELD_OUT_SHARE, MOST_HELD_OUT
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
 
@@ -57,8 +56,7 @@ def read_pairs(key: str, source: Any, tools: Sequence[ToolSchema]) -> list[Pair]
 def split_pairs(pairs: Sequence[Pair], held_out: Sequence[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     """To train on, and to evaluate. No prompt is on both sides. With none `held_out`, a tenth of the prompts are."""
     if not held_out:
-        prompts = sorted({canonical(pair.prompt) for pair in pairs}, key=lambda key: derive(seed, "held out", key))
-        chosen = set(prompts[: min(max(1, round(HELD_OUT_SHARE * len(prompts))), MOST_HELD_OUT)])
+        chosen = choose_held_out((canonical(pair.prompt) for pair in pairs), seed)
         held_out = [pair for pair in pairs if canonical(pair.prompt) in chosen]
     held = {canonical(pair.prompt) for pair in held_out}
     if not (train := [pair for pair in pairs if canonical(pair.prompt) not in held]):

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
+from drillyard.core.call_shapes import call_shapes, with_misshapen_call
 from drillyard.core.episode import Reply
 from drillyard.engine.chat.compact import COMPACT
 from drillyard.engine.chat.native import NATIVE
-from drillyard.engine.chat.shapes import call_shapes, with_misshapen_call
 from drillyard.engine.chat.syntax import read_reply
 from tests.engine.chat.kit import call, parse, schema
 

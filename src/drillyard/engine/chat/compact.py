@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from drillyard.core.call_shapes import FENCE, fence_end
 from drillyard.core.episode import ToolCall
-from drillyard.engine.chat.syntax import FENCE, LINE_START, OTHERS, Signatures, Syntax, fence_end
+from drillyard.engine.chat.syntax import LINE_START, OTHERS, Signatures, Syntax
 from drillyard.engine.chat.values import from_literal
 
 _NAME = r"\w[\w.-]*+"

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from drillyard.core.call_shapes import Shapes, call_shapes, with_misshapen_call
 from drillyard.core.episode import Message, Reply, ToolSchema
 from drillyard.core.errors import InputError
 from drillyard.engine.chat.boundaries import TurnBoundaries
 from drillyard.engine.chat.foreign import with_our_calls
 from drillyard.engine.chat.messages import assistant, normalize
 from drillyard.engine.chat.schemas import signature
-from drillyard.engine.chat.shapes import Shapes, call_shapes, with_misshapen_call
 from drillyard.engine.chat.syntax import Signatures, Syntax, read_reply
 from drillyard.engine.chat.templates import fallback_in
 

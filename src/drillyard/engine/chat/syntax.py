@@ -12,8 +12,6 @@ THINK, END_THINK = "<think>", "</think>"
 # A line starts after reasoning too.
 LINE_START = rf"(?:^|(?<={END_THINK}))"
 
-FENCE = r"`{3,}+(?![^\n`]*+`)|~{3,}+"
-
 # Each offered tool's arguments in order: {tool: {argument: its JSON schema}}.
 Signatures = Mapping[str, Mapping[str, Any]]
 # The key, last in a signature, for arguments of any other name.
@@ -39,12 +37,6 @@ class Syntax:
     begins_line: str | None = None
     separator: str | None = None
     parse: Callable[[str, str, Sequence[ToolSchema]], Reply] | None = None
-
-
-def fence_end(opening: re.Match[str]) -> int:
-    """The position after a block of code, from a match whose group `fence` opens it."""
-    closing = re.compile(rf"^[ \t]*+{opening['fence']}[`~]*+[ \t\r]*+$", re.MULTILINE)
-    return found.end() if (found := closing.search(opening.string, opening.end())) else len(opening.string)
 
 
 def read_reply(text: str, syntax: Syntax, tools: Signatures) -> Reply:

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from itertools import takewhile
 
+from drillyard.core.call_shapes import Shapes
 from drillyard.core.episode import Reply, ToolCall
 from drillyard.engine.chat.dialogue import Dialogue
-from drillyard.engine.chat.shapes import Shapes
 
 _NAME, _TEXT, _KEYS, _VALUE = "Zq7name", "Zq7text", ("Zq7a", "Zq7b"), 70707
 _MARKS = re.compile("|".join([_NAME, *_KEYS, str(_VALUE)]))

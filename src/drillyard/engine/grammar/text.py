@@ -5,9 +5,9 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, regex_to_lark
 
+from drillyard.core.call_shapes import Shapes
 from drillyard.engine.chat.native import VALUE_END
 from drillyard.engine.chat.schemas import Branch
-from drillyard.engine.chat.shapes import Shapes
 
 ANY_TEXT = "/(?s:.*)/"
 # Any bytes at all. llguidance sees at once that nothing is outside these, where for any text it has to search.

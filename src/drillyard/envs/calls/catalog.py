@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from drillyard.core.call_shapes import attempts_a_call
 from drillyard.core.episode import Message, Split, Task, text_of
 from drillyard.core.errors import InputError, suggest
+from drillyard.core.held_out import conversation_names, held_out_count
 from drillyard.core.schema import arguments_of
 from drillyard.core.textfile import stamp
-from drillyard.envs.calls.grading import Expected, looks_like_a_call
+from drillyard.envs.calls.grading import Expected
 from drillyard.envs.logs import Conversation, read_log
 from drillyard.envs.skips import report_skips
 
-_HELD_OUT_SHARE = 0.1
-_MOST_HELD_OUT = 1_000
 _LOADING = threading.Lock()
 _LOADED: dict[tuple[Path | None, Path | None], tuple[object, "Catalog"]] = {}
 
@@ -93,7 +93,7 @@ def _unusable(turn: LoggedTurn, seen: set[str], held_out: set[str]) -> str | Non
     if turn.place == 0:
         return "the assistant speaks first, so there is nothing to answer"
     names = [tool["function"]["name"] for tool in turn.conversation.tools]
-    if not turn.expected and looks_like_a_call(text_of(turn.message), names):
+    if not turn.expected and attempts_a_call(text_of(turn.message), names):
         return "the reply makes no call, but its text is shaped like one"
     return None
 
@@ -107,16 +107,13 @@ def _task(turn: LoggedTurn, split: Split, cluster: str) -> Task:
 
 
 def _conversations(path: Path) -> dict[str, list[LoggedTurn]]:
-    """A log of requests has a line for each turn, which repeats the turns before it. Those are one conversation."""
+    """The turns that are taught, by the name of their conversation."""
     hashed_tools: dict[int, str] = {}
     lines = [turns for conversation in read_log(path) if (turns := list(_turns(conversation, hashed_tools)))]
-    longest: dict[str, str] = {}  # What was said up to a turn -> the last key of the longest line that has it.
-    for turns in sorted(lines, key=lambda turns: (len(turns), turns[-1].key)):
-        longest |= dict.fromkeys((turn.said for turn in turns), turns[-1].key)
+    names = conversation_names([[turn.said for turn in turns] for turns in lines], [turns[-1].key for turns in lines])
     conversations: dict[str, list[LoggedTurn]] = {}
-    for turns in lines:
-        taught = (turn for turn in turns if turn.message.get("weight") != 0)
-        conversations.setdefault(longest[turns[-1].said], []).extend(taught)
+    for name, turns in zip(names, lines, strict=True):
+        conversations.setdefault(name, []).extend(turn for turn in turns if turn.message.get("weight") != 0)
     return conversations
 
 
@@ -124,8 +121,7 @@ def _take_held_out(conversations: dict[str, list[LoggedTurn]], path: Path | None
     """Names are hashes of content, so the choice does not depend on the order of the lines."""
     if len(conversations) < 2:
         raise InputError(f"{path} has one conversation, so none can be held out. Add more, or give eval_data.")
-    count = min(max(1, round(len(conversations) * _HELD_OUT_SHARE)), _MOST_HELD_OUT)
-    return {name: conversations.pop(name) for name in sorted(conversations)[:count]}
+    return {name: conversations.pop(name) for name in sorted(conversations)[: held_out_count(len(conversations))]}
 
 
 def _turns(conversation: Conversation, hashed_tools: dict[int, str]) -> Iterator[LoggedTurn]:

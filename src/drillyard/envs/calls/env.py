@@ -6,12 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from drillyard.core.call_shapes import attempts_a_call
 from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError
 from drillyard.core.schema import arguments_of
+from drillyard.core.textfile import user_path
 from drillyard.envs.base import Conductor, Response, Script
 from drillyard.envs.calls.catalog import load_catalog
-from drillyard.envs.calls.grading import credit, looks_like_a_call
+from drillyard.envs.calls.grading import credit
 from drillyard.envs.tools import from_schema
 
 
@@ -45,7 +47,7 @@ class Calls(Conductor):
         calls, expected = turn.reply.calls, self._turn.expected
         readable = all(call.error is None and isinstance(call.arguments, dict) for call in calls)
         well_formed = readable and all(call.name in self.tools for call in calls)
-        if not calls and looks_like_a_call(turn.reply.text, self.tools):
+        if not calls and attempts_a_call(turn.reply.text, self.tools):
             well_formed = False
         if well_formed and not (calls or expected):
             self._credit = float(not turn.cut or self._was_long(turn.reply.text))
@@ -84,7 +86,7 @@ def _in_order(value: Any, schema: Any) -> Any:
 def _path(key: str, value: object) -> Path | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise InputError(f"{key} must be the path of a log, not {value!r:.60}.")
-    return None if value is None else Path(value).expanduser().absolute()
+    return None if value is None else user_path(value).absolute()
 
 
 def _never_run(arguments: dict[str, Any]) -> None:

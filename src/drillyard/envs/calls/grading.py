@@ -1,7 +1,6 @@
 """How near a turn's calls are to the logged ones."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -12,17 +11,6 @@ from drillyard.core.schema import arguments_of, takes_null
 # Of a call's credit, the share for naming the right tool. Its arguments earn the rest.
 _NAME_SHARE = 0.25
 
-_ANY_CALL = re.compile(
-    r"""<\|?/?(tool_?call|function|python_tag|invoke)\b|\[TOOL_CALLS\]  # A tag of some model's syntax.
-    |["']\s*,\s*["'](arguments|parameters|args)["']\s*:  # JSON with a name, then arguments.
-    """,
-    re.VERBOSE,
-)
-# name(argument=, or a line that is only name(...).
-_PYTHON_CALL = re.compile(r"\w\w\(\s*\w+\s*=|^[ \t\[`]*[A-Za-z_][\w.]+\(.*\)[ \t\]`]*$", re.MULTILINE)
-_FENCED_CODE = re.compile(r"```.*?(```|\Z)", re.DOTALL)
-# What may come before and after a tool's name, where it is called and not only mentioned.
-_BEFORE, _AFTER = re.compile(r"""(<|Action: *|": *")\Z"""), re.compile(r"\(|\s*\{")
 # An argument that a call does not give.
 _ABSENT = object()
 
@@ -34,16 +22,6 @@ class Expected:
     name: str
     arguments: Mapping[str, Any]
     accepted: Mapping[str, Sequence[Any]]
-
-
-def looks_like_a_call(text: str, tools: Collection[str]) -> bool:
-    """Whether a plain reply is an attempt at a call, in any syntax. Fenced code is one only if it calls a tool."""
-    if _ANY_CALL.search(text) or (tools and _PYTHON_CALL.search(_FENCED_CODE.sub("", text))):
-        return True
-    named = (found for name in tools if name in text for found in re.finditer(rf"\b{re.escape(name)}\b", text))
-    return any(
-        _BEFORE.search(text, max(0, at.start() - 12), at.start()) or _AFTER.match(text, at.end()) for at in named
-    )
 
 
 def credit(made: Sequence[ToolCall], expected: Sequence[Expected], schemas: Mapping[str, Mapping[str, Any]]) -> float:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from drillyard.core.call_shapes import call_shapes, with_misshapen_call
 from drillyard.core.episode import Message, Outcome, Reply, Stop, ToolCall, ToolSchema, Turn, text_of
 from drillyard.core.seeds import derive
-from drillyard.engine.chat.shapes import call_shapes, with_misshapen_call
 from drillyard.envs.requests import Answer, TurnOptions, options_of
 from drillyard.envs.session import Session
 from drillyard.interop.openai.client import Completions, EndpointError

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from drillyard.core.episode import Split, Task
+from drillyard.core.held_out import choose_held_out
 from drillyard.core.seeds import derive
 from drillyard.envs.base import Env
 from drillyard.interop.datasets import Row, canonical
-
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 1000
 
 Tasks = dict[Split, Sequence[Task]]
 
@@ -35,9 +33,7 @@ def row_tasks(rows: Sequence[Row], split: Split) -> list[Task]:
 def hold_out(tasks: Sequence[Task], seed: int, *, by_prompt: bool) -> Tasks:
     """Repeats of a row stay on one side. So, with `by_prompt`, do rows that differ only outside their prompt."""
     keys = [_content(task, by_prompt) for task in tasks]
-    distinct = sorted(set(keys), key=lambda key: derive(seed, "held out", key))
-    count = min(max(1, round(HELD_OUT_SHARE * len(distinct))), MOST_HELD_OUT, len(distinct) - 1)
-    held = set(distinct[:count])
+    held = choose_held_out(keys, seed) if len(set(keys)) > 1 else set()
     return {
         "train": [task for task, key in zip(tasks, keys, strict=True) if key not in held],
         "eval": [replace(task, split="eval") for task, key in zip(tasks, keys, strict=True) if key in held],
