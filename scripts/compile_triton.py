@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for a T4, an A100 and an H100, with no GPU, within their shared memory."""
 
+import argparse
 import itertools
 import sys
 from collections.abc import Iterator
@@ -17,14 +18,14 @@ CARDS = {75: (64, ("fp16", "fp32")), 80: (163, ("bf16",)), 90: (227, ("bf16",))}
 SHAPES = ((9, 3, 64, False), (16, 8, 128, False), (8, 4, 256, True))
 
 
-def variants(kind: str) -> Iterator[tuple[Any, list[str], dict[str, Any]]]:
-    """Each kernel, the types of its arguments, and its options."""
+def variants(kind: str, *, largest_only: bool) -> Iterator[tuple[Any, list[str], dict[str, Any]]]:
+    """Each kernel, the types of its arguments, and its options. The largest: the widest heads, the backward pass."""
     size, own = 4 if kind == "fp32" else 2, f"*{kind}"
-    for heads, kv_heads, width, capped in SHAPES:
+    for heads, kv_heads, width, capped in SHAPES[-1:] if largest_only else SHAPES:
         types = [own, own, "*i64", "*i64", "*i64", "*fp32", "*fp32", "fp32", "fp32", "i32"]
         yield decode.attend_chain, types, decode.chain_options(heads, kv_heads, width, size, capped=capped)
     yield decode.merge, ["*fp32", "*fp32", "*i64", "*i64", own], decode.merge_options(16, 128)
-    for back in (False, True):
+    for back in (True,) if largest_only else (False, True):
         types = [
             own,
             "*u8",
@@ -54,10 +55,14 @@ def shared_kib(capability: int, kernel: Any, types: list[str], options: dict[str
 
 
 def main() -> None:
-    for capability in map(int, sys.argv[1:]) if sys.argv[1:] else CARDS:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", nargs="*", type=int, default=list(CARDS), help="75, 80 or 90; by default all")
+    parser.add_argument("--quick", action="store_true", help="only each kernel's largest variant, but for a T4 in fp16")
+    arguments = parser.parse_args()
+    for capability in arguments.capabilities:
         limit, kinds = CARDS[capability]
         for kind in kinds:
-            for kernel, types, options in variants(kind):
+            for kernel, types, options in variants(kind, largest_only=arguments.quick and kind != "fp16"):
                 needed = shared_kib(capability, kernel, types, options)
                 print(f"sm_{capability} {kind} {kernel.__name__}: {needed:g} of {limit} KiB", flush=True)
                 if needed > limit:
