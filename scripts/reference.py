@@ -11,7 +11,8 @@ from typer.main import get_command
 from drillyard.cli.main import app
 from drillyard.core.settings import Settings
 from drillyard.interop.judges import JudgeSettings, UserSettings
-from drillyard.pipeline.recipe import EnvTable, Phase, Recipe
+from drillyard.pipeline.recipe import Recipe
+from drillyard.pipeline.tables import EnvTable, Phase
 from drillyard.training.settings import GrpoSettings, OptimizerSettings
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -40,7 +40,8 @@ def shortened(*arguments):
         return table.model_copy(update={key: min(getattr(table, key), most) for key, most in limits.items()})
 
     small = {"steps": 1, "tasks_per_step": 1, "group_size": 2, "max_turn_tokens": 4}
-    changes = {"warmup": cut(recipe.warmup, steps=1, episodes_per_step=1), "grpo": cut(recipe.grpo, **small)}
+    warmup = recipe.warmup.model_copy(update={"steps": int(recipe.warms_up), "episodes_per_step": 1})
+    changes = {"warmup": warmup, "grpo": cut(recipe.grpo, **small)}
     changes["eval"] = recipe.eval.model_copy(update={"episodes": 2 if recipe.eval.episodes else 0})
     return recipe.model_copy(update=changes | {"phases": tuple(cut(phase, **small) for phase in recipe.phases)})
 

@@ -8,6 +8,7 @@ from drillyard.engine.agent import Agent
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.tree import TokenTree
+from drillyard.pipeline.defaults import settled
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import check_inputs
@@ -27,8 +28,9 @@ def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
     only_the_stage = {"warmup.steps": 0, "eval.episodes": 0, "check": False}
     recipe = load_recipe(values, {"compute": compute, "lora.rank": LORA_RANK} | only_the_stage)
     recipe = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"grammar": False})})  # TRL has none.
-    agent = Agent.load((parts := resolve(recipe)).agent)
-    plans, _ = plan_stages(agent, parts, check_inputs(recipe))
+    agent, inputs = Agent.load(resolve(recipe).agent), check_inputs(recipe)
+    recipe = settled(recipe, has_tools=inputs.has_tools, why_no_grammar=None, tool_format=agent.chat.tool_format)
+    plans, _ = plan_stages(agent, resolve(recipe), inputs)
     return agent, plans[0].begin()
 
 

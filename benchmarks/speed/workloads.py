@@ -161,7 +161,7 @@ def _first_turns(messages: tool_envs.Conversation, count: int) -> tool_envs.Conv
 
 def warm_up(workload: Workload, folder: Path) -> dict[str, Any]:
     """Save the model, once it has been taught the workload's calls in Qwen2.5's template."""
-    from drillyard.pipeline.trained import trained_agent
+    from drillyard.pipeline.stored_model import trained_agent
     from drillyard.runs.folder import RunFolder
 
     with TemporaryDirectory(dir=folder.parent) as scratch:

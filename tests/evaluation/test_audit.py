@@ -10,6 +10,7 @@ from drillyard.evaluation.audit.policy import policy_findings
 from drillyard.evaluation.audit.suites import audit, quick_audit
 from drillyard.evaluation.audit.tasks import splits
 from drillyard.interop.sources import Source
+from drillyard.pipeline.changes import changed_settings
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
 from drillyard.rollout.loop import Rollout
@@ -248,7 +249,7 @@ def test_check_false_only_resets_but_still_refuses_an_overlap_and_may_change_on_
     assert set(called) == {"reset"}
     with pytest.raises(InputError, match="also appears in training"):
         preflight(broken.Overlaps, check=False)
-    assert not load_recipe("ops", {"check": False}).changes_from(load_recipe("ops"))
+    assert not changed_settings(load_recipe("ops"), load_recipe("ops", {"check": False}))
 
 
 def test_a_failure_exits_1_with_json_alone_on_standard_output(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import drillyard
 from drillyard import Env, tool
 from drillyard.core.errors import InputError
-from drillyard.pipeline.helpers import add_helpers
+from drillyard.pipeline.judge_models import add_judges_and_user
 from drillyard.pipeline.load import load_recipe
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
@@ -43,7 +43,7 @@ def by_first_letter(request):
 
 def group(size=1, policy="random", **keys):
     recipe = load_recipe({"model": "m"}, keys)
-    add_helpers(recipe, [source := recipe.source()])
+    add_judges_and_user(recipe, [source := recipe.source()])
     rollout = Rollout(make_env=source.make_env, policy=ScriptedPolicy(policy), max_turns=recipe.grpo.max_turns)
     return rollout.groups(source.tasks("train")[:1], size, 0)[0].episodes
 

@@ -8,10 +8,10 @@ import torch
 from drillyard.report import html
 
 _MODULES = [
-    "drillyard.pipeline.loaded",
-    "drillyard.pipeline.start",
+    "drillyard.pipeline.model_object",
+    "drillyard.pipeline.starting_model",
     "drillyard.pipeline.train",
-    "drillyard.pipeline.training_run",
+    "drillyard.pipeline.stage_loop",
     "peft",
     "pytest",
     "tests.tiny",

@@ -9,7 +9,8 @@ import pytest
 
 import drillyard
 from drillyard.core.errors import InputError, RunError
-from drillyard.pipeline.load import load_recipe, stored_recipe
+from drillyard.pipeline.load import load_recipe
+from drillyard.pipeline.provenance import stored_digests
 from drillyard.report.html import write_report
 from drillyard.runs import files
 from drillyard.runs.folder import RunFolder
@@ -167,7 +168,7 @@ def test_an_error_of_the_system_keeps_its_own_cause(recipe, monkeypatch):
     def fail(*_):
         raise OSError(24, "Too many open files")
 
-    monkeypatch.setattr("drillyard.pipeline.training_run.TrainingRun.finish", fail)
+    monkeypatch.setattr("drillyard.pipeline.stage_loop.StageLoop.finish", fail)
     with pytest.raises(RunError, match="Too many open files") as failure:
         drillyard.train(**recipe)
     assert "Cannot write" not in str(failure.value)
@@ -221,7 +222,7 @@ def test_a_phase_trains_on_its_own_rows_less_those_held_out(tiny, tmp_path):
     values = {"train_dataset": rows[1:], "eval_dataset": rows[:1], "reward_funcs": length, "phases": phases}
     run = RunFolder(drillyard.train(model=tiny(), grpo=GRPO, eval={"episodes": 1}, out=tmp_path, **values).folder)
     assert {record["opening"][0]["content"] for record in run.episodes("phase-2", "train")} == {"second"}
-    assert "phases.1.train_dataset" in stored_recipe(run).digests
+    assert "phases.1.train_dataset" in stored_digests(run)
 
 
 def test_an_environments_arguments_are_as_the_user_gave_them():

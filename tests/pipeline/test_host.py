@@ -14,7 +14,7 @@ from drillyard.interop.openai.server import create_app
 from drillyard.interop.openenv.server.app import create_server
 from drillyard.pipeline import doctor, host
 from drillyard.pipeline.export.folder import export_run
-from drillyard.pipeline.trained import trained_agent
+from drillyard.pipeline.stored_model import trained_agent
 from drillyard.runs.folder import RunFolder
 from tests.cli.kit import drillyard as run_command
 from tests.engine.chat.kit import TOOLS, call, user, written

@@ -60,9 +60,8 @@ def test_a_random_model_learns_a_task_of_two_turns(learned):
     assert "grpo, greedy, with the grammar" in page and "<strong>greedy, no grammar</strong>" in page
 
 
-def test_a_run_that_explores_resumes_to_the_same_end(tiny, tmp_path):
+def test_a_run_with_the_grammar_resumes_to_the_same_end(tiny, tmp_path):
     recipe = RECIPE | {"model": tiny(), "eval.episodes": 0, "grpo.steps": 5, "grpo.learning_rate": 0.02}
-    recipe["grpo.revisits"] = 1
 
     def stop(event):
         assert event["step"] < 2
@@ -71,18 +70,6 @@ def test_a_run_that_explores_resumes_to_the_same_end(tiny, tmp_path):
         drillyard.train(recipe, out=tmp_path / "stopped", callbacks=[stop])
     resumed, straight = (drillyard.train(recipe, out=tmp_path / name).folder for name in ("stopped", "straight"))
     assert outcome(resumed) == outcome(straight)
-
-
-def test_a_step_that_revisits_goes_back_to_a_solved_task_and_still_plays_a_new_one(tiny, tmp_path):
-    recipe = RECIPE | {"model": tiny(), "eval.episodes": 0, "grpo.steps": 2, "grpo.group_size": 16}
-    with pytest.raises(ValueError, match="revisits must be less than tasks_per_step"):
-        drillyard.train(recipe, out=tmp_path, grpo={"revisits": 2})
-    folder = RunFolder(drillyard.train(recipe, out=tmp_path, grpo={"revisits": 1}).folder)
-    records = list(folder.episodes("grpo", "train"))
-    revisited, new = (record["task"] for record in records[32::16])
-    assert revisited in {record["task"] for record in records[:32] if record["solved"]}
-    assert new not in {record["task"] for record in records[:32]}
-    assert max(row["logprob_gap_max"] for row in folder.metrics()) < 1e-4
 
 
 @pytest.mark.parametrize("teacher", ["self", "model", "run"])

@@ -2,6 +2,8 @@ import pytest
 
 from drillyard.core.errors import InputError
 from drillyard.core.overrides import parse_assignments
+from drillyard.pipeline.changes import changes
+from drillyard.pipeline.digests import recipe_digests
 from drillyard.pipeline.load import built_in_recipes, load_recipe
 
 BASE = {"model": "m", "env": "ops"}
@@ -89,10 +91,11 @@ def test_a_changed_file_or_function_makes_another_run(tmp_path):
     rows.write_text('{"prompt": "a"}')
     code.write_text("def f(**_):\n    return [1]\n")
     recipe = load_recipe({"model": "m", "train_dataset": rows, "reward_funcs": f"{code}:f"})
-    stored.write_text(recipe.with_digests().to_toml())
+    stored.write_text(recipe.to_toml())
+    digests = recipe_digests(recipe)
 
     def changed():
-        found = [now.changes_from(load_recipe(stored)) for now in (recipe, load_recipe(stored))]
+        found = [changes(load_recipe(stored), digests, now) for now in (recipe, load_recipe(stored))]
         assert found[0] == found[1]
         return [change.removeprefix("the content of ").split(" (")[0].removesuffix(" changed") for change in found[0]]
 

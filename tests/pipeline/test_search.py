@@ -50,7 +50,7 @@ def test_demonstrations_are_kept_shown_and_reused(train, tmp_path, monkeypatch, 
 @pytest.mark.parametrize("given", [{}, {"steps": 3, "teacher": "search"}])
 def test_where_search_finds_nothing_grpo_goes_on_with_the_grammar(train, given, monkeypatch, capsys):
     run = train(worlds.Phrases, warmup=given | {"search_episodes": 10})
-    assert [stage["kind"] for stage in run.stages()] == ["baseline", "grpo"] and run.metrics()[0]["exploration"]
+    assert [stage["kind"] for stage in run.stages()] == ["baseline", "grpo"] and stored_recipe(run).grpo.grammar is True
     assert "found nothing to imitate" in capsys.readouterr().err
     monkeypatch.setattr(searching, "search", None)
     assert train(worlds.Phrases, warmup=given | {"search_episodes": 10}, grpo={"steps": 2}).stages()[-1]["steps"] == 2

@@ -9,8 +9,9 @@ import pytest
 
 import drillyard
 from drillyard.cli import compare
+from drillyard.core.errors import InputError
 from drillyard.pipeline.export.folder import export_run
-from drillyard.pipeline.load import stored_recipe
+from drillyard.pipeline.load import load_recipe, stored_recipe
 from drillyard.report.html import write_report
 from drillyard.runs import files
 from drillyard.runs.folder import RunFolder
@@ -26,11 +27,15 @@ PLAYED = {
 }
 
 
-@pytest.fixture(params=RUNS)
-def run(request, tmp_path):
-    folder = RunFolder(shutil.copytree(OLDER / request.param, tmp_path / request.param))
+def copied(name, tmp_path):
+    folder = RunFolder(shutil.copytree(OLDER / name, tmp_path / name))
     folder.recipe_file.write_text(folder.recipe_file.read_text().replace("FIXTURES", OLDER.as_posix()))
     return folder
+
+
+@pytest.fixture(params=PLAYED)
+def run(request, tmp_path):
+    return copied(request.param, tmp_path)
 
 
 def content(run):
@@ -82,9 +87,50 @@ def test_an_old_run_goes_on_in_the_syntax_and_decoding_that_it_had(run, capsys):
     assert json.loads((run.path / "summary.json").read_text()) == done and done["format"] == 2
     assert done["stages"][:-1] == before[: len(done["stages"]) - 1] and done["stages"][-1]["steps"] == 4
     assert done["stages"][-1]["decoding"] == before[-1]["decoding"] and run.metrics()[: len(steps)] == steps
-    assert "compact tool calls" in capsys.readouterr().err
-    assert stored_recipe(run).grpo.grammar == (False if run.path.name.startswith("a3788c1") else "auto")
+    said, explored = capsys.readouterr().err, run.path.name == "67e1e46-grammar"
+    assert "compact tool calls" in said and ("is gone" in said or "are gone" in said) == explored
+    assert ("with the grammar, credit by turn" in said) == explored
     assert drillyard.train(recipe, out=run.path, grpo={"steps": 4}, tool_format="auto").summary == done
+
+
+@pytest.mark.parametrize(("name", "own_recipe"), [("67e1e46-exploring", False), ("67e1e46-phases", True)])
+def test_a_run_that_explored_goes_on_at_the_rate_that_it_had(name, own_recipe, tmp_path, capsys):
+    """These were stopped in mid-stage, at a learning rate that was then the default."""
+    run = copied(name, tmp_path)
+    recipe, steps = run.recipe_file if own_recipe else RUNS[name]["recipe"], run.metrics()
+    write_report(run, plots=False)
+    export_run(run, tmp_path / "before", merge=False, dtype=None, best=False)
+    drillyard.train(recipe, out=run.path)
+    assert capsys.readouterr().err.count("grpo.exploration and grpo.revisits are gone") == 1
+    longer = {"phases.1.steps" if stored_recipe(run).phases else "grpo.steps": 5}
+    for _ in range(2):  # The first rewrites the stored recipe, and the second reads that.
+        drillyard.train(RUNS[name]["recipe"], out=run.path, **longer)
+    assert run.metrics()[: len(steps)] == steps and steps[-1]["learning_rate"] == 3e-4
+    assert [(row["step"], row["learning_rate"]) for row in run.metrics()[len(steps) :]] == [(4, 3e-4), (5, 3e-4)]
+    assert run.allows_response_template() == (name != "67e1e46-exploring")
+    export_run(run, tmp_path / "after", merge=True, dtype=None, best=False)
+
+
+def test_an_old_run_still_notices_that_its_weights_have_changed(tmp_path):
+    run = copied("67e1e46-stopped", tmp_path)
+    run.recipe_file.write_text(run.recipe_file.read_text().replace('model = "1edbc', 'model = "00000'))
+    with pytest.raises(InputError, match="the content of model"):
+        drillyard.train(run.recipe_file, out=run.path)
+
+
+@pytest.mark.parametrize(
+    ("removed", "now", "said"),
+    [
+        ({"digests": {"a.py": "1"}, "response_template": True, "lora.decoder_only": True, "grpo.revisits": 0}, {}, ""),
+        ({"phases": [{"exploration": 0.5}]}, {"phases": [{}]}, "grpo.exploration and grpo.revisits are gone"),
+        ({"response_template": False}, {}, "response_template is gone"),
+        ({"lora.decoder_only": False}, {"lora.target_modules": ["all-linear"]}, "lora.decoder_only is gone"),
+    ],
+)
+def test_a_users_recipe_loses_a_removed_key_and_is_told_if_it_had_an_effect(removed, now, said):
+    base, notes = {"model": "m", "env": "ops"}, []
+    assert load_recipe(base, removed, None, notes.append) == load_recipe(base, now)
+    assert [note.startswith(said) for note in notes] == [True] * bool(said)
 
 
 @pytest.mark.parametrize("failing", [0, 1])

@@ -8,10 +8,8 @@ import pytest
 from drillyard import Task
 from drillyard.core.episode import Group, Score
 from drillyard.training.curriculum import SuccessRates
-from drillyard.training.grpo import Grpo
-from drillyard.training.settings import GrpoSettings
 from tests.tiny import load
-from tests.training.test_grpo import episode
+from tests.training.test_grpo import episode, grpo_stage
 
 RATES = {"certain": 1.0, "hopeless": 0.0, "open": 0.5}
 TASKS = [Task(id=f"{level}-{n}", difficulty=level) for level in RATES for n in range(30)]
@@ -27,7 +25,7 @@ def groups(tasks, size, seed):
 
 
 def steps(tiny, count, tasks=TASKS, **settings):
-    stage = Grpo(load(tiny()), SimpleNamespace(groups=groups), tasks, GrpoSettings(steps=count, **settings), 0)
+    stage = grpo_stage(load(tiny()), SimpleNamespace(groups=groups), tasks, steps=count, **settings)
     for step in range(1, count + 1):
         batch = stage.gather(step)
         stage.learn(step, batch)

@@ -39,9 +39,8 @@ def tokenized(folder, rows):
     [("sigmoid", 0, 0, 1), ("ipo", 0, 0, 99), ("hinge", 0, 0.5, 99), ("robust", 0.2, 0, 40)],
 )
 def test_loss_and_gradient_equal_trls(tiny, tmp_path, monkeypatch, loss, smoothing, sft, budget):
-    settings = DpoSettings(
-        steps=1, pairs_per_step=4, loss_type=loss, label_smoothing=smoothing, sft_weight=sft, max_grad_norm=1e9
-    )
+    losses = {"loss_type": loss, "label_smoothing": smoothing, "sft_weight": sft}
+    settings = DpoSettings(steps=1, pairs_per_step=4, learning_rate=2e-6, max_grad_norm=1e9, **losses)
     model = load(tiny(), rank=0, token_budget=budget)
     stage = Dpo(model, data_batches(tokenized(tiny(), ROWS), settings, 0), settings)
     model.restore({name: weight + 0.02 * torch.randn_like(weight) for name, weight in model.snapshot().items()})

@@ -15,6 +15,7 @@ from drillyard.pipeline.parts import resolve
 from drillyard.rollout.loop import Rollout
 from drillyard.runs.records import episode_metrics
 from drillyard.training import advantages
+from drillyard.training.groups import GroupPlayer
 from drillyard.training.grpo import Grpo
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.samples import sample_of
@@ -37,6 +38,11 @@ def batch_of(*groups):
     return Batch(groups=[Group(task=TASK, episodes=tuple(group)) for group in groups])
 
 
+def grpo_stage(model, rollout, tasks, **values):
+    settings = GrpoSettings(**{"learning_rate": 5e-5} | values)
+    return Grpo(model, GroupPlayer(rollout, tasks, settings, 0), settings)
+
+
 def step_gradient(model, batch, **settings):
     """The gradient that one step's first update gets, and the step's metrics. The weights are put back."""
     before, gradients = model.snapshot(), {}
@@ -44,7 +50,7 @@ def step_gradient(model, batch, **settings):
         weight.register_post_accumulate_grad_hook(lambda w, name=name: gradients.update({name: w.grad.clone()}))
         for name, weight in model.trainable().items()
     ]
-    metrics = Grpo(model, None, [], GrpoSettings(**settings), 0).learn(1, batch)
+    metrics = grpo_stage(model, None, [], **settings).learn(1, batch)
     for hook in hooks:
         hook.remove()
     model.restore(before)
@@ -56,7 +62,7 @@ def rewards_while_training(folder, rank):
     recipe = load_recipe({"model": folder, "env": "-", "lora.rank": rank, "grpo": grpo, "eval.temperature": 1})
     agent, settings = Agent.load(resolve(recipe).agent), recipe.grpo
     rollout = Rollout(make_env=Letters, policy=agent.policy())
-    stage, rewards = Grpo(agent.model, rollout, Letters().tasks("train"), settings, 0), []
+    stage, rewards = grpo_stage(agent.model, rollout, Letters().tasks("train"), **grpo), []
     for step in range(1, settings.steps + 1):
         batch = stage.gather(step)
         assert (stage.learn(step, batch)["logprob_gap_max"] or 0) < 1e-3
@@ -132,7 +138,7 @@ def test_later_updates_on_a_batch_are_clipped(tiny):
 
 def test_the_learning_rate_rises_and_then_falls(tiny):
     settings = GrpoSettings(steps=6, warmup_steps=2, learning_rate=3.0, lr_scheduler_type="linear")
-    optimizer = Optimizer(load(tiny()), settings, default_rate=1.0)
+    optimizer = Optimizer(load(tiny()), settings)
     assert [optimizer.learning_rate(step) for step in range(1, 7)] == [1, 2, 3, 2.25, 1.5, 0.75]
 
 

@@ -16,7 +16,7 @@ SAMPLES = random_tree(0, count=20)
 
 def change_from_one_update(model, loss=lambda _, logprobs: -logprobs.mean()):
     before = flat(model.snapshot().values())
-    metrics = Optimizer(model, WarmupSettings(steps=1), default_rate=0.01).update(1, SAMPLES, loss)
+    metrics = Optimizer(model, WarmupSettings(steps=1, learning_rate=0.01)).update(1, SAMPLES, loss)
     return flat(model.snapshot().values()) - before, metrics
 
 

@@ -8,6 +8,7 @@ import drillyard
 from drillyard.core.errors import InputError, RunError
 from drillyard.runs.folder import RunFolder
 from drillyard.training import grpo
+from drillyard.training.groups import GroupPlayer
 from drillyard.training.optimizer import Optimizer
 from tests.engine.samplers.vllm_standin import standing_in
 
@@ -61,14 +62,14 @@ def test_the_next_step_is_played_during_the_update_and_weighted_for_its_lag(trai
 
 
 def test_a_failure_while_playing_ahead_loses_no_finished_step(train, standin, monkeypatch, tmp_path):
-    play = grpo.Grpo._play
+    play = GroupPlayer.play
 
-    def failing(stage, step, drawn):
+    def failing(player, step):
         standin.answers = {COMPLETIONS: lambda _: (500, "down")} if step == 2 else {}
-        return play(stage, step, drawn)
+        return play(player, step)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="HTTP 500"):
-        patch.setattr(grpo.Grpo, "_play", failing)
+        patch.setattr(GroupPlayer, "play", failing)
         train()
     assert [row["step"] for row in RunFolder(tmp_path / "run").metrics()] == [1]
     standin.answers = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from drillyard.core.errors import InputError, describe
+from drillyard.core.errors import describe
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.chat.probe import episode_tokens
 from drillyard.engine.cluster import ALONE, Cluster
@@ -136,8 +136,6 @@ class Agent:
                 return replace(self, grammars=Grammars(self.tokenizer, self.chat, self.model.head.vocabulary))
             except ValueError as error:
                 why = f"llguidance cannot read this tokenizer ({describe(error):.200})"
-        if self.spec.requires_grammar:
-            raise InputError(f"grpo.grammar cannot be true: {why}.")
         return replace(self, no_grammar=why)
 
 

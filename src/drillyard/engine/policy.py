@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from random import Random
 from typing import Any
 
 from drillyard.core.episode import Message, Outcome, Stop, ToolSchema, Turn
@@ -12,11 +11,9 @@ from drillyard.core.errors import InputError, RunError
 from drillyard.core.seeds import derive
 from drillyard.engine.answers import early_end, token_texts
 from drillyard.engine.chat.format import ChatFormat, Dialogue
-from drillyard.engine.grammar.exploration import Explorer
-from drillyard.engine.grammar.frame import Frame, measure
 from drillyard.engine.grammar.grammars import Grammars
+from drillyard.engine.grammar.layout import CallLayout, measure_layout
 from drillyard.engine.grammar.rules import Calls
-from drillyard.engine.grammar.trail import Trail, Verbatim, prefix
 from drillyard.engine.samplers.base import Constraint, Request, Sampler, Sampling
 from drillyard.envs.requests import Answer, Refusal, TurnOptions, options_of
 from drillyard.envs.session import Session
@@ -31,8 +28,7 @@ _LONG_TEXT = 50_000
 class ModelPolicy:
     """`max_episode_tokens` counts everything: the prompt, the replies and the results.
 
-    With `grammars`, calls are held to the tools' schemas, and `exploration` is the share of episodes that explore.
-    Those put off calling the `final_tools`. A task that has one of the `trails`, by its id, starts along that.
+    With `grammars`, calls are held to the tools' schemas.
     Without them, only a request that asks for a grammar is held to one of the `grammars_on_demand`.
     """
 
@@ -43,14 +39,11 @@ class ModelPolicy:
     max_episode_tokens: int
     grammars: Grammars | None = None
     grammars_on_demand: Callable[[], Grammars | None] = lambda: None
-    exploration: float = 0.0
-    final_tools: frozenset[str] = frozenset()
-    trails: Mapping[str, Trail] = field(default_factory=dict)
 
     def join(self, session: Session, seed: int) -> "ModelPlayer":
-        kwargs, trail = session.task.data.get("chat_template_kwargs"), self.trails.get(session.task_id)
+        kwargs = session.task.data.get("chat_template_kwargs")
         options = partial(options_of, session.env)
-        return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, options, trail)
+        return ModelPlayer(self, session.schemas(), seed, session.takes_replies, kwargs, options)
 
 
 class ModelPlayer:
@@ -67,7 +60,6 @@ class ModelPlayer:
         replies: bool,
         template_kwargs: Mapping[str, Any] | None = None,
         options: Callable[[], TurnOptions | None] = lambda: None,
-        trail: Trail | None = None,
     ) -> None:
         self._policy = policy
         self._seed = seed
@@ -75,15 +67,12 @@ class ModelPlayer:
         self._tokens: list[int] = []
         self._last: Turn | None = None
         self._replies, self._options = replies, options
-        self._explores = Random(derive(seed, "explores")).random() < policy.exploration
-        # The turns that are still to be followed. None once the player is on its own.
-        self._trail = list(prefix(trail, derive(seed, "trail"))) if trail else None
 
     async def act(self, messages: Sequence[Message]) -> Turn:
         policy, options = self._policy, self._options()
         try:
             context = await self._hear(messages)
-            request = self._request(options or TurnOptions(), messages, context)
+            request = self._request(options or TurnOptions())
         except (InputError, RunError) as error:
             if options is None:
                 raise
@@ -143,7 +132,7 @@ class ModelPlayer:
             )
         return tuple(context)
 
-    def _request(self, options: TurnOptions, heard: Sequence[Message], context: tuple[int, ...]) -> Request:
+    def _request(self, options: TurnOptions) -> Request:
         policy = self._policy
         room = policy.max_episode_tokens - len(self._tokens)
         return Request(
@@ -152,12 +141,10 @@ class ModelPlayer:
             stop_ids=policy.chat.stop_ids,
             seed=self._seed if options.seed is None else derive(self._seed, options.seed),
             sampling=policy.sampling if options.top_p is None else replace(policy.sampling, top_p=options.top_p),
-            constraint=self._constraint(options, heard, context),
+            constraint=self._constraint(options),
         )
 
-    def _constraint(
-        self, options: TurnOptions, heard: Sequence[Message], context: tuple[int, ...]
-    ) -> Constraint | None:
+    def _constraint(self, options: TurnOptions) -> Constraint | None:
         guided = bool(self._policy.grammars and self._tools)
         if not (guided or options.required or options.json_schema is not None or (options.strict and self._grammars)):
             return None
@@ -165,18 +152,11 @@ class ModelPlayer:
             key = "tool_choice" if options.required else "response_format"
             raise InputError(f"{key} needs a grammar, and there is none with vLLM or with a tokenizer like this one.")
         calls, replies, several = self._calls, self._replies, options.several_calls
-        if guided and (self._explores or self._trail is not None):
-            self._explorer.see(self._last.reply if self._last else None, heard)
-            if self._trail and self._trail[0][0] == context and self._trail[0][1][-1] in self._policy.chat.stop_ids:
-                return Verbatim(self._trail.pop(0)[1])
-            calls, replies = self._explorer.narrow(replies=replies, branching=self._trail is not None)
-            several = several and self._explorer.several()
-            self._trail = None
         if options.required:
             narrowed = {name: arguments for name, arguments in calls.items() if name in options.required}
             calls, replies = narrowed or {name: self._calls[name] for name in options.required}, False
         json_reply = options.json_schema if replies else None
-        return self._grammars.matcher(self._frame, calls, replies=replies, several=several, json_reply=json_reply)
+        return self._grammars.matcher(self._layout, calls, replies=replies, several=several, json_reply=json_reply)
 
     # These wait for the first turn, which refuses tools that are too long before any work is done on them.
 
@@ -193,9 +173,5 @@ class ModelPlayer:
         return self._grammars.calls(self._tools) if self._grammars else {}
 
     @cached_property
-    def _explorer(self) -> Explorer:
-        return Explorer(self._calls, self._policy.final_tools, derive(self._seed, "explorer"))
-
-    @cached_property
-    def _frame(self) -> Frame:
-        return measure(self._dialogue)
+    def _layout(self) -> CallLayout:
+        return measure_layout(self._dialogue)

@@ -22,10 +22,7 @@ class Decoding:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSpec:
-    """`folder` holds the weights, where `name` does not. With no `lora`, nothing trains. `chat` is for `ChatFormat`.
-
-    A grammar that is wanted and cannot be had is a note, or if it is required an error.
-    """
+    """`folder` holds the weights, where `name` does not. With no `lora`, nothing trains. `chat` is for `ChatFormat`."""
 
     name: str
     held_out: Decoding
@@ -37,7 +34,6 @@ class AgentSpec:
     vllm: VllmSettings = field(default_factory=VllmSettings)
     chat: Mapping[str, Any] = field(default_factory=dict)
     wants_grammar: bool = False
-    requires_grammar: bool = False
 
     @property
     def longest(self) -> int:

@@ -26,7 +26,6 @@ class Session:
 
     def __init__(self, make_env: EnvFactory, task: Task) -> None:
         self.task = task.own if isinstance(task, MixedTask) else task
-        self.task_id = task.id  # The run's. Two environments may each have a task of `self.task.id`.
         self._make_env = configured(make_env, task)
         self._begin()
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from drillyard.core.errors import InputError
+from drillyard.pipeline.changes import by_key, flatten
 from drillyard.pipeline.load import stored_recipe
-from drillyard.pipeline.recipe import flatten
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.public import public_recipe
 from drillyard.runs.records import Record
@@ -18,7 +18,7 @@ def compare(runs: Sequence[RunFolder]) -> dict[str, Any]:
     if len(runs) < 2:
         raise InputError("Give two or more run folders.")
     stages = [next((stage for stage in reversed(run.stages()) if stage.get("episodes")), None) for run in runs]
-    settings = [stored_recipe(run).settings() for run in runs]
+    settings = [by_key(stored_recipe(run)) for run in runs]
     values = {key: [each.get(key) for each in settings] for key in {key: None for each in settings for key in each}}
     records = [list(run.episodes_of(stage)) if stage else [] for run, stage in zip(runs, stages, strict=True)]
     return {

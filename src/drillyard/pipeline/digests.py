@@ -15,12 +15,36 @@ from typing import Any
 
 from drillyard.core.errors import InputError
 from drillyard.core.textfile import read_text, user_path
-from drillyard.interop.trl.inputs import digest
+from drillyard.interop.sources import BUILT_IN, class_of
+from drillyard.interop.trl.inputs import digest, rows_digest
+from drillyard.pipeline.recipe import Recipe
+from drillyard.pipeline.tables import ROW_KEYS
 
 _BLOCKS, _BLOCK_BYTES = 256, 4096
 _MOST_FILES = 10_000
 _OWN_FOLDERS = (f"{Path(inspect.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")  # Python's, ours.
 _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+def recipe_digests(recipe: Recipe) -> dict[str, str]:
+    """Of the code, data and weights that it names, as they are now."""
+    trl = recipe.trl_inputs()
+    found = trl.digests() | {
+        **code_digests(class_of(recipe.env), *trl.functions()),
+        "warmup.data": (data := recipe.warmup.data) and (text_digest(data) or rows_digest("warmup.data", data)),
+        "model": weights_digest(recipe.model),
+    }
+    for prefix, table in {"dpo": recipe.dpo, **{f"phases.{n}": p for n, p in enumerate(recipe.phases)}}.items():
+        found |= {
+            f"{prefix}.{key}": rows_digest(key, rows) for key, rows in table if key in ROW_KEYS and rows is not None
+        }
+    helpers = [*(table.model for table in (*recipe.judges, recipe.user) if table), *recipe.reward_funcs]
+    found |= {f"the model {name}": weights_digest(name) for name in helpers if isinstance(name, str)}
+    for name, member in recipe.members().items():
+        found |= {f"{name}'s {key}": value for key, value in recipe_digests(member).items() if key != "model"}
+    if recipe.env in BUILT_IN:  # Another may write to the files that it is given: see `provenance`.
+        found |= {f"env_args.{key}": text_digest(value) for key, value in recipe.env_args.items()}
+    return {key: value for key, value in found.items() if value}
 
 
 def code_digests(*items: Any) -> dict[str, str]:
@@ -133,8 +157,3 @@ def weights_digest(model: str) -> str | None:
                     blocks.append(file.read(_BLOCK_BYTES))
         return digest(b"".join(blocks)) if blocks else None
     return None
-
-
-def changed(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """A digest that only one side has says nothing."""
-    return [key for key in old if key in new and old[key] != new[key]]

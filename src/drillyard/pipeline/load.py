@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -16,10 +16,12 @@ from drillyard.core.overrides import merge
 from drillyard.core.settings import explain
 from drillyard.core.textfile import read_text, user_path
 from drillyard.interop.sources import is_url
-from drillyard.pipeline.recipe import ROW_KEYS, Recipe
+from drillyard.pipeline.recipe import Recipe
+from drillyard.pipeline.tables import ROW_KEYS
 from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.folder import RunFolder
-from drillyard.training.settings import AUTO, SEARCH, SELF, WARMUP_SCHEDULE
+from drillyard.runs.migration import removed_keys_note, without_removed_keys
+from drillyard.training.settings import AUTO, SEARCH, SELF
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -31,45 +33,32 @@ def stored_recipe(run: RunFolder, overrides: Mapping[str, Any] = {}) -> Recipe:
 
 
 def load_recipe(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] = {}, run: RunFolder | None = None
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] = {},
+    run: RunFolder | None = None,
+    on_note: Callable[[str], None] = lambda _: None,
 ) -> Recipe:
     """`source` is a built-in's name, a TOML file or its content. An override's key may be dotted, `grpo.steps`.
 
-    Keys that neither gives have the defaults with which `run` began.
+    Keys that neither gives have the defaults with which `run` began. `on_note` is told of keys that no longer exist.
     """
     if isinstance(source, Mapping):
         values, label = merge({}, source), "Recipe"
     else:
         values, label = _read(os.fspath(source)), f"Recipe {os.fspath(source)}"
     values = merge(values, overrides)
+    if note := removed_keys_note(values, run.summary() if run and run.has_begun() else {}):
+        on_note(note)
     if run and run.exists():
         values = run.as_begun(values)
         _name_first_phase(values, run)
-        _keep_choices(values, run)
         _keep_argument_paths(values, run)
+    values = without_removed_keys(values)
     _anchor_paths(values, Path.cwd())
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{label}: {explain(error)}") from None
-
-
-def _keep_choices(values: dict[str, Any], run: RunFolder) -> None:
-    """A run that has begun keeps what it chose where its recipe said nothing: see `defaults`."""
-    warmup, grpo = values.get("warmup", {}), values.get("grpo", {})
-    if not ((run.stages() or run.checkpoints.all()) and isinstance(warmup, dict) and isinstance(grpo, dict)):
-        return
-    stored = run.recipe()
-    chosen, kept = stored.get("warmup", {}), dict(warmup)
-    if warmup.get("teacher", AUTO) == AUTO:
-        kept["teacher"] = chosen.get("teacher", AUTO)
-    if not warmup.get("data") and ("steps" not in warmup or chosen.get("stop_early")):
-        kept = {key: chosen[key] for key in WARMUP_SCHEDULE if key in chosen} | kept
-    if run.demonstrations_file.exists() and not chosen.get("steps"):  # Search found nothing.
-        kept["steps"] = 0
-    values["warmup"] = kept
-    if "steps" not in grpo and not values.get("phases") and stored.get("grpo", {}).get("stop_early"):
-        values["grpo"] = {"stop_early": True} | grpo
 
 
 def _name_first_phase(values: dict[str, Any], run: RunFolder) -> None:

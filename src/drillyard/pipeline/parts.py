@@ -1,6 +1,6 @@
 """A recipe, resolved once into what each part of a run needs. Nothing after this reads the recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,25 +8,23 @@ from drillyard.core.textfile import read_text
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.spec import AgentSpec, Decoding
 from drillyard.evaluation.settings import EvalSettings
-from drillyard.pipeline.recipe import DpoPhase, Phase, Recipe
+from drillyard.pipeline.defaults import with_grammar
+from drillyard.pipeline.recipe import Recipe
 from drillyard.runs.folder import RunFolder
-from drillyard.training.settings import EXPLORATION, SELF, GrpoSettings, WarmupSettings
+from drillyard.training.settings import SELF, GrpoSettings, OptimizerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """A phase's `exploration` is a number. `max_turns` holds in warm-up and evaluation.
+    """`stages` has, by name, each one's settings and how a model plays in it. In the warm-up that is the teacher.
 
-    `teaching` is how a model plays as warm-up's teacher, and `teacher_exploration` how much it explores if it is the
-    one in training. `agent.held_out` is how the exported model plays, and `as_trained` how `[grpo]` has it play.
+    `agent.held_out` is how the exported model plays, and `as_trained` how `[grpo]` has it play.
+    `max_turns` holds wherever a stage has no limit of its own, and in evaluation.
     """
 
     agent: AgentSpec
-    warmup: WarmupSettings
+    stages: Mapping[str, tuple[OptimizerSettings, Decoding]]
     as_trained: Decoding
-    teaching: Decoding
-    teacher_exploration: float
-    phases: Sequence[tuple[Phase | DpoPhase, Decoding]]
     evaluation: EvalSettings
     seed: int
     group_size: int
@@ -36,14 +34,14 @@ class Parts:
 
 def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
     """What `run` has stored of its starting model and its chat template stands in for the recipe's own."""
-    grpo, warmed, phases = recipe.grpo, bool(recipe.warmup.steps), recipe.training_phases()
-    as_trained = _decoding(grpo, auto=not warmed)
+    recipe = with_grammar(recipe)
+    grpo, warmup = recipe.grpo, recipe.warmup
+    as_trained = _decoding(grpo)
     sampling = replace(as_trained.sampling, temperature=recipe.eval.temperature)
-    held_out = replace(as_trained, sampling=sampling, grammar=False)
-    playing = [phase if isinstance(phase, Phase) else grpo for phase in phases]
-    training = [_decoding(settings, auto=not warmed) for settings in playing]
-    teaching = _decoding(grpo, auto=True)
-    own = [as_trained, *training, *([teaching] if warmed and recipe.warmup.teacher == SELF else [])]
+    decodings = {p.name: _decoding(p if isinstance(p, GrpoSettings) else grpo) for p in recipe.training_phases()}
+    training = list(decodings.values())
+    decodings["warmup"] = replace(as_trained, grammar=warmup.grammar is True)
+    own = [as_trained, *training, *([decodings["warmup"]] if warmup.steps and warmup.teacher == SELF else [])]
     wants_grammar = recipe.plays and any(decoding.grammar for decoding in own)
     template = run.template() if run else None
     if template is None and recipe.chat_template:
@@ -52,27 +50,20 @@ def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
     agent = AgentSpec(
         name=recipe.model,
         folder=run.start.resolve() if run and run.start.exists() else None,
-        held_out=held_out,
+        held_out=replace(as_trained, sampling=sampling, grammar=False),
         training=training,
         seed=recipe.seed,
         lora=recipe.lora,
         compute=recipe.compute,
         vllm=recipe.vllm,
-        chat=chat | {"response_template": recipe.response_template and not wants_grammar},
+        # A syntax that only the tokenizer can read has no grammar.
+        chat=chat | {"response_template": not wants_grammar and (run is None or run.allows_response_template())},
         wants_grammar=wants_grammar,
-        requires_grammar=any(settings.grammar is True for settings in (grpo, *playing)),
     )
-    exploring = [
-        p.model_copy(update={"exploration": _exploration(p, auto=not warmed)}) if isinstance(p, Phase) else p
-        for p in phases
-    ]
     return Parts(
         agent=agent,
-        warmup=recipe.warmup,
+        stages={name: (settings, decodings[name]) for name, settings in recipe.stages().items()},
         as_trained=as_trained,
-        teaching=teaching,
-        teacher_exploration=_exploration(grpo, auto=True),
-        phases=list(zip(exploring, training, strict=True)),
         evaluation=recipe.eval,
         seed=recipe.seed,
         group_size=grpo.group_size,
@@ -81,14 +72,10 @@ def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
     )
 
 
-def _decoding(settings: GrpoSettings, *, auto: bool) -> Decoding:
+def _decoding(settings: GrpoSettings) -> Decoding:
     return Decoding(
         sampling=Sampling(temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p),
         max_turn_tokens=settings.max_turn_tokens,
         max_episode_tokens=settings.max_episode_tokens,
-        grammar=auto if settings.grammar == "auto" else settings.grammar,
+        grammar=settings.grammar is True,
     )
-
-
-def _exploration(settings: GrpoSettings, *, auto: bool) -> float:
-    return EXPLORATION * auto if settings.exploration is None else settings.exploration

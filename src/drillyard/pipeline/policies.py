@@ -11,7 +11,7 @@ from drillyard.core.overrides import env_arguments, merge
 from drillyard.core.textfile import user_path
 from drillyard.interop.openai import is_endpoint
 from drillyard.interop.sources import BUILT_IN, Source, is_url
-from drillyard.pipeline.helpers import add_helpers
+from drillyard.pipeline.judge_models import add_judges_and_user
 from drillyard.pipeline.load import built_in_recipes, load_recipe, stored_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.provenance import Provenance
@@ -83,15 +83,18 @@ def agent_for(
 ) -> "tuple[Agent, Recipe]":
     """A run's model or any other, with the recipe that says how it plays."""
     from drillyard.engine.agent import Agent
-    from drillyard.pipeline.trained import trained_agent
+    from drillyard.pipeline.stored_model import trained_agent
 
     if (run := _run(name)).exists():
         recipe, agent = stored_recipe(run), trained_agent(run)
     else:
         recipe = Recipe(model=name, env="any", grpo=GrpoSettings(grammar=False))
         if like is not None:
-            shared = ["warmup", "grpo", "eval", "chat_template_kwargs", "tool_format", "response_template"]
-            shared += ["chat_template"] if Path(like.model).resolve() == Path(name).resolve() else []
+            shared = ["warmup", "grpo", "eval", "chat_template_kwargs"]
+            if Path(like.model).resolve() == Path(name).resolve():
+                shared += ["chat_template", "tool_format"]
+            elif "compact" in like.tool_format:  # Any other may be what `auto` came to, for that model alone.
+                shared += ["tool_format"]
             recipe = recipe.model_copy(update={key: getattr(like, key) for key in shared})
         agent = Agent.load(replace(resolve(recipe).agent, lora=None))
     for note in agent.notes(tools=as_trained):  # Those on tools are about the grammar.
@@ -118,7 +121,7 @@ def open_env(
         raise InputError(f"{env} has several environments, so it takes no -e or --solved-at. Name one of them as ENV.")
     changes: dict[str, Any] = {"env_args": merge(recipe.env_args, arguments, arguments=True)}
     recipe = recipe.model_copy(update=changes | ({} if solved_at is None else {"solved_at": solved_at}))
-    add_helpers(recipe, [source := recipe.source()])
+    add_judges_and_user(recipe, [source := recipe.source()])
     if not arguments and (kept := Provenance.read(run)):
         kept.restore_held_out(source)
     return source, recipe

@@ -20,11 +20,12 @@ from drillyard.pipeline.held_out_data import (
     without_prompts,
     without_turns,
 )
-from drillyard.pipeline.helpers import add_helpers
 from drillyard.pipeline.hold_out import HoldOut
+from drillyard.pipeline.judge_models import add_judges_and_user
 from drillyard.pipeline.provenance import Provenance, checked_provenance, fingerprints_in, has_begun, trained_by
-from drillyard.pipeline.recipe import DpoPhase, Recipe
+from drillyard.pipeline.recipe import Recipe
 from drillyard.pipeline.rescoring import check_stored_episodes
+from drillyard.pipeline.tables import DpoPhase
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Policy
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
@@ -97,7 +98,7 @@ def _played_inputs(recipe: Recipe, provenance: Provenance, earlier: Collection[s
     phases = {phase.name: recipe.phase_source(phase, source) for phase in recipe.training_phases()}
     wholes = list(dict.fromkeys([source, *phases.values()]))
     sources = [member for whole in wholes for member in whole.members().values()]
-    answers, warnings, warmup = add_helpers(recipe, wholes), dict[str, Finding](), recipe.warmup
+    answers, warnings, warmup = add_judges_and_user(recipe, wholes), dict[str, Finding](), recipe.warmup
     teaches = warmup.steps and not warmup.data
     teacher = _teacher(warmup.teacher, source, recipe.grpo.max_turn_tokens) if teaches else None
     trained = dict.fromkeys([*[source] * bool(teaches), *phases.values()])
@@ -163,7 +164,7 @@ def _data_inputs(recipe: Recipe, provenance: Provenance, earlier: Collection[str
 
 def _demonstrations(recipe: Recipe, tools: Sequence[ToolSchema], system: str) -> list[Demonstration]:
     warmup = recipe.warmup
-    return read_demonstrations(Path(warmup.data), tools, system) if warmup.steps and warmup.data else []
+    return read_demonstrations(Path(warmup.data), tools, system) if warmup.data and recipe.warms_up else []
 
 
 def _pairs(recipe: Recipe, tools: Sequence[ToolSchema]) -> dict[str, list[Pair]]:
@@ -174,7 +175,7 @@ def _pairs(recipe: Recipe, tools: Sequence[ToolSchema]) -> dict[str, list[Pair]]
 def _idle_stages(recipe: Recipe) -> Iterator[str]:
     """A table that was filled in, for a stage that will not run."""
     warmup, dpo, phases = recipe.warmup, recipe.dpo, recipe.training_phases()
-    if not warmup.steps and "steps" not in warmup.model_fields_set and warmup != WarmupSettings():
+    if not recipe.warms_up and "steps" not in warmup.model_fields_set and warmup != WarmupSettings():
         yield "[warmup] has no effect, because there is nothing to play. Give an env or warmup.data."
     if not any(p.kind == "dpo" for p in phases) and "steps" not in dpo.model_fields_set and dpo != DpoSettings():
         yield "[dpo] has no effect, because dpo.steps is 0 unless it is given."

@@ -13,10 +13,12 @@ from drillyard.core.textfile import read_text, stamp
 from drillyard.envs.logs import read_log
 from drillyard.evaluation.fingerprints import prompt_of
 from drillyard.interop.sources import Source
+from drillyard.pipeline.changes import changed_settings
 from drillyard.pipeline.digests import file_digest, named_files
 from drillyard.pipeline.held_out_data import answered, pair_messages
 from drillyard.pipeline.load import load_recipe, stored_recipe
-from drillyard.pipeline.recipe import DpoPhase, Recipe
+from drillyard.pipeline.recipe import Recipe
+from drillyard.pipeline.tables import DpoPhase
 from drillyard.runs.files import replace_file, to_json
 from drillyard.runs.folder import RunFolder
 from drillyard.training.pairs import read_pairs
@@ -26,12 +28,16 @@ from drillyard.training.pairs import read_pairs
 class Provenance:
     """`recipe` is the text of recipe.toml as the run wrote it, and `files` has the hash of each that `env_args` name.
 
+    `digests` are the hashes of the recipe's code, data and weights, and `chosen` the keys that it left to the run.
+    Those are unknown in a run that began without this file.
     `held_out` names, for each environment whose held-out tasks an earlier run had trained on, those held out instead.
     `trained` has the fingerprints of the prompts in the run's data, and all that `trained_by` gave for the run before.
     """
 
     recipe: str = ""
     files: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    chosen: list[str] | None = None
     held_out: dict[str, list[str]] = field(default_factory=dict)
     trained: list[str] = field(default_factory=list)
 
@@ -53,6 +59,10 @@ class Provenance:
         self.recipe = read_text(run.recipe_file)
         replace_file(run.inputs_file, to_json(asdict(self)) + "\n")
 
+    def add_chosen(self, keys: Iterable[str]) -> None:
+        if self.chosen is not None:
+            self.chosen = sorted({*self.chosen, *keys})
+
     def restore_held_out(self, source: Source) -> None:
         for name, member in source.members().items():
             if ids := self.held_out.get(name):
@@ -66,7 +76,7 @@ class Provenance:
 
 
 def has_begun(run: RunFolder | None) -> bool:
-    return run is not None and run.exists() and bool(run.stages() or run.checkpoints.all())
+    return run is not None and run.has_begun()
 
 
 def checked_provenance(recipe: Recipe, run: RunFolder | None) -> Provenance:
@@ -75,11 +85,12 @@ def checked_provenance(recipe: Recipe, run: RunFolder | None) -> Provenance:
         tables = (recipe, *recipe.envs, *recipe.phases)
         files = named_files([table.env_args for table in tables])
         own = (file for file in files if run is None or not file.is_relative_to(run.path.absolute()))
-        return Provenance(files={str(file): file_digest(file) for file in own})
+        hashes = {str(file): file_digest(file) for file in own}
+        return Provenance(files=hashes, chosen=None if has_begun(run) else [])
     # A file that is gone may have moved with the run. If it is needed, the environment says so.
     edits = [f"the content of {name}" for name, was in kept.files.items() if file_digest(Path(name)) not in (was, "")]
-    if (stored := stored_recipe(run)).changed_settings(recipe):
-        edits += [f"in {run.recipe_file}, {change}" for change in stored.changed_settings(begun_with(run)).values()]
+    if changed_settings(recipe, stored := stored_recipe(run)):
+        edits += [f"in {run.recipe_file}, {change}" for change in changed_settings(begun_with(run), stored).values()]
     if edits:
         raise InputError(
             f"{run.path} holds a run whose inputs have changed ({'; '.join(edits[:5])}). "
@@ -120,8 +131,10 @@ def _named_by(recipe: Recipe) -> set[str]:
 
 def begun_with(run: RunFolder) -> Recipe:
     """The run's recipe, whatever has been done to its recipe.toml since."""
-    if (kept := Provenance.read(run)) is None:
-        return stored_recipe(run)
-    values = tomllib.loads(kept.recipe)
-    digests = values.pop("digests", {})  # Their keys have dots that are no path into a table.
-    return load_recipe(values, run=run).model_copy(update={"digests": digests})
+    kept = Provenance.read(run)
+    return load_recipe(tomllib.loads(kept.recipe), run=run) if kept else stored_recipe(run)
+
+
+def stored_digests(run: RunFolder) -> dict[str, str]:
+    kept = Provenance.read(run)
+    return kept.digests if kept and kept.digests else run.former_digests()

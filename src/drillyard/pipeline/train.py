@@ -3,23 +3,31 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from drillyard.core.errors import InputError, RunError, describe
 from drillyard.core.textfile import read_text, user_path
 from drillyard.engine.cluster import Cluster, join_cluster
-from drillyard.pipeline.defaults import described, with_schedule, with_teacher
+from drillyard.envs.base import defines
+from drillyard.pipeline import defaults
+from drillyard.pipeline.changes import extends
+from drillyard.pipeline.digests import recipe_digests
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.preflight import Inputs, check_inputs
 from drillyard.pipeline.provenance import begun_with
 from drillyard.pipeline.recipe import Recipe
+from drillyard.pipeline.resuming import check_folder, check_folders, choices_of
+from drillyard.pipeline.searching import searched
 from drillyard.report.notebook import run_html
 from drillyard.report.observer import Callback, Observer
+from drillyard.report.terminal import Terminal
+from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.runs.files import new_folder, replace_file
 from drillyard.runs.folder import RunFolder
+from drillyard.training.settings import SEARCH
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,26 +73,41 @@ def run_recipe(
         if not loaded.config.name_or_path:
             raise InputError("The model was not loaded from a name or folder, so it has no tokenizer. Save both first.")
         overrides = {**overrides, "model": loaded.config.name_or_path}
-    recipe = load_recipe({} if source is None else source, overrides, folder)
+    source, notes = {} if source is None else source, list[str]()
+    asked = load_recipe(source, overrides, folder, notes.append)
     if loaded is not None:
-        from drillyard.pipeline.loaded import settings_of  # It loads torch.
+        from drillyard.pipeline.model_object import settings_of  # It loads torch.
 
-        recipe = load_recipe({} if source is None else source, {**overrides, **settings_of(loaded, recipe)}, folder)
-    recipe = with_schedule(recipe)
-    if not (recipe.warmup.steps or recipe.training_phases() or recipe.eval.episodes):
+        asked = load_recipe(source, {**overrides, **settings_of(loaded, asked)}, folder)
+    cluster = join_cluster(asked.compute.device)
+    recipe = defaults.with_schedule(defaults.with_choices(asked, cluster.on_main(lambda: choices_of(folder, asked))))
+    if not (recipe.stages() or recipe.eval.episodes):
         raise InputError("The recipe has nothing to do: warmup.steps, grpo.steps and eval.episodes are all 0.")
-    cluster = join_cluster(recipe.compute.device)
-    cluster.on_main(lambda: _check_folders(folder, recipe))
+    cluster.on_main(lambda: check_folders(folder, asked))
     observer = Observer(folder, recipe.report_to, callbacks) if cluster.rank == 0 else None
     inputs = check_inputs(recipe, folder)
+    inputs.provenance.add_chosen(defaults.open_keys(asked))
+    for note in notes if observer else ():
+        Terminal().warn_once(note, note)
     with ExitStack() as held:
         cluster.on_main(lambda: held.enter_context(folder.locked()))
         try:
-            recipe, inputs = with_teacher(recipe, inputs, folder, cluster)
+            recipe, inputs = _with_teacher(recipe, inputs, folder, cluster)
             _run(recipe, inputs, folder, observer, cluster, loaded)
         except OSError as error:
             raise RunError(f"{describe(error)}. The last checkpoint in {folder.path} is whole.") from error
     return Run(folder=folder.path, summary=cluster.on_main(folder.summary))
+
+
+def _with_teacher(recipe: Recipe, inputs: Inputs, folder: RunFolder, cluster: Cluster) -> tuple[Recipe, Inputs]:
+    if inputs.source is None or inputs.teacher or recipe.warmup.data or not recipe.warmup.steps:
+        return recipe, inputs
+    members = inputs.source.members(trained=True).values()
+    recipe = defaults.with_teacher(recipe, has_oracle=all(defines(member.probe, "oracle") for member in members))
+    if recipe.warmup.teacher != SEARCH:
+        return recipe, replace(inputs, teacher=ScriptedPolicy(recipe.warmup.teacher))
+    rows = cluster.on_main(lambda: searched(recipe, inputs, folder, Terminal()))
+    return recipe if rows else defaults.with_choices(recipe, defaults.NO_WARMUP), inputs.with_found(rows)
 
 
 def _run(
@@ -92,26 +115,32 @@ def _run(
 ) -> None:
     # Imported only now, so that bad input is refused before torch loads.
     from drillyard.engine.agent import Agent
-    from drillyard.pipeline.loaded import continue_adapter
+    from drillyard.pipeline.model_object import continue_adapter
     from drillyard.pipeline.recorder import RunRecorder
-    from drillyard.pipeline.training_run import TrainingRun
+    from drillyard.pipeline.stage_loop import StageLoop
 
-    created = cluster.on_main(lambda: _check_folder(folder, recipe) or _keep_start(folder, recipe, loaded))
-    parts = resolve(recipe, folder if created else None)
-    agent = Agent.load(parts.agent, cluster)
+    begun = cluster.on_main(lambda: check_folder(folder, recipe))
+    created = begun or cluster.on_main(lambda: _keep_start(folder, recipe, loaded))
+    stored = folder if created else None
+    agent = Agent.load(resolve(recipe, stored).agent, cluster)
     try:
         if created:
             continue_adapter(agent.model, folder.start)
-        cluster.on_main(lambda: _check_folder(folder, recipe))  # Loading may have fetched a new revision.
+        cluster.on_main(lambda: check_folder(folder, recipe))  # Loading may have fetched a new revision.
+        settled = defaults.settled(
+            recipe, has_tools=inputs.has_tools, why_no_grammar=agent.no_grammar, tool_format=agent.chat.tool_format
+        )
         recorder = RunRecorder(folder, recipe.checkpoint, observer, one_task=inputs.one_task) if observer else None
-        run = TrainingRun(agent, parts, inputs, recorder, recipe.checkpoint.every)
+        run = StageLoop(agent, resolve(settled, stored), inputs, recorder, recipe.checkpoint.every)
         if observer:
-            for note in (*agent.notes(tools=inputs.has_tools), described(parts)):
+            for note in (*agent.notes(tools=inputs.has_tools), defaults.described(settled, has_tools=inputs.has_tools)):
                 observer.terminal.note(note)
+            inputs.provenance.digests |= recipe_digests(recipe)
             if not created:
-                _create(folder, recipe)
-            elif recipe.extends(begun_with(folder)):
-                replace_file(folder.recipe_file, recipe.with_digests().to_toml())
+                _create(folder, settled)
+            elif not begun or extends(begun_with(folder), recipe):
+                replace_file(folder.recipe_file, settled.to_toml())
+            inputs.provenance.write(folder)
             if inputs.found is not None:
                 folder.write_demonstrations(inputs.found)
         inputs.answers.keep_in(folder.answers_file)
@@ -122,14 +151,12 @@ def _run(
 
 
 def _create(folder: RunFolder, recipe: Recipe) -> None:
-    folder.create(
-        recipe.with_digests().to_toml(), read_text(Path(recipe.chat_template)) if recipe.chat_template else None
-    )
+    folder.create(recipe.to_toml(), read_text(Path(recipe.chat_template)) if recipe.chat_template else None)
 
 
 def _keep_start(folder: RunFolder, recipe: Recipe, loaded: Any) -> bool:
     """Begin with a merged copy of a model that may not last: an object, a run or an adapter. Say whether it is one."""
-    from drillyard.pipeline.start import start_writer
+    from drillyard.pipeline.starting_model import start_writer
 
     if Path(recipe.model).resolve() == folder.path.resolve():
         raise InputError(f"A run cannot start from its own folder, {folder.path}. Give another --out.")
@@ -138,37 +165,4 @@ def _keep_start(folder: RunFolder, recipe: Recipe, loaded: Any) -> bool:
     _create(folder, recipe)
     with new_folder(folder.start) as start:
         write(start)
-    return True
-
-
-def _check_folders(folder: RunFolder, recipe: Recipe) -> None:
-    _check_folder(folder, recipe)
-    copy = RunFolder(user_path(recipe.checkpoint.copy_to or folder.path))
-    if copy.path.resolve() == folder.path.resolve():
-        return  # There is no copy, or it is the copy that is being resumed.
-    if copy.exists() and not folder.checkpoints.all():  # The run would start over, and so would its copy.
-        copy.check_resumable()
-    if copy.exists() and copy.is_ahead_of(folder):  # The recipe may still have to choose what the copy has chosen.
-        recipe = recipe.model_copy(update={key: getattr(begun_with(copy), key) for key in ("warmup", "grpo")})
-    if _check_folder(copy, recipe) and copy.is_ahead_of(folder):
-        raise InputError(
-            f"checkpoint.copy_to, {copy.path}, holds this run already, and is ahead of {folder.path}. "
-            f"Resume it there, with --out {copy.path}."
-        )
-
-
-def _check_folder(folder: RunFolder, recipe: Recipe) -> bool:
-    """Whether the folder holds this recipe's run already. A run that never got anywhere may be replaced."""
-    if not folder.exists():
-        folder.check_free()
-        return False
-    if not (folder.stages() or folder.checkpoints.all()):
-        return False
-    earlier = begun_with(folder)
-    planned = bool(earlier.eval.episodes) + bool(earlier.warmup.steps) + len(earlier.training_phases())
-    if changes := recipe.changes_from(earlier, finished=len(folder.stages()) == planned):
-        raise InputError(
-            f"{folder.path} holds a run of another recipe ({'; '.join(changes[:5])}). "
-            "Restore those to resume it, or give another --out."
-        )
     return True

@@ -17,10 +17,10 @@ from filelock import FileLock, Timeout
 from drillyard.core.errors import InputError
 from drillyard.core.images import digests_in, file_of
 from drillyard.core.textfile import read_text
-from drillyard.runs import logs
+from drillyard.runs import logs, migration
 from drillyard.runs.checkpoints import Checkpoints
 from drillyard.runs.files import copy_file, new_file, new_folder, replace_file, stamp, sync, to_json, to_jsonl
-from drillyard.runs.migration import FORMAT, as_begun, upgrade_interim, upgrade_summary
+from drillyard.runs.migration import FORMAT
 from drillyard.runs.records import Record
 
 _PACKAGES = ("drillyard", "torch", "transformers", "peft", "accelerate")
@@ -50,6 +50,10 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self._summary_file.is_file()
+
+    def has_begun(self) -> bool:
+        """Whether it has a result or a checkpoint. Until then another run may take its place."""
+        return self.exists() and bool(self.stages() or self.checkpoints.all())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -102,12 +106,17 @@ class RunFolder:
     def recipe(self) -> dict[str, Any]:
         """The stored recipe's values."""
         self.summary()  # It refuses a folder that is not a run.
-        return self.as_begun(self._stored_recipe())
+        return migration.without_removed_keys(self.as_begun(self._stored_recipe()))
 
     def as_begun(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
         """A recipe's values, with the defaults under which this run began, if it got anywhere."""
-        begun = self.exists() and (self.stages() or self.checkpoints.all())
-        return as_begun(recipe, self.summary()) if begun else dict(recipe)
+        return migration.as_begun(recipe, self.summary()) if self.has_begun() else dict(recipe)
+
+    def allows_response_template(self) -> bool:
+        return not self.exists() or migration.allows_response_template(self.summary())
+
+    def former_digests(self) -> dict[str, str]:
+        return migration.former_digests(self._stored_recipe())
 
     def template(self) -> str | None:
         return read_text(self._template_file) if self._template_file.exists() else None
@@ -127,7 +136,7 @@ class RunFolder:
         if summary["format"] == FORMAT:
             return summary
         if (key := stamp(self._summary_file)) not in self._upgraded:
-            self._upgraded[key] = upgrade_summary(summary, self._stored_recipe(), self.path)
+            self._upgraded[key] = migration.upgrade_summary(summary, self._stored_recipe(), self.path)
         return deepcopy(self._upgraded[key])
 
     def stages(self) -> list[dict[str, Any]]:
@@ -205,7 +214,7 @@ class RunFolder:
     def interim(self) -> list[dict[str, Any]]:
         """Evaluations in mid-stage."""
         summary = self.summary()
-        return [upgrade_interim(row, summary) for row in logs.read(self._interim_file)]
+        return [migration.upgrade_interim(row, summary) for row in logs.read(self._interim_file)]
 
     def log_step(self, metrics: Mapping[str, Any], episodes: Iterable[Record]) -> None:
         logs.append(self.episodes_file(metrics["stage"], "train"), map(self._keeping_images, episodes))

@@ -1,4 +1,4 @@
-"""The one module that knows the older forms of a run folder.
+"""The one module that knows the older forms of a run folder and of a recipe.
 
 An older run is brought up to date as it is read, so it opens on a read-only disk. Only its summary is ever rewritten,
 by one rename, when training goes on in it. No episode file is moved, as each result names its own, and no log is
@@ -9,10 +9,11 @@ In format 1 a stage's figures were played as in training: sampled, and with the 
 others stand below it under their true decoding.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from drillyard.runs import logs
 from drillyard.runs.records import Record, read_heads, read_record
 from drillyard.runs.results import MOST_EXCLUDED, Result, played_as, ranking, stage_result
 
@@ -26,12 +27,18 @@ _FORMER_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
 }
 # What a stage's entry and a mid-stage row have besides their result.
 _ABOUT = ("name", "kind", "stage", "step", "steps", "seconds", "checkpoint", "one_task")
+_REMOVED_FROM_GRPO = ("exploration", "revisits")
 _NO_RESULT = {"reward": None, "solved": None, "gain": None}
 
 
 def upgrade_summary(summary: Mapping[str, Any], recipe: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """From format 1. `migrated` keeps what the recipe and the mid-stage rows cannot say of themselves."""
-    defaults: dict[str, Any] = {}
+    explored = {
+        row["stage"]: row for row in reversed(list(logs.read(folder / "metrics.jsonl"))) if row.get("exploration")
+    }
+    defaults = _exploring_rates(recipe, explored)
+    if recipe.get("response_template") is False:
+        defaults["response_template"] = False
     for (table, key), former in _FORMER_DEFAULTS.items():
         if key not in (recipe.get(table, {}) if table else recipe):
             defaults |= former
@@ -43,7 +50,13 @@ def upgrade_summary(summary: Mapping[str, Any], recipe: Mapping[str, Any], folde
         ]
         temperature = min((p["decoding"]["temperature"] for p in plays if not p["decoding"]["grammar"]), default=0.0)
         defaults["eval.temperature"] = temperature
-    migrated = {"from": 1, "defaults": defaults, "decoding": own, "temperature": temperature}
+    migrated = {
+        "from": 1,
+        "defaults": defaults,
+        "decoding": own,
+        "temperature": temperature,
+        "explored": bool(explored),
+    }
     stages: list[Result] = []
     for stage in summary["stages"]:
         stages.append(_stage(stage, stages, migrated, folder))
@@ -67,15 +80,88 @@ def as_begun(recipe: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str,
     return values | {"tool_format": "auto-compact"} if values.get("tool_format", "auto") == "auto" else values
 
 
+def allows_response_template(summary: Mapping[str, Any]) -> bool:
+    """Whether the run may use a call syntax that only its tokenizer reads. If not, it was trained in a fallback."""
+    return summary.get("migrated", {}).get("defaults", {}).get("response_template", True)
+
+
+def former_digests(stored_recipe: Mapping[str, Any]) -> dict[str, str]:
+    """The hashes of code, data and weights, from when a run kept them in its recipe."""
+    return dict(stored_recipe.get("digests", {}))
+
+
+def without_removed_keys(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Any recipe's values, a user's too. They have not been validated."""
+    values = _without(recipe, "digests", "response_template")
+    if "grpo" in values:
+        values["grpo"] = _without(values["grpo"], *_REMOVED_FROM_GRPO)
+    if isinstance(values.get("phases"), list | tuple):
+        values["phases"] = [_without(phase, *_REMOVED_FROM_GRPO) for phase in values["phases"]]
+    if _adapts_every_layer(values):
+        values["lora"] = values["lora"] | {"target_modules": ["all-linear"]}
+    if "lora" in values:
+        values["lora"] = _without(values["lora"], "decoder_only")
+    return values
+
+
+def removed_keys_note(recipe: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
+    """One line on the removed keys that had an effect, in the recipe or in the run that it resumes. Else empty."""
+    phases, notes = recipe.get("phases"), []
+    tables = [
+        t for t in (recipe.get("grpo"), *(phases if isinstance(phases, list | tuple) else ())) if isinstance(t, dict)
+    ]
+    if summary.get("migrated", {}).get("explored"):
+        notes.append("grpo.exploration and grpo.revisits are gone: this run goes on without them, at the same rate.")
+    elif any(table.get(key) for table in tables for key in _REMOVED_FROM_GRPO):
+        notes.append("grpo.exploration and grpo.revisits are gone, and are ignored. Leave warmup.steps out to search.")
+    if recipe.get("response_template") is False and allows_response_template(summary):
+        notes.append(
+            'response_template is gone, and is ignored. To keep to a known syntax, set tool_format = "hermes".'
+        )
+    if _adapts_every_layer(recipe):
+        notes.append('lora.decoder_only is gone, and false is read as lora.target_modules = ["all-linear"].')
+    return " ".join(notes)
+
+
+def _without(table: Any, *keys: str) -> Any:
+    return {key: value for key, value in table.items() if key not in keys} if isinstance(table, Mapping) else table
+
+
+def _adapts_every_layer(recipe: Mapping[str, Any]) -> bool:
+    lora = recipe.get("lora")
+    return isinstance(lora, dict) and lora.get("decoder_only") is False and not lora.get("target_modules")
+
+
+def _exploring_rates(recipe: Mapping[str, Any], first_steps: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key. A stage that explored had a default learning rate that depended on the model's width.
+
+    Its first step logged that rate, divided by one more than the steps over which it rose.
+    """
+    phases = {f"phases.{number}": phase for number, phase in enumerate(recipe.get("phases", ()))}
+    rates = {}
+    for label, table in (phases or {"grpo": recipe.get("grpo", {})}).items():
+        if (first := first_steps.get(table.get("name", "grpo"))) and "learning_rate" not in table:
+            rates[f"{label}.learning_rate"] = round(first["learning_rate"] * (table["warmup_steps"] + 1), 15)
+    return rates
+
+
 def _with_defaults(recipe: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(recipe)
     for dotted, default in defaults.items():
-        table, _, key = dotted.rpartition(".")
-        if not table:
-            values.setdefault(key, default)
-        elif isinstance(own := values.get(table, {}), dict) and own.get(key) is None:
-            values[table] = own | {key: default}
+        values = _with_default(values, dotted.split("."), default)
     return values
+
+
+def _with_default(value: Any, path: Sequence[str], default: Any) -> Any:
+    if not path:
+        return default if value is None else value
+    key, *rest = path
+    if key.isdigit() and isinstance(value, list | tuple):
+        return [_with_default(item, rest, default) if number == int(key) else item for number, item in enumerate(value)]
+    if key.isdigit() or not isinstance(value, dict | None):
+        return value
+    found = _with_default((value or {}).get(key), rest, default)
+    return value if found is None else (value or {}) | {key: found}
 
 
 def _decoding(recipe: Mapping[str, Any], stages: list[Result], folder: Path) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ _SHORTEST_IN_ERRORS, _SHORTEST_IN_EPISODES = 6, 8
 def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """An environment's argument may be a secret under any name, so only numbers and those the user lists are kept."""
     listed = recipe.get("publish_env_args", ())
-    return {key: _public(key, value, listed) for key, value in recipe.items() if key != "digests"}
+    return {key: _public(key, value, listed) for key, value in recipe.items()}
 
 
 def public_error(text: str, recipe: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Literal
 
-from drillyard.core.episode import Episode, text_of
+from drillyard.core.episode import Episode, Group, text_of
 
 
 def advantages(
@@ -55,6 +55,10 @@ def turn_advantages(
         for (member, place, _), value in zip(turns, values, strict=True):
             result[member][place] = (whole[member] + (value or 0.0)) / 2
     return result
+
+
+def is_flat_group(group: Group) -> bool:
+    return is_flat([episode.score.reward for episode in group.episodes if episode.score])
 
 
 def is_flat(rewards: Sequence[float]) -> bool:

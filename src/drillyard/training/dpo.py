@@ -39,7 +39,7 @@ class Dpo:
         self._batches = batches
         self._cluster = model.cluster
         self._settings = settings
-        self._optimizer = Optimizer(model, settings, default_rate=5e-5 if model.adapter else 2e-6)
+        self._optimizer = Optimizer(model, settings)
         self._reference = Reference(model)
 
     def gather(self, step: int) -> Batch:

@@ -20,10 +20,11 @@ SampleLoss = Callable[[int, Tensor], Tensor]
 
 
 class Optimizer:
-    def __init__(self, model: LanguageModel, settings: OptimizerSettings, default_rate: float) -> None:
+    def __init__(self, model: LanguageModel, settings: OptimizerSettings) -> None:
+        assert settings.learning_rate, "the run chooses one before its first step"
         self._model = model
         self._settings = settings
-        self._peak_rate = settings.learning_rate or default_rate
+        self._peak_rate = settings.learning_rate
         self._weights = list(model.trainable().values())
         batched = not model.trains_slices()  # Kernels that take many tensors refuse sliced and whole together.
         self._adamw = torch.optim.AdamW(

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
+import torch
+from torch import Tensor
+
 from drillyard.core.episode import Episode, Group, Outcome
 from drillyard.engine.model.sample import Sample
 from drillyard.training.advantages import advantages, turn_advantages
@@ -15,6 +18,9 @@ from drillyard.training.settings import GrpoSettings
 class EpisodeSample:
     episode: Episode
     sample: Sample
+
+    def sampler_logprobs(self) -> Tensor:
+        return torch.tensor([logprob for turn in self.episode.turns for logprob in turn.sampler_logprobs])
 
 
 def samples_by_group(groups: Sequence[Group], settings: GrpoSettings) -> list[list[EpisodeSample]]:

@@ -6,7 +6,6 @@ from pydantic import Field, field_validator, model_validator
 
 from drillyard.core.settings import Settings
 
-EXPLORATION = 0.75
 # The teacher that is the model in training.
 SELF = "self"
 AUTO, SEARCH = "auto", "search"
@@ -26,8 +25,7 @@ class OptimizerSettings(Settings):
     learning_rate: float | None = Field(
         None,
         gt=0,
-        description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO and DPO, and more where a small model explores. "
-        "With all weights: 2e-5 and 2e-6.",
+        description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO and DPO. With all weights: 2e-5 and 2e-6.",
     )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the learning rate falls after `warmup_steps`."
@@ -50,6 +48,9 @@ class WarmupSettings(OptimizerSettings):
         description="Who demonstrates: `search`, `oracle`, `novice`, `self`, a model, a run folder or an endpoint's "
         "URL. `auto` is the oracle if there is one, and otherwise `search`.",
     )
+    grammar: Literal["auto"] | bool = Field(
+        "auto", description="Hold a model teacher's calls to their schemas. `auto` does unless `grpo.grammar` is false."
+    )
     search_episodes: int = Field(20_000, ge=1, description="The most episodes that search plays in an environment.")
     stop_early: bool = Field(
         False, description="End once the model can write the demonstrations. On if `steps` and `data` are left out."
@@ -64,20 +65,11 @@ class GrpoSettings(OptimizerSettings):
     steps: int = Field(64, ge=0, description="0 skips the stage.")
     stop_early: bool = Field(
         False,
-        description="End once nearly every group is all solved and flat. On if `steps`, `warmup.steps` and "
+        description="End once most episodes of every group succeed. On if `steps`, `warmup.steps` and "
         "`warmup.data` are left out.",
     )
     grammar: Literal["auto"] | bool = Field(
         "auto", description="Hold tool calls to their schemas. `auto` does where the run has no warm-up."
-    )
-    exploration: float | None = Field(
-        None,
-        ge=0,
-        le=1,
-        description="With a grammar, the share of episodes that explore at first. Default: 0.75, or 0 after a warm-up.",
-    )
-    revisits: int = Field(
-        0, ge=0, description="With a grammar, the groups in a step that start from one of the best episodes so far."
     )
     credit: Literal["auto", "turn", "episode"] = Field(
         "auto", description="What gets an advantage. `auto` is `turn` with a grammar, and otherwise `episode`."
@@ -120,12 +112,6 @@ class GrpoSettings(OptimizerSettings):
         if size < 2:
             raise ValueError(f"the minimum is 2, because episodes are compared within their group (got {size})")
         return size
-
-    @model_validator(mode="after")
-    def _some_new_tasks(self) -> "GrpoSettings":
-        if self.revisits >= self.tasks_per_step:
-            raise ValueError("revisits must be less than tasks_per_step, or no new task would be played")
-        return self
 
 
 class DpoSettings(OptimizerSettings):

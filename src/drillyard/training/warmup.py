@@ -38,7 +38,7 @@ class Warmup:
     def __init__(self, model: LanguageModel, batches: Batches, settings: WarmupSettings) -> None:
         self._batches = batches
         self._cluster = model.cluster
-        self._optimizer = Optimizer(model, settings, default_rate=2e-4 if model.adapter else 2e-5)
+        self._optimizer = Optimizer(model, settings)
 
     def gather(self, step: int) -> Batch:
         return self._batches(step)

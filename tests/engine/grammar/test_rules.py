@@ -1,4 +1,3 @@
-from collections import Counter
 from functools import cache
 from random import Random
 
@@ -7,10 +6,9 @@ import pytest
 from drillyard.core.episode import Reply
 from drillyard.core.errors import InputError
 from drillyard.engine.chat.format import ChatFormat
-from drillyard.engine.grammar.exploration import Explorer
-from drillyard.engine.grammar.frame import measure
 from drillyard.engine.grammar.grammars import Grammars
-from tests.engine.chat.kit import TOOLS, call, encode, load, result, schema, user, written
+from drillyard.engine.grammar.layout import measure_layout
+from tests.engine.chat.kit import TOOLS, call, encode, load, schema, written
 
 # One for each syntax, and for each way in which a template wraps a turn.
 TEMPLATES = [
@@ -54,7 +52,9 @@ def grammars_for(name):
 
 def matcher_for(grammars, chat, tools=ALL, replies=False, calls=None, **options):
     dialogue = chat.dialogue(tools)
-    return grammars.matcher(measure(dialogue), calls or grammars.calls(tools), replies=replies, **options), dialogue
+    return grammars.matcher(
+        measure_layout(dialogue), calls or grammars.calls(tools), replies=replies, **options
+    ), dialogue
 
 
 def accepts(name, reply, **options):
@@ -137,10 +137,6 @@ def test_a_reply_can_be_held_to_a_json_schema(name, tools):
         accepts(name, Reply(), **options | {"json_reply": {"uniqueItems": True}})
 
 
-def test_an_exploring_turn_is_mostly_held_to_one_call():
-    assert 0 < sum(Explorer({}, set(), seed).several() for seed in range(200)) < 25
-
-
 PIECES = ["\n", "\n", "\n", " ", "\xa0", "Hi", "é", "; ", "```", "```\n", "~~~\n", "<think>", "</think>", "[", "}"]
 PIECES += ["search(", "fly(", "to=1", ")", "fly()", '{"name": "', "fly", "search", '", "arguments": {}}', '{"type"']
 PIECES += ["<tool_call>", "</tool_call>", "<function=fly>", "<|python_tag|>", "```python\nsearch(1)\n```\n"]
@@ -188,43 +184,3 @@ def test_an_argument_that_no_grammar_can_hold_is_free_with_one_message():
 def test_a_tool_with_no_fixed_arguments_takes_any(name):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"additionalProperties": True}}}]
     assert accepts(name, Reply(calls=(call("f", a="x", b=2),)), tools=tools)
-
-
-@pytest.mark.parametrize("name", ["smollm2", "smollm2:compact", "qwen2_5", "qwen3_coder"])
-def test_exploring_mostly_writes_what_was_shown_and_can_write_what_was_not(name):
-    grammars, chat = grammars_for(name)
-    tools, queries = [schema("search", "", ["query"], query={"type": "string"})], []
-    for seed in range(60):
-        explorer = Explorer(grammars.calls(tools), set(), seed)
-        explorer.see(None, [user("Ask."), result("New York, #ops")])
-        calls, replies = explorer.narrow(replies=False)
-        matcher, dialogue = matcher_for(grammars, chat, tools, replies, calls)
-        queries.append(dialogue.parse(babble(matcher, chat, Random(seed), 120))[0].calls[0].arguments["query"])
-    shown = {"Ask", "New", "York", "New York", "#ops", "New York, #ops"}
-    assert shown <= set(queries) and 40 < sum(query in shown for query in queries) < 60
-
-
-def offered(name, kind, task, turns):
-    """How often, in 100 explorers, each list of values is offered for one argument after `turns`."""
-    grammars, _ = grammars_for("smollm2")
-    calls, counts = grammars.calls([schema("f", "", [name], **{name: {"type": kind}})]), Counter()
-    for seed in range(100):
-        explorer = Explorer(calls, set(), seed)
-        explorer.see(None, [user(task)])
-        for made, answer in turns:
-            explorer.see(Reply(calls=(made,)), [result(answer)])
-        narrowed, _ = explorer.narrow(replies=False)
-        counts[tuple(narrowed["f"][0].arguments[0].values)] += 1
-    return counts
-
-
-@pytest.mark.parametrize("record", ["mail: owner ada, due 12", '{"service": "mail", "Owner": "ada", "due": 12}'])
-def test_exploring_favours_a_field_of_the_arguments_name_or_a_word_of_the_task_that_a_result_repeats(record):
-    task, turns = "Bug 7 is in mail.", [(call("read"), "Version 3 of 4"), (call("read"), record)]
-    assert offered("owner", "string", task, turns)["ada",] > 35
-    assert offered("due", "integer", task, turns)[12,] > 35
-    assert offered("system", "string", task, turns)["mail",] > 20
-
-
-def test_exploring_favours_what_is_new_in_a_result_over_what_it_echoes():
-    assert offered("id", "integer", "Move 7 to 8.", [(call("move", item=7), "7 is now 52")])[52,] > 50

@@ -12,6 +12,7 @@ from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.envs.base import Adapter
 from drillyard.envs.tools import marked_tools
+from drillyard.pipeline.defaults import settled
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.rollout.loop import Rollout
@@ -37,7 +38,7 @@ def agent_for(folder, **overrides):
 
 
 def play(agent, sampler, env=Guess, count=6):
-    policy = replace(agent.policy(agent.spec.training[0]), sampler=sampler, exploration=0.5)
+    policy = replace(agent.policy(agent.spec.training[0]), sampler=sampler)
     return Rollout(make_env=env, policy=policy).groups(env().tasks("train")[:1], count, 0)[0].episodes
 
 
@@ -59,7 +60,7 @@ def test_every_engine_plays_the_same_episodes_with_the_trainers_log_probs(folder
         with torch.no_grad():
             assert (tree_logprobs(model, samples, sampling.get("temperature", 1.0)) - sampled).abs().max() < 1e-4
     calls = [call for episode in first for turn in episode.turns for call in turn.reply.calls]
-    assert calls and not any(call.error for call in calls)
+    assert (calls or env is Talker) and not any(call.error for call in calls)
     assert env is Talker or not any(turn.cut for episode in first for turn in episode.turns)
 
 
@@ -93,9 +94,12 @@ def test_vllm_says_at_the_start_that_it_has_no_grammar(folder):
     agent = agent_for(folder, **{"grpo.grammar": False})
 
     def with_vllm(grammar):
-        values = {"model": folder, "env": "-", "vllm.mode": "colocate", "grpo.grammar": grammar}
-        return replace(agent, spec=resolve(load_recipe(values)).agent).with_grammars()
+        recipe = load_recipe({"model": folder, "env": "-", "vllm.mode": "colocate", "grpo.grammar": grammar})
+        own = replace(agent, spec=resolve(recipe).agent).with_grammars()
+        return own, settled(recipe, has_tools=True, why_no_grammar=own.no_grammar, tool_format="compact").grpo
 
-    assert any("not held to a grammar: vLLM" in note for note in with_vllm("auto").notes())
+    own, grpo = with_vllm("auto")
+    assert any("not held to a grammar: vLLM" in note for note in own.notes())
+    assert (grpo.grammar, grpo.credit) == (False, "episode")
     with pytest.raises(InputError, match=r"grpo\.grammar cannot be true: vLLM"):
         with_vllm(True)

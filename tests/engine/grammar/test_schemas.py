@@ -6,8 +6,6 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from drillyard.core.episode import Reply, ToolCall
-from drillyard.engine.grammar.exploration import Explorer
-from tests.engine.chat.kit import user
 from tests.engine.grammar.test_rules import SYNTAXES, accepts, babble, grammars_for, matcher_for
 
 pytestmark = pytest.mark.filterwarnings("error:The grammar leaves")
@@ -86,19 +84,14 @@ def tool(parameters):
 
 
 def check(name, parameters, arguments, seeds):
-    """The grammar allows the valid `arguments`, and what it writes is valid. Every other seed explores."""
+    """The grammar allows the valid `arguments`, and what it writes is valid."""
     (grammars, chat), tools = grammars_for(name), tool(parameters)
     validator = Draft202012Validator(tools[0]["function"]["parameters"])
     validator.validate(arguments)
     assert accepts(name, Reply(calls=(ToolCall(name="m.f", arguments=arguments),)), tools=tools), parameters
     ended = 0
     for seed in seeds:
-        calls = grammars.calls(tools)
-        if seed % 2:
-            explorer = Explorer(calls, set(), seed)
-            explorer.see(None, [user('Rank 208 of 2, -5 or 0.5: "AB-123", xy, yes and New York.')])
-            calls, _ = explorer.narrow(replies=False)
-        matcher, dialogue = matcher_for(grammars, chat, tools, calls=calls, several=False)
+        matcher, dialogue = matcher_for(grammars, chat, tools, several=False)
         tokens = babble(matcher, chat, Random(seed), 330)
         if tokens[-1] == chat.end_id:  # Random text seldom stumbles on a pattern that has no anchor.
             (made,) = dialogue.parse(tokens)[0].calls
@@ -113,7 +106,7 @@ def test_the_grammar_agrees_with_generated_schemas(name):
 
 
 @pytest.mark.parametrize("name", SYNTAXES)
-def test_each_kind_of_value_is_held_to_its_schema_while_exploring_too(name):
+def test_each_kind_of_value_is_held_to_its_schema(name):
     assert sum(check(name, closed(["a"], a=schema), {"a": value}, range(2)) for schema, value in LEAVES) > 30
 
 

@@ -3,7 +3,7 @@ import pytest
 import drillyard
 from drillyard.core.errors import InputError
 from drillyard.pipeline.load import load_recipe
-from drillyard.pipeline.trained import trained_agent
+from drillyard.pipeline.stored_model import trained_agent
 from drillyard.runs.folder import RunFolder
 from tests.interop.trl.kit import Lock, length
 

@@ -12,7 +12,7 @@ import drillyard
 from drillyard.core.errors import InputError
 from drillyard.engine.model.passes import tree_logprobs
 from drillyard.pipeline.export.folder import export_run
-from drillyard.pipeline.trained import trained_agent
+from drillyard.pipeline.stored_model import trained_agent
 from drillyard.rollout.loop import Rollout
 from drillyard.runs.folder import RunFolder
 from drillyard.training.samples import sample_of

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["ChatFormat", "Dialogue"]
 
 # `auto` is the model's own syntax, or else Hermes's; `auto-compact` is the model's own, or else compact calls.
-ToolFormat = Literal["auto", "auto-compact", "compact", "hermes"]
+ToolFormat = Literal["auto", "auto-compact", "compact", "hermes", "native"]
 
 _TOOL_FORMATS = get_args(ToolFormat)
 _FALLBACKS = {"compact": COMPACT, "hermes": HERMES}
@@ -42,6 +42,7 @@ class ChatFormat:
     stop_ids: frozenset[int]
     end_id: int
     description: str
+    tool_format: ToolFormat  # What an `auto` came to.
     template: str
 
     def __init__(
@@ -66,7 +67,7 @@ class ChatFormat:
 
         whose = "the model's own chat template" if template is None else "the given chat template"
         sources = _own_templates(tokenizer) if template is None else [template]
-        automatic = tool_format.startswith("auto")
+        automatic = tool_format not in _FALLBACKS
         # An export goes on in the fallback that it was trained in.
         trained_in = next(filter(None, map(templates.fallback_in, sources)), None) if automatic else None
         self._fallback: templates.FallbackName = trained_in or ("compact" if "compact" in tool_format else "hermes")
@@ -83,6 +84,9 @@ class ChatFormat:
             self.description = (
                 f"Using a plain User/Assistant template with {self._syntax.name} tool calls, because {why}."
             )
+        self.tool_format = templates.fallback_in(self.template) or "native"
+        if tool_format == "native" != self.tool_format:
+            raise InputError(f'tool_format cannot be "native": {whose} has no call syntax that can be read here.')
         self.stop_ids, self.end_id = boundaries.stop_ids, boundaries.end_id
         self._cached_boundaries = lru_cache(maxsize=16)(self._boundaries)
 

@@ -24,12 +24,11 @@ _ROOT = "#/$defs/parameters"
 
 @dataclass(frozen=True, kw_only=True)
 class Argument:
-    """`schema` holds all that it refers to. With `values`, only those may be written."""
+    """`schema` holds all that it refers to."""
 
     name: str
     schema: Schema
     required: bool
-    values: Sequence[Any] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import InputError, RunError
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.chat.schemas import Form, Schema, branches, forms, types_of
-from drillyard.engine.grammar.frame import Frame
+from drillyard.engine.grammar.layout import CallLayout
 from drillyard.engine.grammar.matcher import Grammar, Matcher
 from drillyard.engine.grammar.rules import Calls, json_rule, turn_grammar
 
@@ -42,7 +42,7 @@ class Grammars:
         return {f["name"]: self._forms(f["name"], f.get("parameters") or {}) for f in functions}
 
     def matcher(
-        self, frame: Frame, calls: Calls, *, replies: bool, several: bool = True, json_reply: Schema | None = None
+        self, layout: CallLayout, calls: Calls, *, replies: bool, several: bool = True, json_reply: Schema | None = None
     ) -> Matcher:
         """For one turn. With `several` it may have more than one call.
 
@@ -50,8 +50,8 @@ class Grammars:
         """
         if json_reply is not None and (problem := self._problem(json_rule(json_reply, lenient=False))):
             raise InputError(f"A reply cannot be held to this schema: {problem.splitlines()[0]:.200}")
-        grammar = turn_grammar(frame, self._special, calls, replies=replies, several=several, json_reply=json_reply)
-        return Matcher(self._compiled(grammar, frame))
+        grammar = turn_grammar(layout, self._special, calls, replies=replies, several=several, json_reply=json_reply)
+        return Matcher(self._compiled(grammar, layout))
 
     def _forms(self, tool: str, parameters: Schema) -> list[Form]:
         if unheld := sorted(_ACROSS_ARGUMENTS & {key for parts in branches(parameters) for p in parts for key in p}):
@@ -78,13 +78,23 @@ class Grammars:
             self._told.add(what)
             warnings.warn(f"The grammar leaves {what} free of a rule that it cannot express: {why:.200}", stacklevel=1)
 
-    def _compile(self, text: str, frame: Frame) -> Grammar:
+    def _compile(self, text: str, layout: CallLayout) -> Grammar:
         start = LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
         if start.is_error():
             raise RunError(f"The tools give no grammar. Set grpo.grammar = false. {start.get_error():.200}")
         endings = filter(
             None,
-            [frame.value_end, '"', frame.close, frame.no_arguments, frame.assign, "}", "]", "0", frame.after_calls],
+            [
+                layout.value_end,
+                '"',
+                layout.close,
+                layout.no_arguments,
+                layout.assign,
+                "}",
+                "]",
+                "0",
+                layout.after_calls,
+            ],
         )
         spelled = [self._tokenizer.tokenize_str(ending, parse_special=True) for ending in endings]
         return Grammar(self._tokenizer, start, spelled)

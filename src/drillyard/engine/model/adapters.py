@@ -19,7 +19,8 @@ _EXPERTS = re.compile(r"\.(experts|router|gate)(\.|$)")
 
 
 def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
-    targets = list(lora.target_modules or ()) or (_decoder_linears(module) if lora.decoder_only else "all-linear")
+    named = list(lora.target_modules or ())
+    targets = "all-linear" if named == ["all-linear"] else named or _decoder_linears(module)
     config = LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=targets, task_type="CAUSAL_LM"
     )

@@ -13,9 +13,11 @@ class LoraSettings(Settings):
         None, gt=0, description="The adapter is scaled by alpha / rank. Default: twice the rank."
     )
     target_modules: tuple[str, ...] | None = Field(
-        None, min_length=1, description="Names of the layers to adapt. Default: every linear layer but the head."
+        None,
+        min_length=1,
+        description='Names of the layers to adapt, or `["all-linear"]`. Default: every linear layer but the head, a '
+        "vision tower, and experts and their router.",
     )
-    decoder_only: bool = Field(True, description="By default leave out a vision tower, and experts and their router.")
 
 
 class ComputeSettings(Settings):

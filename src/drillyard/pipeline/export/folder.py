@@ -42,7 +42,7 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
     if _holds_all(out, origin):
         return
     from drillyard.pipeline.export.verify import probe, verify
-    from drillyard.pipeline.trained import trained_agent
+    from drillyard.pipeline.stored_model import trained_agent
 
     agent = trained_agent(run, checkpoint)
     if gguf:

@@ -16,7 +16,7 @@ from drillyard.runs.answers import Answers
 _LOCAL_TOKENS, _LOCAL_CONTEXT = 1024, 32_768
 
 
-def add_helpers(recipe: Recipe, sources: Sequence[Source]) -> Answers:
+def add_judges_and_user(recipe: Recipe, sources: Sequence[Source]) -> Answers:
     """Give them to each source. They put their answers in what is returned."""
     for source in sources if recipe.judges or recipe.user else ():
         held_out = source.listed("eval") if recipe.eval.episodes else ()

@@ -1,4 +1,4 @@
-"""The fixed text of a call, measured by having the template write some."""
+"""The fixed text around a tool call's name and arguments, measured by having the chat template write some calls."""
 
 import re
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ _MARKS = re.compile("|".join([_NAME, *_KEYS, str(_VALUE)]))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Frame:
-    """A turn is `lead`, then a plain reply and `trail`, or else calls:
+class CallLayout:
+    """A turn is `turn_prefix`, then a plain reply and `reply_suffix`, or else calls:
 
         before_name CALL (before_next CALL)* after_calls
         CALL: NAME after_name (no_arguments | first KEY assign VALUE (between KEY assign VALUE)* close)
@@ -23,8 +23,8 @@ class Frame:
     A plain reply has none of the `shapes`.
     """
 
-    lead: str
-    trail: str
+    turn_prefix: str
+    reply_suffix: str
     shapes: Shapes
     before_name: str
     before_next: str
@@ -38,23 +38,23 @@ class Frame:
     close: str
 
 
-def measure(dialogue: Dialogue) -> Frame:
+def measure_layout(dialogue: Dialogue) -> CallLayout:
     def call(times: int = 1, /, **arguments: object) -> str:
         return dialogue.spelled(Reply(calls=(ToolCall(name=_NAME, arguments=arguments),) * times))
 
-    said, _, trail = dialogue.spelled(Reply(text=_TEXT)).partition(_TEXT)
+    said, _, reply_suffix = dialogue.spelled(Reply(text=_TEXT)).partition(_TEXT)
     opening, first, assign, between, _, close = _MARKS.split(call(**dict.fromkeys(_KEYS, _VALUE)))
     _, onward, last = call(2).split(_NAME)
     no_arguments = _common(onward, last)
     after_calls = last.removeprefix(no_arguments)
     quoted = f'"{_TEXT}"' in call(key=_TEXT)
-    lead, after_name = _common(said, opening), _common(first, no_arguments)
+    turn_prefix, after_name = _common(said, opening), _common(first, no_arguments)
     value_end = "" if quoted else _common(between, close)
-    return Frame(
-        lead=lead,
-        trail=trail.strip(),
+    return CallLayout(
+        turn_prefix=turn_prefix,
+        reply_suffix=reply_suffix.strip(),
         shapes=dialogue.shapes(),
-        before_name=opening.removeprefix(lead),
+        before_name=opening.removeprefix(turn_prefix),
         before_next=onward.removeprefix(no_arguments),
         after_calls=after_calls,
         after_name=after_name,

@@ -31,7 +31,7 @@ _NO_GRADIENT = {
 }
 
 
-class TrainingRun:
+class StageLoop:
     def __init__(
         self, agent: Agent, parts: Parts, inputs: Inputs, recorder: RunRecorder | None, save_every: int
     ) -> None:
@@ -52,8 +52,6 @@ class TrainingRun:
         self._resumed = model.cluster.on_main(lambda: recorder.resume(self._plans) if recorder else self._resumed)
         if self._resumed.position:
             model.restore(self._resumed.weights)
-        if recorder:
-            self._provenance.write(recorder.folder)
         with self._interrupts:
             for index, plan in list(enumerate(self._plans))[self._resumed.finished :]:
                 position = self._train(index, plan)
@@ -179,7 +177,7 @@ class TrainingRun:
         if (held_out := self._held_out) is None:
             return {}
         observer, played = self._recorder.observer if self._recorder else None, {}
-        before_warmup = stage == "baseline" and self._parts.warmup.steps
+        before_warmup = stage == "baseline" and "warmup" in self._parts.stages
         for way in [""] if step is not None or before_warmup else held_out.ways():
             if observer:
                 own = len(range(0, len(held_out), self._agent.model.cluster.size))

@@ -7,6 +7,7 @@ from drillyard.engine.agent import Agent
 from drillyard.pipeline.digests import weights_digest
 from drillyard.pipeline.load import stored_recipe
 from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.provenance import stored_digests
 from drillyard.runs.folder import RunFolder
 from drillyard.training.checkpoint import read_weights
 
@@ -17,7 +18,7 @@ def trained_agent(run: RunFolder, checkpoint: Path | None = None) -> Agent:
     recipe = stored_recipe(run, {"compute.device": "auto", "vllm.mode": "off"})
     agent = Agent.load(resolve(recipe, run).agent)
     now = weights_digest(recipe.model) if recipe.lora.rank and not run.start.exists() else None
-    if now and now != recipe.digests.get("model", now):
+    if now and now != stored_digests(run).get("model", now):
         raise InputError(f"The weights of {recipe.model} have changed since {run.path} trained its adapter on them.")
     agent.model.restore(weights)
     return agent

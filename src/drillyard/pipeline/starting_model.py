@@ -12,10 +12,10 @@ from drillyard.engine.model.adapters import base_of
 from drillyard.engine.model.load import load_tokenizer
 from drillyard.engine.model.settings import ComputeSettings
 from drillyard.engine.samplers.vllm.settings import VllmSettings
-from drillyard.pipeline.loaded import loaded_writer
+from drillyard.pipeline.model_object import loaded_writer
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.recipe import Recipe
-from drillyard.pipeline.trained import trained_agent
+from drillyard.pipeline.stored_model import trained_agent
 from drillyard.runs.folder import RunFolder
 
 

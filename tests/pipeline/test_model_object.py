@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import drillyard
 from drillyard.core.errors import InputError
 from drillyard.pipeline.load import stored_recipe
-from drillyard.pipeline.trained import trained_agent
+from drillyard.pipeline.stored_model import trained_agent
 from drillyard.runs.folder import RunFolder
 from tests.tiny import relative, save_tiny
 
