@@ -57,6 +57,31 @@ def test_an_answer_that_is_no_copy_comes_after_the_look_up_that_it_follows_from(
     assert len(found.demonstrations) == TASKS and calls(found) == {"read_ticket assign"}
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_calculator_is_called_as_each_problem_says_though_a_guess_would_do(seed):
+    found = searched(worlds.Riddle, seed=seed)
+    assert calls(found) == {"take read calculate take put"} and found.by_plan == TASKS
+    for episode in found.demonstrations:
+        (world := worlds.Riddle()).reset(episode.task)
+        assert steps_of(episode)[2].arguments == world.call
+
+
+def test_a_plan_that_repeats_itself_serves_tasks_of_any_length():
+    found = searched(worlds.Queue)
+    assert calls(found) == {"sort" + " take put" * things for things in (3, 4, 5)} and found.by_plan == TASKS
+
+
+def test_a_choice_that_only_the_reward_confirms_is_no_plan():
+    found = searched(worlds.Desks)
+    assert calls(found) == {"read_review open_ticket close_ticket"} and not found.by_plan
+
+
+def test_the_text_game_is_taught_with_its_calculator():
+    pytest.importorskip("textworld_express")
+    found = searched(f"{EXAMPLES}/text_game.py:Arithmetic")
+    assert calls(found) == {"take read calculate take put"} and found.by_plan == TASKS
+
+
 def test_with_no_solved_the_best_reward_is_the_success():
     found = searched(worlds.Unjudged)
     assert [episode.score.reward for episode in found.demonstrations] == [2.1] * TASKS

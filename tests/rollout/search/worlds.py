@@ -9,6 +9,7 @@ from drillyard import Env, Task, tool
 NAMES = ["Ada", "Bruno", "Chloe", "Dev", "Elena", "Farid", "Greta", "Hugo", "Ines", "Jamal", "Kira", "Liam"]
 PLACES = ["New York", "Lima", "Cape Town", "Rio de Janeiro", "Oslo", "San Jose", "Abu Dhabi", "Rome", "La Paz"]
 ITEMS = ["desk lamp", "kettle", "garden hose", "office chair", "tent", "power drill", "monitor", "rain jacket"]
+FRUITS = ["apples", "pears", "plums", "figs", "limes", "dates", "melons", "grapes", "lemons", "quinces"]
 MOODS = {"happy": ["superb", "lovely", "great"], "angry": ["awful", "broken", "useless"], "unsure": ["odd", "so-so"]}
 
 
@@ -238,3 +239,111 @@ class Servers:
         """
         self.reward = float(self._drained and address == self._host)
         return "Rebooting."
+
+
+class Room(World):
+    """Things to take and to put in a box, as in a text game."""
+
+    max_turns = 14
+
+    def lay_out(self, rng: Random, *others: str) -> str:
+        self.things = [f"{count} {fruit}" for count, fruit in zip(self.counts, rng.sample(FRUITS, 5), strict=False)]
+        self.held, self.boxed = list[str](), list[str]()
+        self.here = [*rng.sample(self.things, len(self.things)), *others]
+        first, *rest = self.here[: len(self.things)]
+        return f"You see {first} on a shelf. There are also {', '.join(rest)} on the floor."
+
+    @tool
+    def take(self, item: str) -> str:
+        """Take a thing."""
+        if item not in self.here:
+            return "You cannot."
+        self.here.remove(item)
+        self.held.append(item)
+        return f"You take the {item}."
+
+    @tool
+    def put(self, item: str) -> str:
+        """Put a thing in the box."""
+        if item not in self.held:
+            return "You cannot."
+        self.held.remove(item)
+        self.boxed.append(item)
+        self.solved = self.reward() == 1
+        self.done = self.solved or self.boxed != self.wanted[: len(self.boxed)]
+        return f"You put the {item} in the box."
+
+
+class Riddle(Room):
+    """The answer is in view, so a guess often works. The problem does not name the calculator's operations."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        a, b, operation = rng.randrange(21, 50), rng.randrange(3, 10), rng.choice(["add", "sub", "mul"])
+        wording = {"add": f"{a} plus {b}", "sub": f"{b} below {a}", "mul": f"{a} times {b}"}
+        self.problem, self.call, self.is_read = wording[operation], {"op": operation, "x": a, "y": b}, False
+        self.counts = [int(self.calculate(op, a, b)) for op in (operation, *(op for op in wording if op != operation))]
+        room = self.lay_out(rng, "note")
+        self.wanted = self.things[:1]
+        return f"Box as many as it says on the note. {room}"
+
+    @tool
+    def read(self, item: str) -> str:
+        """Read a thing that you hold."""
+        if item != "note" or item not in self.held:
+            return "You cannot."
+        self.is_read = True
+        return f"It says: {self.problem}."
+
+    @tool
+    def calculate(self, op: Literal["add", "sub", "mul"], x: int, y: int) -> str:
+        """Calculate."""
+        return str({"add": x + y, "sub": x - y, "mul": x * y}[op])
+
+    def reward(self) -> float:
+        return (self.is_read + (self.boxed == self.wanted)) / 2
+
+
+class Queue(Room):
+    """Three to five things go into the box in order, so tasks differ in length."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.counts = sorted(rng.sample(range(2, 99), rng.randint(3, 5)))
+        room = self.lay_out(rng)
+        self.wanted = self.things
+        return f"Box everything, the fewest first. {room}"
+
+    @tool
+    def sort(self) -> str:
+        """List the things in order."""
+        return "\n".join(self.things)
+
+    def reward(self) -> float:
+        return sum(boxed == wanted for boxed, wanted in zip(self.boxed, self.wanted, strict=False)) / len(self.wanted)
+
+
+class Desks(World):
+    """A ticket's id is handed on whichever desk it was opened at. Only a look-up tells the right desk."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.mood, self.ticket, self.desk = rng.choice(list(MOODS)), f"T{rng.randrange(100, 999)}", ""
+        self.word = rng.choice(MOODS[self.mood])
+        return f"See to the review by {rng.choice(NAMES)}."
+
+    @tool
+    def read_review(self) -> str:
+        """Read the review."""
+        return f"It was {self.word}."
+
+    @tool
+    def open_ticket(self, desk: Literal["happy", "angry", "unsure"]) -> str:
+        """Open a ticket."""
+        self.desk = desk
+        return f"Opened {self.ticket}."
+
+    @tool
+    def close_ticket(self, ticket: str) -> str:
+        """Close a ticket."""
+        return self.finish((ticket, self.desk) == (self.ticket, self.mood))

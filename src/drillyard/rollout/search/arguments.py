@@ -1,11 +1,12 @@
 """Drawing an argument at random, from its schema and from what the episode has shown.
 
 Any word or short phrase can be drawn. Hints make some likelier: it differs from task to task, it follows a word of the
-parameter's name, it is on the row that matches the task, or it came in the latest result.
+parameter's name, it looks like a thing's name, it is on the row that matches the task, or it came in the latest result.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import ceil, floor
 from random import Random
@@ -21,6 +22,8 @@ Usual = Mapping[str, frozenset[str]]
 _STRONG_HINT, _WEAK_HINT = 12.0, 4.0
 _PHRASE = 0.15  # The weight of some words in a row, against one word.
 _LONGEST_PHRASE = 4  # But for a whole clause, or a whole run of words that differ from task to task.
+_LONGEST_NAME = 3  # Words that have a row to themselves, or that end a clause after an article.
+_ARTICLES = ("a", "an", "the")
 _FIELD_WORDS = 3  # A row as short as this may be a field of the record that an earlier row began.
 _FROM_SCHEMA = 0.1  # The share of strings that are taken from the tool's description.
 _AGAIN = 0.4  # How often an argument repeats the one of its name that another tool was given.
@@ -42,10 +45,15 @@ def resolved(schema: Schema, root: Schema) -> Schema:
     return {**schema, "enum": [schema["const"]]} if "const" in schema else schema
 
 
+def options_in(schema: Schema) -> Sequence[Any]:
+    """The values of an enum or a boolean. Other types have none."""
+    return schema.get("enum") or ((True, False) if schema.get("type") == "boolean" else ())
+
+
 def typed(text: str, schema: Schema) -> Any:
     """`text` as a value of the schema, or None if it is not one."""
-    if "enum" in schema or schema.get("type") == "boolean":
-        return next((option for option in schema.get("enum", (True, False)) if same(text, str(option))), None)
+    if options := options_in(schema):
+        return next((option for option in options if same(text, str(option))), None)
     if schema.get("type") not in ("integer", "number"):
         return text
     if (number := as_number(text)) is None or schema["type"] == "number":
@@ -54,16 +62,23 @@ def typed(text: str, schema: Schema) -> Any:
 
 
 class Draws:
-    """Arguments for one call of `function`, which is a tool's schema. `given` has other tools' last, by name."""
+    """Arguments for one call of `function`, which is a tool's schema. `given` has other tools' last, by name.
 
-    def __init__(self, function: Schema, shown: Shown, given: Mapping[str, Any], usual: Usual, rng: Random) -> None:
-        self._function, self._shown, self._given, self._usual, self._rng = function, shown, given, usual, rng
+    With `latest`, they are copied from the latest message wherever it has one of the type.
+    """
+
+    def __init__(
+        self, function: Schema, shown: Shown, given: Mapping[str, Any], usual: Usual, rng: Random, *, latest: bool
+    ) -> None:
+        self._function, self._usual, self._rng, self._latest = function, usual, rng, latest
+        self._shown = replace(shown, messages=shown.messages[-1:]) if latest else shown
+        self._given = {} if latest else given
 
     def value(self, name: str, schema: Schema, depth: int = 0) -> Any:
         schema, rng = resolved(schema, self._function.get("parameters", {})), self._rng
         kind = schema.get("type")
-        if "enum" in schema or kind == "boolean":
-            return rng.choice(schema.get("enum") or (True, False))
+        if options := options_in(schema):
+            return rng.choice(options)
         if kind == "null" or depth > 4:  # A schema may refer to itself.
             return None
         if kind == "object":
@@ -76,7 +91,7 @@ class Draws:
         if name in self._given and rng.random() < _AGAIN and (again := typed(str(self._given[name]), schema)):
             return again
         if kind in ("integer", "number"):
-            copied = self._copied(name, numeric=True) if rng.random() < 0.6 else None
+            copied = self._copied(name, numeric=True) if self._latest or rng.random() < 0.6 else None
             number = None if copied is None else typed(copied, schema)
             return rng.choice(_numbers(schema)) if number is None else number
         if rng.random() < _FROM_SCHEMA and (described := self._described(schema)):
@@ -145,7 +160,10 @@ def _spans(row: Row, usual: frozenset[str]) -> Iterator[tuple[int, int, float]]:
         for end in sorted({*range(start + 1, min(start + _LONGEST_PHRASE, clause) + 1), clause, max(run, start + 1)}):
             whole_run = end == run and (begins or not varies[start - 1])
             whole = end == start + 1 or whole_run or (begins and end == clause)
-            hint = _STRONG_HINT if whole_run else _WEAK_HINT if end <= run else 1.0
+            short = end == clause and end - start <= _LONGEST_NAME
+            named = short and (row.words[start - 1] in _ARTICLES if start else end == len(varies) and varies[0])
+            whole |= named
+            hint = _STRONG_HINT if whole_run or named else _WEAK_HINT if end <= run else 1.0
             yield start, end, hint * (1.0 if whole else _PHRASE)
 
 

@@ -5,11 +5,14 @@ Improving changes the best episode so far: it draws an argument again, or adds o
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from random import Random
 
 from drillyard.core.episode import Episode, Outcome, Task, text_of
-from drillyard.rollout.search.plans import DRAW, Plan, Step, steps_of
+from drillyard.rollout.search.arguments import options_in
+from drillyard.rollout.search.places import REPLY, Shown
+from drillyard.rollout.search.plans import DRAW, Plan, Step, fields_of, joined, parameters_of, steps_of
+from drillyard.rollout.search.states import State, handed_on, way_back, with_like_arguments
 from drillyard.rollout.search.text import words_of
 from drillyard.rollout.search.trials import Trials, is_sound, merit
 
@@ -17,20 +20,6 @@ _ROUND = 8  # Episodes that are played at once.
 _MOST_EPISODES = 6000
 # A tool's first few new results count as progress, and are compared with those of this many other tasks.
 _NOTABLE, _COMPARED = 4, 3
-
-
-@dataclass(kw_only=True)
-class State:
-    """The shortest known way to a result. `calls` are all that gave it: an error message has many.
-
-    It is a `look_up` if the same steps show something else in other tasks.
-    """
-
-    steps: list[Step]
-    words: frozenset[str] = frozenset()
-    calls: set[str] = field(default_factory=set)
-    visits: int = 0
-    look_up: Plan | None = None
 
 
 class TaskSearch:
@@ -41,6 +30,7 @@ class TaskSearch:
         self.states: dict[tuple[str | None, frozenset[str]], State] = {(None, frozenset()): State(steps=[])}
         self._trials, self._task, self._others, self._rng = trials, task, others[:_COMPARED], rng
         self._rewards: set[float] = set()
+        self._followed: set[str] = set()
         self._played = self._last_progress = 0
 
     def solve(self, known: Sequence[Plan], patience: int) -> None:
@@ -51,7 +41,8 @@ class TaskSearch:
             paid = len(self._rewards) > 1  # Until rewards differ, the best episode is no better than any.
             elsewhere = [self._redrawn(self._rng.choice(known)) for _ in range(_ROUND // 4) if known]
             changed = [self._changed() for _ in range(_ROUND // 2) if paid]
-            self._try([*elsewhere, *changed, *(self._onward() for _ in range(_ROUND - len(elsewhere + changed)))])
+            onward = [self._onward() for _ in range(_ROUND - len(elsewhere + changed))]
+            self._try([*elsewhere, *changed, *onward, *self._followed_up()])
 
     def improve(self, patience: int) -> None:
         """A success may yet be paid better, and there may be more to look up."""
@@ -101,7 +92,7 @@ class TaskSearch:
             ended = episode.outcome == Outcome.FINISHED and number == len(episode.turns)
             if ended or not turn.well_formed or not episode.score:
                 return
-            words = self._news(episode, number - 1)
+            words = self.news(episode, number - 1)
             if (state := self.states.get((step.tool, words))) is None:
                 state = self.states[step.tool, words] = State(steps=steps[:number], words=words)
                 if sum(tool == step.tool for tool, _ in self.states) <= _NOTABLE:
@@ -112,8 +103,11 @@ class TaskSearch:
                 if state.look_up:
                     state.look_up = self._trials.generalised(replace(episode, turns=episode.turns[:number]))
             state.calls.add(repr(step.arguments))
+            if _only_options(step, episode) or not words_of("\n".join(map(text_of, turn.results))) <= words:
+                way = state.ways.setdefault(repr(step.arguments), steps[:number])
+                state.ways[repr(step.arguments)] = min(way, steps[:number], key=len)
 
-    def _news(self, episode: Episode, turn: int) -> frozenset[str]:
+    def news(self, episode: Episode, turn: int) -> frozenset[str]:
         """The words of a turn's result, less those that only repeat its call."""
         step, results = steps_of(episode)[turn], episode.turns[turn].results
         echoed = words_of(" ".join(map(str, step.arguments.values())))
@@ -124,7 +118,7 @@ class TaskSearch:
         for at in reversed(range(len(state.steps) - 1)):
             fewer = [*state.steps[:at], *state.steps[at + 1 :]]
             (played,) = self._trials.play([(self._task, fewer)])
-            if steps_of(played) == fewer and self._news(played, len(fewer) - 1) == state.words:
+            if steps_of(played) == fewer and self.news(played, len(fewer) - 1) == state.words:
                 state.steps, episode = fewer, replace(played, turns=played.turns[: len(fewer)])
         return episode
 
@@ -132,27 +126,15 @@ class TaskSearch:
         """Take the same steps in other tasks, to learn which of the result's words are always there."""
         plan, tool, last = self._trials.generalised(episode), state.steps[-1].tool or "", len(state.steps) - 1
         played = self._trials.play([(task, plan) for task in self._others])
-        if results := [self._news(other, last) for other in played if len(steps_of(other)) > last]:
+        if results := [self.news(other, last) for other in played if len(steps_of(other)) > last]:
             always = state.words.intersection(*results)
             self._trials.usual[tool] = self._trials.usual.get(tool, frozenset()) | always
             state.look_up = plan if always != state.words and len(results) == len(played) else None
 
-    def _state(self) -> State:
-        """Each tool's results get a like share of the visits, but for those that any argument gives."""
-        states = list(self.states.values())
-        tools = [tool for tool, _ in self.states]
-        weights = [
-            (3 if state.look_up else 1) / ((1 + state.visits) * max(len(state.calls), 1) * tools.count(tool)) ** 0.75
-            for tool, state in zip(tools, states, strict=True)
-        ]
-        state = self._rng.choices(states, weights)[0]
-        state.visits += 1
-        return state
-
     def _onward(self) -> Plan:
         """Sometimes from two results at once, for a call that needs both."""
-        steps = self._state().steps
-        return [*(joined(self._state().steps, steps) if self._rng.random() < 0.3 else steps), Step()]
+        steps = way_back(self.states, self._rng)
+        return [*(joined(way_back(self.states, self._rng), steps) if self._rng.random() < 0.3 else steps), Step()]
 
     def _changed(self) -> Plan:
         if self.best is None or not (steps := steps_of(self.best)):
@@ -161,7 +143,7 @@ class TaskSearch:
         if choice < 0.4:
             return self._redrawn(steps)
         if choice < 0.5:
-            return self._redrawn(joined(self._state().steps, steps))
+            return self._redrawn(joined(way_back(self.states, self._rng), steps))
         if choice < 0.6:
             return [*steps[:at], *steps[at + 1 :]]
         if choice < 0.7:
@@ -169,6 +151,23 @@ class TaskSearch:
         last = len(steps) - (len(self.best.turns) == len(steps) and self.best.outcome == Outcome.FINISHED)
         at = last if choice < 0.9 else at
         return [*steps[:at], Step(), *steps[at:]]
+
+    def _followed_up(self) -> list[Plan]:
+        """A call that few arguments suit is tried with others, and what it took is handed on. Each plan only once."""
+        choosy = [state for state in self.states.values() if state.is_choosy]
+        if (best := self.best) is None or not choosy:
+            return []
+        start = steps_of(best) if len(self._rewards) > 1 and best.outcome != Outcome.FINISHED else []
+        shown = "\n".join(text for _, text in Shown.before(best, len(best.turns), frozenset()).messages)
+        plans = {
+            repr(plan): plan
+            for state in choosy
+            for plan in (*with_like_arguments(state, shown), *handed_on(state, start, best.tools))
+        }
+        fresh = [key for key in plans if key not in self._followed][:_ROUND]
+        self._followed.update(fresh)
+        *before, last = self._rng.choice(choosy).steps
+        return [*(plans[key] for key in fresh), [*before, Step(last.tool)]]
 
     def _redrawn(self, plan: Plan) -> Plan:
         """With one argument, or all of one call's, left to be drawn."""
@@ -180,21 +179,20 @@ class TaskSearch:
         return [*plan[:at], step, *plan[at + 1 :]]
 
 
-def joined(first: Plan, second: Plan) -> list[Step]:
-    """`first`, then the steps of `second` that it lacks."""
-    return [*first, *(step for step in second if step not in first)]
-
-
 def _shorter(episode: Episode) -> Iterator[Plan]:
     steps = steps_of(episode)
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in episode.tools}
     for at, step in enumerate(steps):
         if len(steps) > 1:
             yield [*steps[:at], *steps[at + 1 :]]
-        for name in step.arguments if step.tool in schemas else ():
-            if name not in schemas[step.tool].get("required", ()):
+        for name in step.arguments if step.tool != REPLY else ():
+            if name not in parameters_of(step, episode).get("required", ()):
                 fewer = {key: value for key, value in step.arguments.items() if key != name}
                 yield [*steps[:at], Step(step.tool, fewer), *steps[at + 1 :]]
+
+
+def _only_options(step: Step, episode: Episode) -> bool:
+    """Whether it has arguments, and each is one of a few that the schema lists."""
+    return bool(step.arguments) and all(map(options_in, fields_of(step, episode).values()))
 
 
 def _size(episode: Episode) -> int:

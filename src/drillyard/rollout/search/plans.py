@@ -14,7 +14,7 @@ from drillyard.rollout.search.places import REPLY, Place, Shown, places_of
 # Where a plain reply is what ends an episode, a plan that has run out says this.
 CLOSING = "Done."
 _REPLY_SCHEMA = {"name": REPLY, "parameters": {"type": "object", "properties": {"text": {}}, "required": ["text"]}}
-_MOST_PLACES = 16
+_MOST_PLACES, _MOST_EXAMPLES = 16, 10
 
 
 class _Draw:
@@ -22,6 +22,7 @@ class _Draw:
 
 
 DRAW = _Draw()
+LATEST = _Draw()  # From the latest message alone.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Step:
 
 
 Plan = Sequence[Step]
+_Situation = tuple[tuple[str | None, ...], frozenset[str | None]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class _Player:
             raise Stop(Outcome.OUT_OF_TURNS)
         self._root = {"type": "object", **function.get("parameters", {})}
         given = {name: value for tool, own in self._calls if tool != self._last_tool for name, value in own.items()}
-        self._draws = Draws(function, self._shown, given, self._usual, self._rng)
+        self._draws = Draws(function, self._shown, given, self._usual, self._rng, latest=step.arguments is LATEST)
         self._calls.append((self._last_tool, arguments := self._fill(step.arguments, "", self._root)))
         if self._last_tool == REPLY:
             return Turn(reply=Reply(text=arguments["text"]))
@@ -97,7 +99,7 @@ class _Player:
     def _fill(self, value: Any, name: str, schema: Schema) -> Any:
         """The episode ends here if a value is called for that it has not shown."""
         schema = resolved(schema, self._root)
-        if value is DRAW:
+        if isinstance(value, _Draw):
             return self._draws.value(name, schema)
         if isinstance(value, dict):
             fields = schema.get("properties", {})
@@ -122,19 +124,56 @@ def steps_of(episode: Episode) -> list[Step]:
     return steps[:-1] if steps[-1:] == [Step(REPLY, {"text": CLOSING})] else steps
 
 
+def parameters_of(step: Step, episode: Episode) -> Schema:
+    functions = (tool["function"] for tool in episode.tools)
+    return next((each.get("parameters", {}) for each in functions if each["name"] == step.tool), {})
+
+
+def fields_of(step: Step, episode: Episode) -> dict[str, Schema]:
+    """The schema of each of the step's arguments."""
+    root = parameters_of(step, episode)
+    return {name: resolved(root.get("properties", {}).get(name, {}), root) for name in step.arguments}
+
+
+def joined(first: Plan, second: Plan) -> list[Step]:
+    """`first`, then the steps of `second` that it lacks."""
+    return [*first, *(step for step in second if step not in first)]
+
+
 def generalised(episode: Episode, others: Sequence[Episode], boilerplate: frozenset[str]) -> list[Step]:
     """The plan that plays another task as `episode` played its own: each argument is copied from the same place.
 
-    A value usually stands in several places. Those are kept that also explain most of the `others` that called the
-    same tools. If more of them used the very same value, it stays as it is.
+    A value usually stands in several places. Those are kept that also explain most of the like calls, in this episode
+    and in `others` of other tasks. If more of those used the very same value, it stays as it is.
     """
-    steps = steps_of(episode)
-    alike = [other for other in others if [step.tool for step in steps_of(other)] == [step.tool for step in steps]]
+    calls: dict[_Situation, list[tuple[Episode, int, Step]]] = {}
+    for each in (*(other for other in others if other.task != episode.task), episode):
+        steps = steps_of(each)
+        for turn, step in enumerate(steps):
+            calls.setdefault(_situation(steps, turn), []).append((each, turn, step))
     plan = []
     for turn, step in enumerate(steps):
-        examples = [(steps_of(each)[turn].arguments, Shown.before(each, turn, boilerplate)) for each in alike]
+        like = [call for call in calls[_situation(steps, turn)] if call[0] is not episode or call[1] != turn]
+        examples = [(own.arguments, Shown.before(each, at, boilerplate)) for each, at, own in like[-_MOST_EXAMPLES:]]
         plan.append(Step(step.tool, _explained(step.arguments, Shown.before(episode, turn, boilerplate), examples)))
     return plan
+
+
+def by_word_count(plan: Plan) -> list[Step]:
+    """With each copied phrase as many words long as it was, where `plan` would first read to the end of its clause."""
+
+    def counted(value: Any) -> Any:
+        if not isinstance(value, Copy):
+            return value
+        return Copy(tuple(sorted(value.places, key=lambda place: not isinstance(place.length, int))))
+
+    return [Step(step.tool, {name: counted(value) for name, value in step.arguments.items()}) for step in plan]
+
+
+def _situation(steps: Plan, turn: int) -> _Situation:
+    """Calls are alike if they have the same tool, the same one before it, and the same ones before that."""
+    tools = [step.tool for step in steps[: turn + 1]]
+    return tuple(tools[-2:]), frozenset(tools[:-1])
 
 
 def _explained(value: Any, shown: Shown, examples: Sequence[tuple[Any, Shown]]) -> Any:

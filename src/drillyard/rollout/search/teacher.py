@@ -16,14 +16,15 @@ from drillyard.core.episode import Episode, Task, text_of
 from drillyard.core.seeds import derive
 from drillyard.envs.configured import Configured
 from drillyard.rollout.loop import Rollout
-from drillyard.rollout.search.one_task import TaskSearch, joined
-from drillyard.rollout.search.places import same
-from drillyard.rollout.search.plans import Plan, PlanPolicy, steps_of
-from drillyard.rollout.search.text import unmarked, words_of
+from drillyard.rollout.search.one_task import TaskSearch
+from drillyard.rollout.search.plans import Plan, PlanPolicy, joined, steps_of
+from drillyard.rollout.search.states import look_ups
+from drillyard.rollout.search.study import Study
+from drillyard.rollout.search.text import words_of
 from drillyard.rollout.search.trials import OutOfEpisodes, Trials, is_sound, merit
+from drillyard.rollout.search.variants import in_shown_order, successes
 
 _OPENED = 48  # Tasks whose openings are read first.
-_TESTS = 12  # A plan must solve this many other tasks, and fail none.
 _PATIENCE, _POLISH = 1200, 160  # Episodes without progress: before a success (fewer once tasks have failed), and after.
 _STUDIED = 8  # Successes from which a plan is sought.
 _FAILURES = 2  # Searching ends once this many more tasks have failed than a quarter of those it solved.
@@ -64,10 +65,11 @@ class _Search:
         self._wording: dict[Task, frozenset[str]] = {}  # The words of its opening that many tasks have.
         self._common: frozenset[str] = frozenset()
         self._look_ups: list[Plan] = []
+        self._known: list[Plan] = []  # What is tried first on a new task.
         self._by_plan: dict[Task, Episode] = {}
         self._own: dict[Task, Episode] = {}
         self._failed: set[Task] = set()
-        self._studied: list[Episode] = []
+        self._study = Study(trials, Random(derive(seed, "study")))
 
     def run(self) -> Found:
         why_none = "it solved too few tasks with words and numbers that the episodes show"
@@ -106,10 +108,9 @@ class _Search:
     def _solve(self, task: Task) -> None:
         trials, like = self._trials, self._most_like(task)
         finder = TaskSearch(trials, task, like, Random(derive(self._seed, task.id)))
-        recent = self._studied[::-1][:3]
         patience = _PATIENCE // (1 + min(len(self._failed), 3))
-        finder.solve([trials.generalised(episode, self._studied) for episode in recent], patience)
-        studies = len(self._studied) < _STUDIED
+        finder.solve(self._known, patience)
+        studies = len(self._study.studied) < _STUDIED
         if finder.solved and studies:
             finder.improve(_POLISH)
         if not trials.reports_solved:
@@ -121,7 +122,7 @@ class _Search:
         assert finder.best is not None
         self._own[task] = finder.best
         if studies:
-            self._study(finder, finder.best, like)
+            self._learn_from(finder, finder.best, like)
         self._own[task] = self._informed(finder.best)
 
     def _raise_the_bar(self, finder: TaskSearch) -> None:
@@ -132,37 +133,16 @@ class _Search:
             if finder.best.score.reward > bar and finder.arguments_matter():
                 trials.best_reward = finder.best.score.reward
 
-    def _study(self, finder: TaskSearch, success: Episode, like: Sequence[Task]) -> None:
-        """Seek a plan in a success. It may be a guess, so it is also tried after each look-up that shows its words."""
-        states = sorted((s for s in finder.states.values() if s.look_up), key=lambda state: len(state.steps))
-        self._look_ups = max(self._look_ups, [s.look_up for s in states if s.look_up and len(s.calls) <= 2], key=len)
-        steps = steps_of(success)
-        said = words_of(" ".join(str(value) for step in steps for value in step.arguments.values()))
-        telling = [state.steps for state in finder.states.values() if _shows(state.words, said)][:6]
-        ways = [*telling, *(joined(first, second) for at, first in enumerate(telling) for second in telling[:at])]
-        plans = sorted((plan for way in ways if len(plan := joined(way, steps)) > len(steps)), key=len)
-        replays = self._trials.play([(success.task, plan) for plan in plans])
-        candidates = [success, *filter(self._trials.succeeded, replays)]
-        for candidate in candidates:
-            for evidence in ([], self._studied) if self._studied else ([],):
-                if self._carries_over(general := self._trials.generalised(candidate, evidence), like):
-                    self._studied.append(candidate)
-                    self._demonstrate(general)
-                    return
-        self._studied.append(success)
+    def _learn_from(self, finder: TaskSearch, success: Episode, like: Sequence[Task]) -> None:
+        self._look_ups = max(self._look_ups, look_ups(finder.states, self._trials.usual), key=len)
+        if plans := self._study.plans(finder, success, like):
+            self._demonstrate(plans)
+        self._known = self._study.recent_plans()
 
-    def _carries_over(self, plan: Plan, like: Sequence[Task]) -> bool:
-        """A few tasks at a time, since most plans fail at once."""
-        return len(like) >= 3 and all(
-            all(map(self._trials.succeeded, self._trials.play([(task, plan) for task in some])))
-            for some in (like[:2], like[2:6], like[6:_TESTS])
-        )
-
-    def _demonstrate(self, plan: Plan) -> None:
+    def _demonstrate(self, plans: Sequence[Plan]) -> None:
         left = [task for task in self._tasks if task not in self._by_plan]
         for start in range(0, len(left), 32):
-            played = self._trials.play([(task, plan) for task in left[start : start + 32]])
-            self._by_plan |= {episode.task: episode for episode in played if self._trials.succeeded(episode)}
+            self._by_plan |= in_shown_order(self._trials, successes(self._trials, plans, left[start : start + 32]))
         self._own = {task: episode for task, episode in self._own.items() if task not in self._by_plan}
         self._failed -= self._by_plan.keys()
 
@@ -197,10 +177,6 @@ class _Search:
                 for task in self._by_plan if self._own else ():
                     found[task] = self._informed(found[task])
         return [found[task] for task in self._tasks if task in found and self._trials.succeeded(found[task])]
-
-
-def _shows(words: frozenset[str], said: frozenset[str]) -> bool:
-    return any(same(unmarked(word), unmarked(other)) for word in words for other in said)
 
 
 def _all_steps(episodes: Sequence[Episode]) -> Plan:

@@ -61,6 +61,20 @@ def words_of(text: str) -> frozenset[str]:
     return frozenset(word for row in rows_of(text) for word in row.words)
 
 
+@lru_cache(maxsize=4096)
+def shaped_like(value: str, text: str) -> tuple[str, ...]:
+    """The phrases of `text` that have digits and letters where `value` has, as "12 pears" has for "3 figs"."""
+    length = sum(len(row.words) for row in rows_of(value))
+    phrases = (
+        row.phrase(start, start + length) for row in rows_of(text) for start in range(len(row.words) - length + 1)
+    )
+    return tuple(dict.fromkeys(each for each in phrases if _shape(each) == _shape(value))) if length else ()
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", text))
+
+
 def unmarked(word: str) -> str:
     """Without a leading sign that may or may not belong to the value, as in `#12` or `$40`."""
     return word.lstrip("#@$")
