@@ -1,13 +1,15 @@
 """What a recipe leaves open is chosen before the first step, printed and stored, and a resume reads it."""
 
+import json
+
 import pytest
 
 import drillyard
 from drillyard.core.errors import InputError
-from drillyard.pipeline.defaults import open_keys, settled, with_schedule
+from drillyard.pipeline.defaults import open_keys, settled, uncounted, with_choices, with_epochs, with_schedule
 from drillyard.pipeline.load import load_recipe, stored_recipe
 from drillyard.runs.folder import RunFolder
-from tests.toys import Guess
+from tests.toys import Guess, Letters
 
 GRPO = {"steps": 1, "tasks_per_step": 1, "group_size": 2, "max_turn_tokens": 4, "max_turns": 1}
 
@@ -67,3 +69,33 @@ def test_choices_are_stored_and_a_resume_keeps_them(tiny, tmp_path, monkeypatch,
 def test_a_native_syntax_is_not_replaced_by_a_fallback(tiny, tmp_path):
     with pytest.raises(InputError, match='tool_format cannot be "native"'):
         drillyard.train(model=tiny(), env=Guess, tool_format="native", check=False, out=tmp_path)
+
+
+def test_epochs_come_to_steps_over_rows_or_tasks_and_more_of_them_extend_a_run(tiny, tmp_path):
+    log = tmp_path / "log.jsonl"
+    turns = ([{"role": "user", "content": f"Say {n}"}, {"role": "assistant", "content": "a"}] for n in range(5))
+    log.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
+    recipe = {"model": tiny(), "env": Letters, "grpo": GRPO, "eval.episodes": 0, "check": False}
+    recipe["warmup"] = {"data": log, "epochs": 1.5, "episodes_per_step": 4}
+
+    def steps(epochs):  # Of 40 tasks, one in a step.
+        summary = drillyard.train(recipe, out=tmp_path / "run", grpo={"epochs": epochs}).summary
+        return [stage["steps"] for stage in summary["stages"]]
+
+    assert [steps(0.05), steps(0.05), steps(0.075)] == [[2, 2], [2, 2], [2, 3]]
+    assert len(RunFolder(tmp_path / "run").metrics()) == 5
+    with pytest.raises(InputError, match=r"grpo\.steps: 3 -> 2"):
+        steps(0.05)
+
+
+def test_the_nearest_of_steps_and_epochs_gives_a_stages_length():
+    def lengths(overrides):
+        asked = load_recipe(recipe, overrides)
+        counted = with_epochs(with_choices(asked, uncounted(asked)), asked, lambda _: 40)
+        return [stage.steps for stage in counted.stages().values()]
+
+    recipe = {"model": "m", "env": "ops", "grpo": {"epochs": 2}, "phases": [{}, {"steps": 3}, {"epochs": 0.5}]}
+    assert lengths({}) == [20, 3, 5]
+    assert lengths({"grpo.steps": 7, "phases.1.epochs": 1, "dpo.epochs": 1}) == [5, 7, 10, 5]
+    with pytest.raises(InputError, match="warmup has both steps and epochs"):
+        lengths({"warmup": {"steps": 1, "epochs": 1}})

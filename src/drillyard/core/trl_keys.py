@@ -26,6 +26,7 @@ _COUNTERPARTS = {
     **dict.fromkeys(("use_vllm", "vllm_mode"), "vllm.mode"),
     **dict.fromkeys(("vllm_server_base_url", "vllm_server_host", "vllm_server_port"), "vllm.url"),
     "max_steps": "grpo.steps",
+    "num_train_epochs": "grpo.epochs",
     "num_generations": "grpo.group_size",
     "max_completion_length": "grpo.max_turn_tokens for one turn, and grpo.max_episode_tokens with the prompt",
     "max_tool_calling_iterations": "grpo.max_turns, which counts every turn",
@@ -48,7 +49,7 @@ _WITHOUT = """
     eval_use_gather_object fp16_full_eval fsdp_config full_determinism generation_kwargs gradient_checkpointing_kwargs
     greater_is_better hub_ ignore_data_skip include_ label_names label_smoothing_factor length_column_name
     liger_kernel_config local_rank log_ logging_ lr_scheduler_kwargs metric_for_best_model min_p model_init_kwargs
-    multi_objective_aggregation neftune_noise_alpha num_completions_to_print num_generations_eval num_train_epochs
+    multi_objective_aggregation neftune_noise_alpha num_completions_to_print num_generations_eval
     off_policy_mask_threshold optim optim_ pad_to_multiple_of parallelism_config per_device_eval_batch_size
     prediction_loss_only project ref_model_ remove_unused_columns repetition_penalty
     restore_callback_states_from_checkpoint router_aux_loss_coef sapo_ save_on_each_node save_only_model shuffle_dataset
@@ -66,6 +67,5 @@ def trl_advice(key: str, known: Collection[str]) -> str | None:
         here = counterpart.removeprefix("grpo.")
         return f"It is TRL's: use {here if here in known else counterpart}."
     if any(key == name or (name.endswith("_") and key.startswith(name)) for name in _WITHOUT.split()):
-        epochs = " Training is counted in steps, and not in passes over the data." * (key == "num_train_epochs")
-        return f"It is TRL's, and Drillyard has none like it: remove it.{epochs}"
+        return "It is TRL's, and Drillyard has none like it: remove it."
     return None

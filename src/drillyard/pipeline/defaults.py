@@ -4,7 +4,7 @@
 where a resume reads them. Only `[compute]` stays open, since a run may go on on another machine.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -48,13 +48,20 @@ def open_keys(recipe: Recipe) -> list[str]:
 
 def stored_choices(recipe: Recipe, stored: Recipe, chosen: Collection[str] | None) -> Choices:
     """What a run has `stored` for the keys that are open in `recipe`, and that were `chosen` by the run, if known."""
-    tables, choices = _tables(stored), {}
+    choices = {}
     for dotted in open_keys(recipe):
-        label, _, key = dotted.rpartition(".")
-        label = label if label in tables else label.removeprefix("phases.")  # A stage may have become the first phase.
-        value = getattr(tables.get(label), key, None)
-        if value is not None and (chosen is None or _dotted(label, key) in chosen):
+        as_stored, value = _stored(stored, dotted)
+        if value is not None and (chosen is None or as_stored in chosen):
             choices[dotted] = value
+    return choices
+
+
+def uncounted(recipe: Recipe, stored: Recipe | None = None) -> Choices:
+    """Until `with_epochs` has counted a stage's data, it has the steps that a run has `stored` for it, or else one."""
+    choices: dict[str, Any] = {}
+    for label in _epochs(recipe):
+        steps = _stored(stored, f"{label}.steps")[1] if stored else None
+        choices |= {f"{label}.steps": steps or 1, f"{label}.epochs": None}
     return choices
 
 
@@ -72,6 +79,17 @@ def with_schedule(recipe: Recipe) -> Recipe:
     if not recipe.lora.rank:
         del schedule["warmup.learning_rate"]
     return with_choices(recipe, {key: value for key, value in schedule.items() if key in left})
+
+
+def with_epochs(recipe: Recipe, asked: Recipe, size: Callable[[str], int]) -> Recipe:
+    """The steps that the epochs of `asked` come to. `size` gives the number of a stage's rows or tasks, by its name."""
+    choices, epochs = {}, _epochs(asked)
+    for name, stage in recipe.stages().items():
+        label = f"phases.{name}" if any(phase is stage for phase in recipe.phases) else name
+        if label in epochs:
+            (per_step,) = (value for key, value in stage if key.endswith("_per_step"))
+            choices[f"{label}.steps"] = max(1, ceil(round(epochs[label] * size(name) / per_step, 6)))
+    return with_choices(recipe, choices)
 
 
 def with_teacher(recipe: Recipe, *, has_oracle: bool) -> Recipe:
@@ -136,6 +154,17 @@ def _tables(recipe: Recipe) -> dict[str, Settings]:
 
 def _grpo_tables(recipe: Recipe) -> dict[str, GrpoSettings]:
     return {label: table for label, table in _tables(recipe).items() if isinstance(table, GrpoSettings)}
+
+
+def _epochs(recipe: Recipe) -> dict[str, float]:
+    return {label: t.epochs for label, t in _tables(recipe).items() if isinstance(t, OptimizerSettings) and t.epochs}
+
+
+def _stored(stored: Recipe, dotted: str) -> tuple[str, Any]:
+    """The key as it is called in `stored`, and its value there. A stage may have become the first phase since."""
+    tables, (label, _, key) = _tables(stored), dotted.rpartition(".")
+    label = label if label in tables else label.removeprefix("phases.")
+    return _dotted(label, key), getattr(tables.get(label), key, None)
 
 
 def _dotted(label: str, key: str) -> str:

@@ -21,7 +21,7 @@ from drillyard.pipeline.tables import ROW_KEYS
 from drillyard.rollout.scripted import SCRIPTED
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.migration import removed_keys_note, without_removed_keys
-from drillyard.training.settings import AUTO, SEARCH, SELF
+from drillyard.training.settings import AUTO, SEARCH, SELF, OptimizerSettings
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -46,7 +46,7 @@ def load_recipe(
         values, label = merge({}, source), "Recipe"
     else:
         values, label = _read(os.fspath(source)), f"Recipe {os.fspath(source)}"
-    values = merge(values, overrides)
+    values = _with_lengths(merge(values, overrides), values, label)
     if note := removed_keys_note(values, run.summary() if run and run.has_begun() else {}):
         on_note(note)
     if run and run.exists():
@@ -59,6 +59,33 @@ def load_recipe(
         return Recipe.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{label}: {explain(error)}") from None
+
+
+def _with_lengths(values: dict[str, Any], beneath: Mapping[str, Any], label: str) -> dict[str, Any]:
+    """A stage's length is its `steps` or its `epochs`. An override of one replaces the other in the recipe `beneath`.
+
+    A stage with `epochs` has one step until its data has been counted, in `defaults.with_epochs`.
+    """
+
+    def one_length(name: str, table: Any, under: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        given = [key for key in ("steps", "epochs") if table.get(key) is not None]
+        if len(given) == 2:
+            given = [key for key in given if not isinstance(under, dict) or under.get(key) != table[key]]
+            if len(given) != 1:
+                raise InputError(f"{label}: {name} has both steps and epochs. Give one of them.")
+        # A phase would otherwise inherit `epochs`.
+        return table | ({"epochs": None} if given == ["steps"] else {"steps": 1} if given else {})
+
+    stages = [
+        key for key in values if isinstance(getattr(Recipe.model_fields.get(key), "default", 0), OptimizerSettings)
+    ]
+    values = values | {key: one_length(key, values[key], beneath.get(key)) for key in stages}
+    if isinstance(phases := values.get("phases"), list | tuple):
+        under = dict(enumerate(old)) if isinstance(old := beneath.get("phases"), list) else {}
+        values["phases"] = [one_length(f"phases.{n}", phase, under.get(n)) for n, phase in enumerate(phases)]
+    return values
 
 
 def _name_first_phase(values: dict[str, Any], run: RunFolder) -> None:

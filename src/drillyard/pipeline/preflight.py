@@ -61,6 +61,13 @@ class Inputs:
     provenance: Provenance = field(default_factory=Provenance)
     found: Sequence[Mapping[str, Any]] | None = None
 
+    def size(self, stage: str) -> int:
+        """The rows or tasks that a stage draws from."""
+        if rows := self.demonstrations if stage == "warmup" else self.pairs.get(stage):
+            return len(rows)
+        source = self.phase_sources.get(stage, self.source)
+        return len(source.tasks("train")) if source else 0
+
     def with_found(self, rows: Sequence[Mapping[str, Any]]) -> "Inputs":
         """With search's demonstrations, which are `rows` in the layout of `warmup.data`."""
         shown = [

@@ -3,7 +3,7 @@
 from drillyard.core.errors import InputError
 from drillyard.core.textfile import user_path
 from drillyard.pipeline.changes import changes
-from drillyard.pipeline.defaults import NO_WARMUP, Choices, stored_choices, with_choices, with_schedule
+from drillyard.pipeline.defaults import NO_WARMUP, Choices, stored_choices, uncounted, with_choices, with_schedule
 from drillyard.pipeline.load import stored_recipe
 from drillyard.pipeline.provenance import Provenance, begun_with, stored_digests
 from drillyard.pipeline.recipe import Recipe
@@ -13,10 +13,11 @@ from drillyard.runs.folder import RunFolder
 def choices_of(run: RunFolder, asked: Recipe) -> Choices:
     """What a run that has begun chose, for the keys that `asked` leaves to it again."""
     if not run.has_begun():
-        return {}
+        return uncounted(asked)
     stored, kept = stored_recipe(run), Provenance.read(run)
     found_nothing = run.demonstrations_file.exists() and not stored.warmup.steps
-    return {**stored_choices(asked, stored, kept.chosen if kept else None), **(NO_WARMUP if found_nothing else {})}
+    chosen = stored_choices(asked, stored, kept.chosen if kept else None)
+    return {**chosen, **uncounted(asked, stored), **(NO_WARMUP if found_nothing else {})}
 
 
 def check_folders(folder: RunFolder, asked: Recipe) -> None:

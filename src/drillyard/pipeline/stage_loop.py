@@ -41,6 +41,8 @@ class StageLoop:
         self._trainer_states = [member.trainer_state for source in sources for member in source.members().values()]
         self._parts = parts
         self._plans, self._held_out = plan_stages(agent, parts, inputs)
+        for state in self._trainer_states:
+            state.max_steps = sum(plan.steps for plan in self._plans if plan.kind == "grpo")
         self._held_out_loss = held_out_loss(agent, parts, inputs)
         self._hold_out, self._provenance = inputs.hold_out, inputs.provenance
         self._recorder = recorder

@@ -86,6 +86,7 @@ def run_recipe(
     cluster.on_main(lambda: check_folders(folder, asked))
     observer = Observer(folder, recipe.report_to, callbacks) if cluster.rank == 0 else None
     inputs = check_inputs(recipe, folder)
+    recipe = defaults.with_epochs(recipe, asked, inputs.size)
     inputs.provenance.add_chosen(defaults.open_keys(asked))
     for note in notes if observer else ():
         Terminal().warn_once(note, note)

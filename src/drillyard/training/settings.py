@@ -22,6 +22,9 @@ WARMUP_SCHEDULE = {
 
 class OptimizerSettings(Settings):
     steps: int = Field(0, ge=0, description="0 skips the stage.")
+    epochs: float | None = Field(
+        None, gt=0, le=1e6, description="In place of `steps`: passes over the stage's data, or else its training tasks."
+    )
     learning_rate: float | None = Field(
         None,
         gt=0,
