@@ -55,7 +55,7 @@ def sample_turns(agent: Agent, episodes: Sequence[Sample]) -> None:
 
 def update(agent: Agent, episodes: Sequence[Sample]) -> None:
     for part in passes(agent.model, episodes):
-        torch.cat(list(part.values())).mean().backward()
+        torch.cat([scores.logprobs for scores in part.values()]).mean().backward()
     agent.model.module.zero_grad()
 
 
@@ -78,8 +78,8 @@ def measure(model: str, device: str, path: str, tasks: int) -> dict[str, Any]:
     compute = {"device": device, "path": path}
     agent = Agent.load(resolve(load_recipe({"model": model, "env": "ops", "compute": compute})).agent)
     episodes = fixed_episodes(agent, tasks)
-    facts = {"device": str(agent.model.device), "dtype": str(agent.model.dtype), "flex": agent.model.flex}
-    facts["triton"] = sorted(agent.model.triton)
+    facts = {"device": str(agent.model.device), "dtype": str(agent.model.dtype)}
+    facts["backend"] = agent.model.backend.describe(agent.model)
     return facts | {"sampling": timed(agent, sample_turns, episodes), "update": timed(agent, update, episodes)}
 
 

@@ -17,6 +17,7 @@ from speed.ours import first_stage
 from speed.shaped import save_shaped
 from speed.workloads import GROUP_SIZE
 
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.training.stage import Batch
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -41,7 +42,8 @@ def sample(model: str, tasks: int) -> dict[str, Any]:
 
 def update(model: str, batch: Batch, fused: bool) -> dict[str, Any]:
     agent, stage = first_stage(recipe(model, len(batch.groups)))
-    agent.model.fused &= fused
+    if not fused:
+        agent.model.backend = TreeBackend()
     loaded, started = psutil.Process().memory_info().rss / 2**30, perf_counter()
     stage.learn(1, batch)
     return {"seconds": perf_counter() - started, "loaded_gib": loaded}

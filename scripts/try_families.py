@@ -46,10 +46,10 @@ def outcome(folder: str) -> str:
     request = Request(tokens=PROMPT, max_tokens=4, stop_ids=frozenset(), seed=0, sampling=Sampling())
     sampled = wait_for(LocalSampler(model).sample(request))
     (scored,) = passes(model, [Sample(tokens=PROMPT + sampled.tokens, targets=tuple(range(8, 12)))])
-    scored[0].sum().backward()
-    if (gap := (scored[0] - torch.tensor(sampled.logprobs)).abs().max()) > 1e-3:
+    scored[0].logprobs.sum().backward()
+    if (gap := (scored[0].logprobs - torch.tensor(sampled.logprobs)).abs().max()) > 1e-3:
         return f"FAILED: sampler and trainer differ by {gap:.1g}"
-    return "plain path" if model.plain_reason else "token tree"
+    return "plain path" if model.backend.name == "plain" else "token tree"
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ from time import perf_counter
 from typing import Any
 
 from drillyard.engine.agent import Agent
+from drillyard.engine.model.backends.fused import FusedBackend
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import TokenTree
+from drillyard.engine.tree import TokenTree
 from drillyard.pipeline.defaults import settled
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.parts import resolve
@@ -56,7 +57,8 @@ def run(workload: Workload, lean: bool = False) -> dict[str, Any]:
         started = perf_counter()
         batch = stage.gather(step)
         agent.sampler.release()
-        sampled, kept = perf_counter(), agent.model.kept is not None
+        sampled, backend = perf_counter(), agent.model.backend
+        kept = isinstance(backend, FusedBackend) and backend.workspace.kept is not None
         learned = stage.learn(step, batch)
         times = {"seconds": perf_counter() - started, "sampling_seconds": sampled - started}
         steps.append(times | _work(agent.model, batch, learned, kept))

@@ -5,8 +5,8 @@ import torch
 
 import drillyard
 from benchmarks.speed.shaped import save_shaped
-from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
-from drillyard.engine.model.paths import _has_tensor_cores
+from drillyard.engine.model.backends.choose import _has_tensor_cores
+from drillyard.engine.model.passes import joined_logprobs, plain_logprobs
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.runs.folder import RunFolder
@@ -34,7 +34,7 @@ def skip_bf16_on_a_t4(device, dtype):
 
 
 def assert_close(model, samples, tolerance):
-    fast, plain = (loss_and_gradient(model, way, samples, 1.0) for way in (tree_logprobs, plain_logprobs))
+    fast, plain = (loss_and_gradient(model, way, samples, 1.0) for way in (joined_logprobs, plain_logprobs))
     assert (fast[0] - plain[0]).abs().mean() < tolerance and relative(fast[2], plain[2]) < 4 * tolerance
 
 
@@ -43,7 +43,7 @@ def assert_close(model, samples, tolerance):
 def test_the_update_agrees_with_the_plain_one(small, device, dtype, tolerance, checkpointing):
     skip_bf16_on_a_t4(device, dtype)
     model = load(small, device=device, dtype=dtype, gradient_checkpointing=checkpointing)
-    assert model.flex == ("head" in model.triton) == _has_tensor_cores(model.device)
+    assert model.backend.flex == model.backend.triton_head == _has_tensor_cores(model.device)
     assert_close(model, random_tree(0, count=6, longest=200), tolerance)
 
 
@@ -72,6 +72,6 @@ def test_a_model_of_qwen3s_shape(device, tmp_path):
     changes = {} if device == "cuda" else {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
     model = load(save_shaped(tmp_path, **changes), device=device)
     model.restore({name: 0.05 * weight for name, weight in model.snapshot().items()})
-    assert model.plain_reason is None and ("attention" in model.triton) == (device == "cuda")
+    assert model.backend.name != "plain" and model.backend.triton_attention == (device == "cuda")
     assert_close(model, random_tree(1), 0.05)
     assert gap(model, converse(LocalSampler(model, "bursts"), range(4), Sampling(), turns=2)) < 0.25

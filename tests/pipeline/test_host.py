@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 import drillyard
 from drillyard.core.episode import Reply
 from drillyard.core.errors import RunError
-from drillyard.engine.model.passes import plain_logprobs
+from drillyard.engine.model.backends.fused import FusedBackend
 from drillyard.interop.openai.server import create_app
 from drillyard.interop.openenv.server.app import create_server
 from drillyard.pipeline import doctor, host
@@ -18,6 +18,7 @@ from drillyard.pipeline.stored_model import trained_agent
 from drillyard.runs.folder import RunFolder
 from tests.cli.kit import drillyard as run_command
 from tests.engine.chat.kit import TOOLS, call, user, written
+from tests.engine.model.test_choose import with_scaled_gradient
 from tests.interop.openenv.kit import Host
 from tests.toys import Guess
 
@@ -97,9 +98,10 @@ def test_compare_gives_the_settings_that_differ_and_paired_gains(run, tiny, tmp_
 def test_the_doctor_passes_here_and_notices_a_wrong_gradient(monkeypatch):
     found = {finding.check: finding.status for finding in doctor.examine()}
     assert {"device", "sampling", "update", "memory", "sandbox"} <= found.keys() and "fail" not in found.values()
-    monkeypatch.setattr(
-        "drillyard.engine.model.passes.tree_logprobs",
-        lambda model, samples, *_: 2 * plain_logprobs(model, samples, 1.0),
-    )
-    monkeypatch.setattr("drillyard.engine.model.passes._shared_prefix", lambda *_: None)
+    compute = FusedBackend.compute
+
+    def wrong_in_a_long_pass(*given):  # The check at load has only short ones.
+        return with_scaled_gradient(compute, 2 if len(given[2]) > 100 else 1)(*given)
+
+    monkeypatch.setattr(FusedBackend, "compute", wrong_in_a_long_pass)
     assert {finding.check: finding.status for finding in doctor._model()}["update"] == "fail"

@@ -53,10 +53,10 @@ def our_loss(batch, settings, vllm):
         if (mask := masks[row]).any():
             reference = batch.reference[row][mask] if settings.beta else None
             sampler = batch.sampler[row][mask] if vllm else None
-            losses = token_losses(
+            terms = token_losses(
                 batch.logprobs[row][mask], old[row][mask], reference, batch.advantages[row].item(), settings, sampler
             )
-            total += weight * losses.sum()
+            total += weight * sum(terms.values()).sum()
     return total
 
 
@@ -106,5 +106,5 @@ def test_far_apart_log_probs_give_a_finite_loss_and_gradient(dtype, loss_type, p
     logprobs = torch.tensor([policy], dtype=dtype, requires_grad=True)
     others = torch.tensor([other], dtype=dtype)
     for old in (logprobs.detach(), others):
-        loss = token_losses(logprobs, old, others, -1.0, GrpoSettings(beta=0.04, loss_type=loss_type)).sum()
+        loss = sum(token_losses(logprobs, old, others, -1.0, GrpoSettings(beta=0.04, loss_type=loss_type)).values())
         assert loss.isfinite() and torch.autograd.grad(loss, logprobs)[0].isfinite().all()

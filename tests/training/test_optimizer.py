@@ -14,9 +14,11 @@ from tests.tiny import flat, load, relative
 SAMPLES = random_tree(0, count=20)
 
 
-def change_from_one_update(model, loss=lambda _, logprobs: -logprobs.mean()):
+def change_from_one_update(model, loss=lambda logprobs: -logprobs.mean()):
     before = flat(model.snapshot().values())
-    metrics = Optimizer(model, WarmupSettings(steps=1, learning_rate=0.01)).update(1, SAMPLES, loss)
+    metrics = Optimizer(model, WarmupSettings(steps=1, learning_rate=0.01)).update(
+        1, SAMPLES, lambda _, scores: {"only": loss(scores.logprobs)}
+    )
     return flat(model.snapshot().values()) - before, metrics
 
 
@@ -34,7 +36,7 @@ def allow_only(monkeypatch, nodes):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_nan_gradient_leaves_the_weights_alone_and_is_reported(tiny, dtype):
-    change, metrics = change_from_one_update(load(tiny(), dtype=dtype), lambda _, logprobs: (0 * logprobs).sqrt().sum())
+    change, metrics = change_from_one_update(load(tiny(), dtype=dtype), lambda logprobs: (0 * logprobs).sqrt().sum())
     assert not change.any()
     assert "not finite" in step_warnings(metrics | {"kind": "grpo", "step": 1})["gradient"]
 
@@ -42,7 +44,7 @@ def test_a_nan_gradient_leaves_the_weights_alone_and_is_reported(tiny, dtype):
 def test_loss_scaling_saves_small_gradients_and_retries_large_ones(tiny):
     for size in (1e-7, 1e3):
         full, half = (
-            change_from_one_update(load(tiny(), dtype=dtype), lambda _, logprobs: -size * logprobs.mean())[1]  # noqa: B023
+            change_from_one_update(load(tiny(), dtype=dtype), lambda logprobs: -size * logprobs.mean())[1]  # noqa: B023
             for dtype in ("float32", "float16")
         )
         assert half["grad_norm"] == pytest.approx(full["grad_norm"], rel=0.02)

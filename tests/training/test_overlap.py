@@ -47,7 +47,7 @@ def test_the_next_step_is_played_during_the_update_and_weighted_for_its_lag(trai
         return update(optimizer, step, *given)
 
     def watched(*given):
-        weighted.add(abs(losses(*given) - losses(*given[:-1])).max().item() > 1e-3)
+        weighted.add(abs(losses(*given)["policy"] - losses(*given[:-1])["policy"]).max().item() > 1e-3)
         return losses(*given)
 
     on_policy = train("on-policy", lag=0)

@@ -13,6 +13,8 @@ from drillyard.engine.chat.probe import episode_tokens
 from drillyard.engine.cluster import ALONE, Cluster
 from drillyard.engine.grammar.grammars import Grammars
 from drillyard.engine.kernels.threads import dismiss_team
+from drillyard.engine.model.backends.fused import FusedBackend
+from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.embeddings import repair_untrained
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.load import load_model, load_tokenizer, stop_ids
@@ -108,9 +110,11 @@ class Agent:
             notes += self.sampler.notes
         if model.cluster.size > 1:
             notes.append(f"{model.cluster.size} processes{', each with a slice of the model' * model.sharded}.")
-        if model.plain_reason:
-            shares = " It still computes a shared prefix once." * bool(model.forks)
-            notes.append(f"This model takes the plain path, which is slower: {model.plain_reason}.{shares}")
+        if isinstance(backend := model.backend, PlainBackend):
+            shares = " It still computes a shared prefix once." * (backend.forks_sampling or backend.forks_update)
+            notes.append(f"This model takes the plain path, which is slower: {backend.reason}.{shares}")
+        if isinstance(backend, FusedBackend) and model.trainable() and model.budget.checkpointing:
+            notes.append("Gradient checkpointing is on, so the update runs in the model's own layers, which is slower.")
         if self.repaired:
             notes.append(
                 f"This model never learned the template's tokens {', '.join(self.repaired)}, so they were given new "

@@ -3,7 +3,6 @@
 import asyncio
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from random import Random
 from tempfile import TemporaryDirectory
@@ -17,6 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from drillyard.core.background import wait_for
 from drillyard.core.errors import InputError, describe
+from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.load import load_model
 from drillyard.engine.model.memory import free_bytes
@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 _VOCABULARY, _PROMPT, _REPLY, _EPISODES = 4096, 256, 16, 8
+_FAST_PATHS = ("token tree", "fused layers", "C kernels", "FlexAttention", "Triton attention", "Triton head")
 _PLAIN = 'Set compute.path = "plain", or compute.device = "cpu", and report this.'
 
 
@@ -56,26 +57,21 @@ def _model() -> Iterator[Finding]:
         disable_progress_bar()
         LlamaForCausalLM(LlamaConfig(vocab_size=_VOCABULARY, num_key_value_heads=2, **_SHAPE)).save_pretrained(folder)
         model = load_model(folder, lora=LoraSettings(), compute=ComputeSettings())
+        twin = load_model(folder, lora=LoraSettings(), compute=ComputeSettings(device=str(model.device), path="plain"))
     model.restore({name: 0.02 * torch.randn_like(weight) for name, weight in model.snapshot().items()})
+    twin.restore(model.snapshot())
     name = (
         torch.cuda.get_device_name(model.device)
         if model.device.type == "cuda"
         else f"{torch.get_num_threads()} threads"
     )
     yield Finding("device", Status.PASS, f"{model.device} ({name}), in {str(model.dtype).removeprefix('torch.')}.")
-    on = {
-        "token tree": not model.plain_reason,
-        "fused layers": model.fused,
-        "C kernels": model.fused and model.fused_decoder().kernels.native,
-        "FlexAttention": model.flex,
-        "Triton attention": "attention" in model.triton,
-        "Triton head": "head" in model.triton,
-    }
-    faults = [str(w.message) for w in caught or () if is_ours(w.filename)] + [model.plain_reason or ""]
-    off = [name for name, used in on.items() if not used]
-    message = f"On: {', '.join(name for name in on if name not in off) or 'none'}. Off: {', '.join(off) or 'none'}."
+    on, faults = model.backend.fast_paths(model), [str(w.message) for w in caught or () if is_ours(w.filename)]
+    faults += [model.backend.reason] if isinstance(model.backend, PlainBackend) else []
+    off = [name for name in _FAST_PATHS if name not in on]
+    message = f"On: {', '.join(on) or 'none'}. Off: {', '.join(off) or 'none'}."
     yield Finding("fast_paths", Status.WARNING if any(faults) else Status.PASS, message, " ".join(faults).strip())
-    yield from _twins(model)
+    yield from _twins(model, twin)
     # Half of the free memory is left to activations and the KV cache.
     room, sizes = free_bytes(model.device) / 2e9, {"LoRA": model.dtype.itemsize, "4 bits": 0.7, "all weights": 16}
     fits = {name: round(room / size, 1) for name, size in sizes.items()}
@@ -83,16 +79,14 @@ def _model() -> Iterator[Finding]:
     yield Finding("memory", Status.PASS, f"Billions of parameters that fit, roughly: {listed}.", figures=fits)
 
 
-def _twins(model: LanguageModel) -> Iterator[Finding]:
+def _twins(model: LanguageModel, twin: LanguageModel) -> Iterator[Finding]:
     rng, tolerance = Random(0), 1e-3 if model.dtype == torch.float32 else 0.1
     prompt = tuple(rng.randrange(_VOCABULARY) for _ in range(_PROMPT))
     completions, seconds = _timed(lambda: _sampled(model, prompt))
-    with _plainly(model):
-        _, plain_seconds = _timed(lambda: _sampled(model, prompt))
+    _, plain_seconds = _timed(lambda: _sampled(twin, prompt))
     samples = [Sample(tokens=prompt + c.tokens, targets=tuple(range(_PROMPT, _PROMPT + _REPLY))) for c in completions]
     (_, gradient), update_seconds = _timed(lambda: _update(model, samples))
-    with _plainly(model):
-        (logprobs, wanted), plain_update_seconds = _timed(lambda: _update(model, samples))
+    (logprobs, wanted), plain_update_seconds = _timed(lambda: _update(twin, samples))
     found = {
         "sampling": (
             (torch.tensor([c.logprobs for c in completions]) - logprobs).abs().mean(),
@@ -128,8 +122,8 @@ def _update(model: LanguageModel, samples: list[Sample]) -> tuple[Tensor, Tensor
     model.module.zero_grad()
     found: dict[int, Tensor] = {}
     for part in passes(model, samples):
-        torch.cat(list(part.values())).sum().backward()
-        found |= {index: values.detach().cpu() for index, values in part.items()}
+        torch.cat([scores.logprobs for scores in part.values()]).sum().backward()
+        found |= {index: scores.logprobs.detach().cpu() for index, scores in part.items()}
     gradients = [weight.grad.flatten().cpu() for weight in model.trainable().values() if weight.grad is not None]
     return torch.stack([found[index] for index in range(len(samples))]), torch.cat(gradients)
 
@@ -139,15 +133,6 @@ def _timed(work: Callable[[], T]) -> tuple[T, float]:
     work()
     started = perf_counter()
     return work(), perf_counter() - started
-
-
-@contextmanager
-def _plainly(model: LanguageModel) -> Iterator[None]:
-    reason, model.plain_reason = model.plain_reason, "it is the twin"
-    try:
-        yield
-    finally:
-        model.plain_reason = reason
 
 
 def _sandbox() -> Iterator[Finding]:

@@ -138,7 +138,8 @@ class StageLoop:
         metrics |= {"sampling_seconds": gathered - started, **played, **batch.metrics, **learned}
         if plan.kind == "grpo":
             metrics["mastered_groups"] = mastered_share(batch.groups)
-        metrics["peak_gib"] = peak_gib(self._agent.model.device)
+        model = self._agent.model
+        metrics |= {"peak_gib": peak_gib(model.device), "backend": model.backend.describe(model)}
         if self._hold_out and self._hold_out.replaced:
             metrics["repeated_held_out"], self._hold_out.replaced = self._hold_out.replaced, 0
         if self._held_out_loss and (every := self._parts.evaluation.every) and step % every == 0:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.passes import passes
+from drillyard.engine.model.passes import Scores, score
 from drillyard.engine.model.sample import Sample
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.settings import DpoSettings
@@ -52,14 +52,15 @@ class Dpo:
         held: dict[int, Tensor] = {}
         margins: dict[int, float] = {}
 
-        def loss(index: int, logprobs: Tensor) -> Tensor:
+        def loss(index: int, scores: Scores) -> dict[str, Tensor]:
+            logprobs = scores.logprobs
             if index % 2 == 0:
                 held[index] = logprobs
-                return -settings.sft_weight * logprobs.sum() / chosen_tokens
+                return {"sft": -settings.sft_weight * logprobs.sum() / chosen_tokens} if settings.sft_weight else {}
             chosen = held.pop(index - 1)
             ratios = chosen.sum() - reference[index - 1], logprobs.sum() - reference[index]
             margins[index] = settings.beta * (ratios[0] - ratios[1]).item()
-            return pair_loss(ratios, (len(chosen), len(logprobs)), settings) / count
+            return {"preference": pair_loss(ratios, (len(chosen), len(logprobs)), settings) / count}
 
         metrics = self._optimizer.update(step, mine, loss, together=2)
         found = [margin for part in cluster.gather(list(margins.values())) for margin in part]
@@ -90,8 +91,5 @@ def preferred(margin: float) -> float:
     return 0.5 if abs(margin) < 1e-4 else float(margin > 0)
 
 
-@torch.no_grad()
 def summed_logprobs(model: LanguageModel, samples: Sequence[Sample]) -> list[float]:
-    parts = model.within_memory(lambda: list(passes(model, samples)))
-    sums = {index: logprobs.sum().item() for part in parts for index, logprobs in part.items()}
-    return [sums[index] for index in range(len(samples))]
+    return [scores.logprobs.sum().item() for scores in score(model, samples)]

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.passes import passes
+from drillyard.engine.model.passes import Scores, score
 from drillyard.engine.model.sample import Sample
 from drillyard.training.groups import GroupPlayer
 from drillyard.training.grpo_metrics import agreement, flat_shares, policy_lag
@@ -33,7 +33,7 @@ class Grpo:
 
     def gather(self, step: int) -> Batch:
         # 1. Play the groups. The model keeps the activations of sampling, so that the update can reuse them.
-        with self._model.keeping():
+        with self._model.backend.keeping(self._model):
             return self._player.play(step)
 
     def learn(self, step: int, batch: Batch) -> dict[str, Any]:
@@ -53,23 +53,21 @@ class Grpo:
         old_logprobs: dict[int, Tensor] = {}
 
         # 3. The loss of one episode: the clipped policy ratio times the advantage, and the KL term.
-        def loss(index: int, scores: Tensor) -> Tensor:
-            sample, exact = samples[index], own[index].episode.turns[0].exact
-            logprobs, *with_and_without_grammar = scores.split(len(sample.targets))
+        def loss(index: int, scores: Scores) -> dict[str, Tensor]:
+            sample, logprobs = samples[index], scores.logprobs
             old = old_logprobs.setdefault(index, logprobs.detach())
-            advantages = scores.new_tensor(sample.advantages)
-            sampled = None if exact else sampler_logprobs[index]
-            losses = token_losses(logprobs, old, reference_logprobs.get(index), advantages, settings, sampled)
-            if with_and_without_grammar:
-                constrained, free = with_and_without_grammar
-                losses = losses + format_losses(constrained, free, advantages)
-            return losses @ scores.new_tensor(sample.weights)
+            advantages, weights = logprobs.new_tensor([sample.advantages, sample.weights])
+            sampled = None if own[index].episode.turns[0].exact else sampler_logprobs[index]
+            terms = token_losses(logprobs, old, reference_logprobs.get(index), advantages, settings, sampled)
+            if scores.grammar_log_mass is not None:
+                terms["format"] = format_losses(scores.grammar_log_mass, advantages)
+            return {name: losses @ weights for name, losses in terms.items()}
 
         # 4. Update the weights.
         updates = [
             self._optimizer.update(step, samples, loss, settings.temperature) for _ in range(settings.num_iterations)
         ]
-        model.kept = None
+        model.backend.drop_kept()
 
         last = updates[-1] | {"skipped_update": any(update["skipped_update"] for update in updates)}
         return last | agreement(cluster, old_logprobs, sampler_logprobs, reference_logprobs) | metrics
@@ -80,8 +78,8 @@ class Grpo:
             return {}
         plain = [replace(sample, grammar=()) for sample in samples]
         with self._model.swapped(self._reference):
-            parts = self._model.within_memory(lambda: list(passes(self._model, plain, self._settings.temperature)))
-            return {index: logprobs for part in parts for index, logprobs in part.items()}
+            scores = score(self._model, plain, self._settings.temperature)
+        return {index: each.logprobs for index, each in enumerate(scores)}
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self._optimizer.state(), "reference": self._reference} | self._player.state()

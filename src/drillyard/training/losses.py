@@ -23,13 +23,13 @@ def imitation_loss(sample: Sample, logprobs: Tensor) -> Tensor:
     return -(logprobs * logprobs.new_tensor(sample.advantages) * logprobs.new_tensor(sample.weights)).sum()
 
 
-def format_losses(constrained: Tensor, free: Tensor, advantages: Tensor) -> Tensor:
-    """For each token, from its log-prob under the grammar and with none: a multiple of -log P(the grammar's set).
+def format_losses(grammar_log_mass: Tensor, advantages: Tensor) -> Tensor:
+    """For each token, a multiple of -log P(the grammar's set).
 
     A mask takes the gradient from whatever it decides. This gives it back, in full where the turn did well, so that
     the model comes to make the same calls unaided.
     """
-    return (constrained - free) * (_FORMAT_WEIGHT + advantages.clamp(min=0))
+    return -grammar_log_mass * (_FORMAT_WEIGHT + advantages.clamp(min=0))
 
 
 def episode_weights(lengths: Sequence[int], settings: GrpoSettings) -> list[float]:
@@ -49,8 +49,8 @@ def token_losses(
     advantage: Tensor | float,
     settings: GrpoSettings,
     sampler_logprobs: Tensor | None = None,
-) -> Tensor:
-    """One episode's loss for each of its sampled tokens. All tensors are [tokens].
+) -> dict[str, Tensor]:
+    """The terms of one episode's loss, for each of its sampled tokens. All tensors are [tokens].
 
     `sampler_logprobs` are given where the sampler was not quite the trainer's model, to correct for that.
     """
@@ -68,10 +68,10 @@ def token_losses(
     if sampler_logprobs is not None and settings.vllm_importance_sampling_correction:
         weights = _exp((old_logprobs.float() - sampler_logprobs).nan_to_num(0.0))
         losses = losses * weights.clamp(max=settings.vllm_importance_sampling_clip_max)
-    if reference_logprobs is not None:
-        # Weighting by the ratio makes the gradient that of the KL itself, not only of its estimate.
-        losses = losses + settings.beta * kl_estimate(logprobs, reference_logprobs) * _exp(log_ratio)
-    return losses
+    if reference_logprobs is None:
+        return {"policy": losses}
+    # Weighting by the ratio makes the gradient that of the KL itself, not only of its estimate.
+    return {"policy": losses, "kl": settings.beta * kl_estimate(logprobs, reference_logprobs) * _exp(log_ratio)}
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

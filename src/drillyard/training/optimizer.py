@@ -10,13 +10,14 @@ from torch.nn.utils import get_total_norm
 from transformers import get_scheduler
 
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.passes import passes
+from drillyard.engine.model.passes import Scores, passes
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.sharding import is_sliced, joined, sliced_like
 from drillyard.training.settings import OptimizerSettings
 
-# (index of a sample, log-probs of its targets) -> that sample's share of the loss.
-SampleLoss = Callable[[int, Tensor], Tensor]
+# (index of a sample, its scores) -> its share of each term of the loss, by name. The loss is their sum.
+SampleLoss = Callable[[int, Scores], Mapping[str, Tensor]]
+Terms = dict[str, float]
 
 
 class Optimizer:
@@ -55,28 +56,32 @@ class Optimizer:
         self._adamw.param_groups[0]["lr"] = rate = self.learning_rate(step)
         if not self._model.cluster.anyone(bool(samples)):
             return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": rate, "skipped_update": False}
-        total, norm = self._finite_gradient(lambda: self._accumulate(samples, loss, temperature, together))
+        terms, norm = self._finite_gradient(lambda: self._accumulate(samples, loss, temperature, together))
         if math.isfinite(norm):
             self._adamw.step()
             self._model.stepped()
         self._adamw.zero_grad()
-        metrics = {"loss": total, "grad_norm": norm, "learning_rate": rate, "skipped_update": not math.isfinite(norm)}
+        metrics: dict[str, Any] = {
+            "loss": sum(terms.values()),
+            **{f"{name}_loss": value for name, value in terms.items() if len(terms) > 1},
+        }
+        metrics |= {"grad_norm": norm, "learning_rate": rate, "skipped_update": not math.isfinite(norm)}
         return metrics | {"token_budget": self._model.budget.tokens}
 
-    def _finite_gradient(self, accumulate: Callable[[], float]) -> tuple[float, float]:
-        """The loss, and the norm before clipping. An overflow in fp16 costs another pass, not the step."""
+    def _finite_gradient(self, accumulate: Callable[[], Terms]) -> tuple[Terms, float]:
+        """The loss's terms, and the norm before clipping. An overflow in fp16 costs another pass, not the step."""
         before = self._scaler.state_dict()
         while True:
-            total = sum(self._model.cluster.gather(self._model.within_memory(accumulate)))
+            terms = _added(self._model.cluster.gather(self._model.within_memory(accumulate)))
             self._add_up_gradients()
             self._scaler.unscale_(self._adamw)
             norm = self._clip()
             self._scaler.update()
             if math.isfinite(norm):
-                return total, norm
-            if self._scaler.get_scale() <= 1 or not math.isfinite(total):
+                return terms, norm
+            if self._scaler.get_scale() <= 1 or not math.isfinite(sum(terms.values())):
                 self._scaler.load_state_dict(before)  # The scale was not to blame.
-                return total, norm
+                return terms, norm
 
     def _add_up_gradients(self) -> None:
         """FSDP has already added up those of sliced weights."""
@@ -94,15 +99,15 @@ class Optimizer:
                 gradient *= self._settings.max_grad_norm / norm
         return norm
 
-    def _accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float, together: int) -> float:
+    def _accumulate(self, samples: Sequence[Sample], loss: SampleLoss, temperature: float, together: int) -> Terms:
         self._adamw.zero_grad()
         self._scaler.scale(torch.zeros((), device=self._model.device))  # Starts it, in a process with no samples too.
-        total = 0.0
-        for logprobs in passes(self._model, samples, temperature, together):
-            share = torch.stack([loss(index, values) for index, values in logprobs.items()]).sum()
-            self._scaler.scale(share).backward()
-            total += share.item()
-        return total
+        found = []
+        for part in passes(self._model, samples, temperature, together):
+            terms = _added(loss(index, scores) for index, scores in part.items())
+            self._scaler.scale(sum(terms.values())).backward()
+            found.append({name: term.item() for name, term in terms.items()})
+        return _added(found)
 
     def state(self) -> dict[str, Any]:
         """The same for any number of processes."""
@@ -120,6 +125,14 @@ class Optimizer:
         self._adamw.load_state_dict(self._adamw.state_dict() | {"state": moments})
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+
+def _added(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """By name."""
+    totals: dict[str, Any] = {}
+    for part in parts:
+        totals |= {name: totals.get(name, 0) + value for name, value in part.items()}
+    return totals
 
 
 def _gradients(weights: Iterable[Tensor]) -> list[Tensor]:

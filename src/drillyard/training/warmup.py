@@ -14,6 +14,7 @@ from drillyard.core.seeds import derive
 from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.passes import Scores
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.policy import LONGEST_TOKEN, ModelPolicy
 from drillyard.rollout.loop import Rollout
@@ -48,9 +49,9 @@ class Warmup:
         mine = [imitated(sample, 1 / targets) for sample in batch.samples[self._cluster.rank :: self._cluster.size]]
         reproduced: dict[int, bool] = {}
 
-        def loss(index: int, logprobs: Tensor) -> Tensor:
-            reproduced[index] = bool(logprobs.min() > _GREEDY_CHOICE)
-            return imitation_loss(mine[index], logprobs)
+        def loss(index: int, scores: Scores) -> dict[str, Tensor]:
+            reproduced[index] = bool(scores.logprobs.min() > _GREEDY_CHOICE)
+            return {"imitation": imitation_loss(mine[index], scores.logprobs)}
 
         return self._optimizer.update(step, mine, loss) | {
             "demonstrations": len(batch.samples),

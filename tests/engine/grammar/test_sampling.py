@@ -7,8 +7,9 @@ import torch
 
 from drillyard.core.errors import InputError
 from drillyard.engine.agent import Agent
-from drillyard.engine.model.head import Head
-from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.kernels.head import Head
+from drillyard.engine.model.backends.plain import PlainBackend
+from drillyard.engine.model.passes import joined_logprobs, passes
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.envs.base import Adapter
 from drillyard.envs.tools import marked_tools
@@ -58,7 +59,7 @@ def test_every_engine_plays_the_same_episodes_with_the_trainers_log_probs(folder
         assert list(map(sample_of, episodes)) == samples
         sampled = torch.tensor([value for e in episodes for turn in e.turns for value in turn.sampler_logprobs])
         with torch.no_grad():
-            assert (tree_logprobs(model, samples, sampling.get("temperature", 1.0)) - sampled).abs().max() < 1e-4
+            assert (joined_logprobs(model, samples, sampling.get("temperature", 1.0)) - sampled).abs().max() < 1e-4
     calls = [call for episode in first for turn in episode.turns for call in turn.reply.calls]
     assert (calls or env is Talker) and not any(call.error for call in calls)
     assert env is Talker or not any(turn.cut for episode in first for turn in episode.turns)
@@ -66,11 +67,18 @@ def test_every_engine_plays_the_same_episodes_with_the_trainers_log_probs(folder
 
 @pytest.mark.parametrize("options", [{}, {"rank": 0}, {"head_chunk": 3, "gradient_checkpointing": True}])
 def test_masked_log_probs_and_their_gradient_are_the_plain_passes(folder, options):
-    model = load(folder, **options)
+    model = load(folder, token_budget=10**5, **options)
     episodes = play(agent_for(folder), LocalSampler(model), Talker)
     samples = [replace(sample_of(e), grammar=sum((turn.grammar for turn in e.turns), ())) for e in episodes]
     assert {allowed.few for sample in samples for allowed in sample.allowed} == {True, False}
-    found, wanted = (loss_and_gradient(model, way, samples, 0.8) for way in (tree_logprobs, plain_logprobs))
+
+    def with_the_grammars_mass(model, samples, temperature):
+        (part,) = passes(model, samples, temperature)
+        return torch.cat([values for _, s in sorted(part.items()) for values in (s.logprobs, s.grammar_log_mass)])
+
+    found = loss_and_gradient(model, with_the_grammars_mass, samples, 0.8)
+    model.backend = PlainBackend()
+    wanted = loss_and_gradient(model, with_the_grammars_mass, samples, 0.8)
     assert (found[0] - wanted[0]).abs().max() < 1e-4 and relative(found[2], wanted[2]) < 1e-3
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from drillyard.engine.kernels.attention_shapes import Layer
 from drillyard.engine.kernels.cpu import Kernels
-from drillyard.engine.model.attention import Layer
-from drillyard.engine.model.tree import Span, TokenTree, deal
+from drillyard.engine.tree import Span, TokenTree, deal
 from tests.tiny import relative, torch_threads
 
 LAYER = Layer(index=0, scale=1.0, softcap=None, window=None)

@@ -11,7 +11,7 @@ def test_a_packed_matrix_is_a_linear_layer_and_no_row_depends_on_the_others(nati
     weight, up = torch.randn(outputs, depth), torch.randn(outputs, 5)
     weight = weight.bfloat16().float() if bf16 else weight
     inputs, low, base = (torch.randn(131, width + 3)[:, :width] for width in (depth, 5, outputs))
-    matrix, ups = native.products.matrix(*weight.tensor_split(2), frozen=True), native.products.matrix(up)
+    matrix, ups = native.products.weights(*weight.tensor_split(2), frozen=True), native.products.weights(up)
     assert matrix._packed.contents.bf16 == bf16
 
     def first(rows):
@@ -44,4 +44,4 @@ def test_a_product_is_added_to_its_output(native, rows, depth, columns, transpos
 @pytest.mark.parametrize("inputs", [torch.ones(2, 4), torch.ones(3, 3), torch.ones(3, 2).T, torch.ones(2, 3).double()])
 def test_a_tensor_of_another_shape_or_type_never_reaches_the_kernel(native, inputs):
     with pytest.raises(ValueError, match=r"cannot take|fp32 matrices"):
-        native.products.matrix(torch.ones(5, 3)).multiply(inputs, torch.empty(2, 5))
+        native.products.weights(torch.ones(5, 3)).multiply(inputs, torch.empty(2, 5))

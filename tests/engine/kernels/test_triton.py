@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from drillyard.core.tokenset import TokenSet
-from drillyard.engine.model import decoding, paths
-from drillyard.engine.model.attention import Layer
-from drillyard.engine.model.head import Head
-from drillyard.engine.model.tree import Span, new_nodes, new_positions
+from drillyard.engine.kernels import decode as decoding
+from drillyard.engine.kernels.attention_shapes import Layer
+from drillyard.engine.kernels.head import Head
+from drillyard.engine.model.backends import choose
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.samplers.local import LocalSampler
+from drillyard.engine.tree import Span, new_nodes, new_positions
 from tests.cli.kit import ROOT
 from tests.engine.kernels.test_attention import by_definition, random_paths
 from tests.engine.model.test_passes import assert_passes_agree, random_tree
@@ -76,7 +78,7 @@ def test_the_head_kernel_gives_the_plain_log_probs_and_gradients(softcap, temper
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, tiny):
-    monkeypatch.setattr(paths, "_triton_kernels", lambda device: {"attention", "head"})
+    monkeypatch.setattr(choose, "_triton_kernels", lambda device: {"attention", "head"})
     return lambda: load(tiny("gemma2"), device=DEVICE, dtype="float32")
 
 
@@ -84,10 +86,10 @@ def as_on_a_gpu(monkeypatch, tiny):
 @pytest.mark.filterwarnings("error:This model")
 def test_a_model_samples_and_learns_the_same_on_the_kernels(as_on_a_gpu):
     model = as_on_a_gpu()
-    assert model.triton == {"attention", "head"}
+    assert model.backend == TreeBackend(triton_attention=True, triton_head=True)
     assert_passes_agree(model, random_tree(0, count=3))
     played = [converse(LocalSampler(model, way), range(2), turns=1, length=3) for way in ("bursts", "single")]
-    model.triton.clear()
+    model.backend = TreeBackend()
     wanted = samples_of(converse(LocalSampler(model, "single"), range(2), turns=1, length=3))
     assert all(samples_of(each) == wanted and gap(model, each) < 1e-4 for each in played)
 
@@ -101,7 +103,7 @@ def test_a_kernel_that_fails_turns_off_only_itself(as_on_a_gpu, monkeypatch, bro
         backward = head._Logprobs.backward
         monkeypatch.setattr(head._Logprobs, "backward", lambda context, given: backward(context, 2 * given))
     with pytest.warns(UserWarning, match=f"without its Triton {broken} kernel"):
-        assert as_on_a_gpu().triton == {left}
+        assert as_on_a_gpu().backend == TreeBackend(**{f"triton_{left}": True})
 
 
 @pytest.mark.slow

@@ -11,9 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import drillyard
 from drillyard.core.errors import InputError
 from drillyard.engine.model.attention import BlockPass
+from drillyard.engine.model.backends.choose import _has_tensor_cores
+from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.load import _dtype, load_model, load_tokenizer
 from drillyard.engine.model.passes import passes, plain_logprobs
-from drillyard.engine.model.paths import _has_tensor_cores
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.save import save_model
 from drillyard.engine.model.settings import ComputeSettings
@@ -80,18 +81,18 @@ def test_an_adapter_on_one_of_two_tied_ends_merges_into_that_one(tiny, tmp_path,
 
 
 def test_attention_sinks_take_the_plain_path_in_any_precision(tmp_path):
-    assert "s_aux" in load(saved(tmp_path, "gpt_oss"), dtype="bfloat16").plain_reason
+    assert "s_aux" in load(saved(tmp_path, "gpt_oss"), dtype="bfloat16").backend.reason
 
 
 def test_an_episodes_logprobs_do_not_depend_on_a_longer_neighbour(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
     folder = save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=16)
     model = load_model(folder, lora=None, compute=ComputeSettings(device="cpu"), longest=32)
-    together = {index: values for part in passes(model, SAMPLES) for index, values in part.items()}
+    together = {index: scores.logprobs for part in passes(model, SAMPLES) for index, scores in part.items()}
     assert torch.allclose(together[0], plain_logprobs(model, SAMPLES[:1], 1.0))
-    model.alone = False
+    model.backend = PlainBackend()
     assert not torch.allclose(together[0], logprobs(model)[:4], atol=1e-3)
-    assert load_model(folder, lora=None, compute=ComputeSettings(device="cpu"), longest=16).plain_reason is None
+    assert load_model(folder, lora=None, compute=ComputeSettings(device="cpu"), longest=16).backend.name != "plain"
 
 
 @pytest.mark.parametrize("family", ["lfm2", "gemma2"])
@@ -99,7 +100,7 @@ def test_the_plain_path_computes_logits_in_chunks(tiny, family):
     model, rows = load(tiny(family), path="plain", head_chunk=4), []
     with model.head.linear.register_forward_hook(lambda *io: rows.append(io[2][..., 0].numel())):
         chunked = logprobs(model)
-    model.chunked_head = False
+    model.backend = PlainBackend()
     assert max(rows) == 4 and torch.allclose(chunked, logprobs(model), atol=1e-5)
 
 
@@ -166,7 +167,7 @@ def test_a_t4_gets_no_flex_attention_and_gemma_gets_float32_there(monkeypatch):
 
 
 def test_in_bf16_a_right_attention_is_used_and_a_slightly_wrong_one_is_not(tiny, monkeypatch):
-    assert load(tiny(), dtype="bfloat16").plain_reason is None
+    assert load(tiny(), dtype="bfloat16").backend.name != "plain"
     attend = BlockPass.attend
     monkeypatch.setattr(BlockPass, "attend", lambda *arguments: 1.1 * attend(*arguments))
-    assert "differs" in load(tiny(), dtype="bfloat16").plain_reason
+    assert "differs" in load(tiny(), dtype="bfloat16").backend.reason

@@ -1,5 +1,6 @@
 """Models with convolutions or linear attention. The twin is the padded pass that shares nothing."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -25,6 +26,10 @@ def folder(request, tmp_path_factory):
         return save_tiny(tmp_path_factory.mktemp("hybrid"), request.param)
 
 
+def forks_of(model):
+    return model.backend.forks_sampling, model.backend.forks_update
+
+
 def count_tokens(model):
     fed = []
     model.module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
@@ -35,7 +40,7 @@ def count_tokens(model):
 def test_the_update_computes_a_shared_prompt_once_and_has_the_same_gradient(folder, rank):
     model, samples = load(folder, rank), with_system_prompt(random_tree(0, longest=12), length=100)
     samples += [Sample(tokens=(7, 8, 9), targets=targets) for targets in ((1,), (2,), (1, 2))]
-    assert model.plain_reason and model.forks == {"sampling", "update"}
+    assert all(forks_of(model))
     fed, wanted = count_tokens(model), plain_logprobs(model, samples, 1.0)
     wanted.sum().backward()
     gradient, plain = take_gradient(model), fed.pop()
@@ -48,7 +53,7 @@ def test_sampling_forks_the_state_where_episodes_part_and_draws_the_same_tokens(
     model = load(folder)
     fed, play = count_tokens(model), partial(converse, seeds=range(8), length=5)
     forked, spent = play(LocalSampler(model)), sum(fed)
-    model.forks.clear()
+    model.backend = replace(model.backend, forks_sampling=False)
     assert samples_of(play(LocalSampler(model))) == samples_of(forked) and spent < 0.75 * (sum(fed) - spent)
     assert gap(model, forked) < 1e-4
 
@@ -62,7 +67,7 @@ def test_a_state_that_is_not_carried_over_turns_the_fork_off(folder, monkeypatch
         return cache
 
     monkeypatch.setattr(forks, "_extended", forgetful)
-    assert not load(folder).forks
+    assert not any(forks_of(load(folder)))
 
 
 def test_passes_end_between_tasks_and_keep_to_their_budget():
@@ -72,6 +77,6 @@ def test_passes_end_between_tasks_and_keep_to_their_budget():
 
 
 def test_in_16_bits_only_the_families_tested_here_fork(folder, monkeypatch):
-    assert load(folder, dtype="bfloat16").forks == {"sampling", "update"}
-    monkeypatch.setattr("drillyard.engine.model.paths._KNOWN_TO_FORK", ())
-    assert not load(folder, dtype="bfloat16").forks and load(folder).forks
+    assert all(forks_of(load(folder, dtype="bfloat16")))
+    monkeypatch.setattr("drillyard.engine.model.backends.choose._KNOWN_TO_FORK", ())
+    assert not any(forks_of(load(folder, dtype="bfloat16"))) and all(forks_of(load(folder)))

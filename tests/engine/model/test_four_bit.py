@@ -1,7 +1,7 @@
 import torch
 from bitsandbytes.functional import dequantize_4bit
 
-from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.model.passes import joined_logprobs, plain_logprobs
 from tests.engine.model.test_passes import loss_and_gradient, random_tree
 from tests.tiny import load, relative, save_tiny
 
@@ -11,8 +11,8 @@ def test_the_gradient_is_the_dequantised_models_after_sampling_on_a_cpu_with_avx
     model = load(save_tiny(tmp_path, hidden_size=64, intermediate_size=128), load_in_4bit=True)
     samples = random_tree(0)
     with torch.no_grad():
-        tree_logprobs(model, samples, 1.0)
-    found = loss_and_gradient(model, tree_logprobs, samples, 1.0)
+        joined_logprobs(model, samples, 1.0)
+    found = loss_and_gradient(model, joined_logprobs, samples, 1.0)
 
     dequantised = load(str(tmp_path))
     with torch.no_grad():

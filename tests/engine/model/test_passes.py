@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.flex import FlexPass
-from drillyard.engine.model.passes import passes, plain_logprobs, split, tree_logprobs
-from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import Span, TokenTree, new_positions
+from drillyard.engine.model.passes import joined_logprobs, passes, plain_logprobs
+from drillyard.engine.model.sample import Sample, split_samples
+from drillyard.engine.tree import Span, TokenTree, new_positions
 from tests.tiny import FAMILIES, load, relative, save_tiny, take_gradient, torch_threads
 
 NAMES = ("q", "k", "v", "o", "gate", "up", "down")
@@ -37,7 +38,7 @@ def loss_and_gradient(model, logprobs_of, samples, temperature):
 
 
 def assert_passes_agree(model, samples, temperature=1.0):
-    fast, plain = (loss_and_gradient(model, way, samples, temperature) for way in (tree_logprobs, plain_logprobs))
+    fast, plain = (loss_and_gradient(model, way, samples, temperature) for way in (joined_logprobs, plain_logprobs))
     assert (fast[0] - plain[0]).abs().max() < 1e-4
     assert fast[1] == pytest.approx(plain[1], rel=1e-4)
     assert plain[2].norm() > 0 and relative(fast[2], plain[2]) < 1e-4
@@ -48,8 +49,8 @@ def assert_passes_agree(model, samples, temperature=1.0):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_tree_and_plain_agree_on_loss_and_gradients(tiny, family, rank, checkpointing):
     model = load(tiny(family), rank, gradient_checkpointing=checkpointing, head_chunk=7)
-    assert model.plain_reason is None
-    model.fused = False
+    assert model.backend.name != "plain"
+    model.backend = TreeBackend()
     layer, runs = model.module.get_decoder().layers[0], []
     layer.mlp.register_forward_pre_hook(lambda *_: runs.append(1))
     for seed in range(3):
@@ -63,13 +64,13 @@ def test_tree_and_plain_agree_on_loss_and_gradients(tiny, family, rank, checkpoi
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family, rank, native, monkeypatch):
     if not native:
-        monkeypatch.setattr("drillyard.engine.model.language_model.built_library", lambda: None)
+        monkeypatch.setattr("drillyard.engine.model.fused.decoder.built_library", lambda: None)
     model, generator = load(tiny(family), rank), torch.Generator().manual_seed(2)
     for weight in model.module.parameters():  # Norms start at 1 and biases at 0, which would hide a slip in either.
         if weight.ndim == 1:
             weight.data += 0.3 * torch.randn(weight.shape, generator=generator)
-    model.forget_copies()
-    assert model.trains_fused()
+    model.backend.drop_copies()
+    assert model.backend.trains(model)
     for seed in range(3):
         assert_passes_agree(model, random_tree(seed), temperature=(1.0, 0.7, 1.3)[seed])
     assert_passes_agree(model, random_tree(3, count=4, longest=450))
@@ -78,20 +79,20 @@ def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family, rank, native,
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], [f"{name}_proj" for name in NAMES] + ["lm_head"]])
 def test_an_adapter_on_fewer_or_more_layers_trains_fused(tiny, targets):
     model = load(tiny(), target_modules=targets)
-    assert model.trains_fused()
+    assert model.backend.trains(model)
     assert_passes_agree(model, random_tree(0))
 
 
 def test_a_fused_pass_that_disagrees_is_not_used(tiny, monkeypatch):
     monkeypatch.setattr("drillyard.engine.model.fused.layer.new_positions", lambda spans: 0 * new_positions(spans))
     with pytest.warns(UserWarning, match="fused pass differs"):
-        assert not load(tiny()).fused
+        assert load(tiny()).backend.name == "tree"
 
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"llama", "qwen2", "qwen3", "lfm2"}))
 def test_windows_soft_caps_and_logit_scales_match_the_models_own_logits(tiny, family):
     model = load(tiny(family))
-    assert model.plain_reason is None
+    assert model.backend.name != "plain"
     assert_passes_agree(model, random_tree(0))
 
 
@@ -106,13 +107,13 @@ def test_plain_log_probs_are_those_of_one_unpadded_sequence(tiny):
 
 def test_a_model_with_convolutions_takes_the_plain_path(tiny):
     model = load(tiny("lfm2"))
-    assert "conv" in model.plain_reason
+    assert "conv" in model.backend.reason
     assert sorted(index for part in passes(model, random_tree(0)) for index in part) == list(range(11))
 
 
 def test_a_model_whose_tree_pass_disagrees_takes_the_plain_path(tmp_path):
     # Llama ignores this key, and our head obeys it.
-    assert "differs" in load(save_tiny(tmp_path, logit_scale=0.5)).plain_reason
+    assert "differs" in load(save_tiny(tmp_path, logit_scale=0.5)).backend.reason
 
 
 def test_full_logits_never_exist_forward_or_backward(tmp_path):
@@ -127,7 +128,7 @@ def test_full_logits_never_exist_forward_or_backward(tmp_path):
 
     model, kept = load(save_tiny(tmp_path, vocab_size=vocabulary), head_chunk=chunk), []
 
-    model.fused = False
+    model.backend = TreeBackend()
 
     def keep(tensor):
         kept.append(tensor.shape)
@@ -135,7 +136,7 @@ def test_full_logits_never_exist_forward_or_backward(tmp_path):
 
     with Watch():
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            logprobs = tree_logprobs(model, random_tree(0, count=30), 1.0)
+            logprobs = joined_logprobs(model, random_tree(0, count=30), 1.0)
         logprobs.sum().backward()
     assert len(logprobs) > 10 * chunk and max(rows) == chunk
     assert kept and not any(vocabulary in shape for shape in kept)
@@ -144,7 +145,7 @@ def test_full_logits_never_exist_forward_or_backward(tmp_path):
 def test_the_frozen_head_sweeps_the_vocabulary_in_tiles(tmp_path):
     model = load(save_tiny(tmp_path, vocab_size=5003))
     with torch.profiler.profile(record_shapes=True) as profile:
-        tree_logprobs(model, random_tree(0), 1.0).sum().backward()
+        joined_logprobs(model, random_tree(0), 1.0).sum().backward()
     shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if 5003 in shape}
     assert shapes == {(5003, 32)}
     model.module.zero_grad()
@@ -156,9 +157,9 @@ def test_the_frozen_head_sweeps_the_vocabulary_in_tiles(tmp_path):
 def test_flex_attention_sees_what_the_models_own_does(tiny, family):
     # Forward only, which is all that torch has on a CPU. tests/test_gpu.py has the gradient.
     model, samples = load(tiny(family)), random_tree(3, count=7, longest=150)
-    model.flex = True
+    model.backend = TreeBackend(flex=True)
     with torch.no_grad():
-        assert (tree_logprobs(model, samples, 1.0) - plain_logprobs(model, samples, 1.0)).abs().max() < 1e-4
+        assert (joined_logprobs(model, samples, 1.0) - plain_logprobs(model, samples, 1.0)).abs().max() < 1e-4
 
 
 def test_flex_attention_skips_no_tile_that_it_needs():
@@ -183,7 +184,7 @@ def test_each_distinct_token_is_computed_once(tiny):
 @pytest.mark.parametrize("budget", [1, 30, 100])
 def test_a_pass_stays_within_its_budget_unless_one_sample_exceeds_it(budget):
     samples = random_tree(4, count=20)
-    groups = split(samples, budget, shared=True)
+    groups = split_samples(samples, budget, shared=True)
     assert sorted(index for group in groups for index in group) == list(range(len(samples)))
     for group in groups:
         nodes = {samples[i].inputs[: end + 1] for i in group for end in range(len(samples[i].inputs))}
@@ -205,7 +206,7 @@ def test_a_prefix_of_every_sample_is_computed_once_for_all_passes(tiny, options,
     model.module.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     with torch_threads(threads):  # The fused pass divides its work by this.
         for part in passes(model, samples):
-            torch.cat(list(part.values())).sum().backward()
+            torch.cat([scores.logprobs for scores in part.values()]).sum().backward()
     assert relative(take_gradient(model), wanted) < 1e-4
     assert fed[0] == 50 and len(fed) >= 3 and max(fed[1:]) <= 110 - 50
 
@@ -214,13 +215,13 @@ def test_a_pass_ends_between_tasks_rather_than_within_one():
     samples = [
         Sample(tokens=(task,) * 50 + (member,) * 11, targets=(60,)) for task in (10, 11, 12) for member in range(4)
     ]
-    assert split(samples, 160, shared=True) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert split_samples(samples, 160, shared=True) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
 
 
 def test_half_precision_stays_close_to_full(tiny):
     samples = random_tree(0)
     full, half = (load(tiny(), dtype=dtype) for dtype in ("float32", "bfloat16"))
     half.set_budget(replace(half.budget, checkpointing=True))
-    assert half.plain_reason is None
-    wanted, found = (loss_and_gradient(model, tree_logprobs, samples, 1.0) for model in (full, half))
+    assert half.backend.name != "plain"
+    wanted, found = (loss_and_gradient(model, joined_logprobs, samples, 1.0) for model in (full, half))
     assert (wanted[0] - found[0]).abs().mean() < 0.05 and relative(found[2], wanted[2]) < 0.2

@@ -15,7 +15,7 @@ from drillyard.core.errors import InputError, RunError
 from drillyard.core.images import digests_in, file_of, mark
 from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
 from drillyard.engine.chat.messages import assistant
-from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.model.passes import joined_logprobs, plain_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.vision import Vision
 from drillyard.engine.samplers.base import Request, Sampling
@@ -74,12 +74,12 @@ def test_the_tree_gives_the_models_own_logprobs_and_gradients_and_sees_each_imag
     (own := torch.cat(own)).sum().backward()
     wanted = take_gradient(model)
     model.module.model.get_image_features = lambda **pixels: seen.append(1) or look(**pixels)
-    for way in (tree_logprobs, plain_logprobs):
+    for way in (joined_logprobs, plain_logprobs):
         (found := way(model, samples, 1.0)).sum().backward()
         assert torch.allclose(found, own, atol=1e-4) and relative(take_gradient(model), wanted) < 1e-3
-    assert model.trains_fused() and len(seen) == 3 and not torch.allclose(own[:2], own[2:4], atol=1e-4)
+    assert model.backend.trains(model) and len(seen) == 3 and not torch.allclose(own[:2], own[2:4], atol=1e-4)
     stray = replace(samples[0], tokens=(model.module.config.image_token_id, *rows[0][1:]))
-    assert tree_logprobs(model, [stray], 1.0).isfinite().all()
+    assert joined_logprobs(model, [stray], 1.0).isfinite().all()
 
 
 def saved_for_the_plain_path(folder, family):

@@ -3,6 +3,7 @@
 import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.burst import Step
 from drillyard.engine.samplers.local import LocalSampler
@@ -13,7 +14,7 @@ from tests.tiny import FAMILIES, load, save_tiny
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"lfm2"}))
 def test_bursts_sample_the_same_tokens_with_the_models_own_log_probs(tiny, family):
     model, sampling = load(tiny(family)), Sampling(temperature=0.8, top_p=0.95)
-    model.fused = False  # As on a GPU.
+    model.backend = TreeBackend()  # As on a GPU.
     bursts, single = (converse(LocalSampler(model, way), range(5), sampling, length=19) for way in ("bursts", "single"))
     assert draws(bursts) == draws(single)
     assert gap(model, bursts, 0.8) < 1e-4
@@ -29,7 +30,7 @@ def test_a_burst_stays_within_the_models_positions(tmp_path):
 def test_a_step_never_waits_for_the_device_and_is_the_same_each_time(tiny, monkeypatch, family):
     """What a CUDA graph needs: no value read by the host, no tensor made there, and the same operations."""
     model, compute, steps = load(tiny(family)), Step.compute, []
-    model.fused = False
+    model.backend = TreeBackend()
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

@@ -8,8 +8,9 @@ from transformers import GenerationConfig
 
 from drillyard.core.background import wait_for
 from drillyard.engine.agent import Agent
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.model.passes import joined_logprobs, plain_logprobs
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.local import LocalSampler
@@ -84,9 +85,9 @@ def test_both_engines_sample_the_same_tokens_with_the_models_own_log_probs(tiny,
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_the_fused_copy_samples_as_the_model_itself_does(tiny, family):
     model = load(tiny(family))
-    assert model.fused
+    assert model.backend.name == "fused"
     folded = converse(LocalSampler(model), range(4))
-    model.fused = False
+    model.backend = TreeBackend()
     assert samples_of(converse(LocalSampler(model), range(4))) == samples_of(folded)
     assert gap(model, folded) < 1e-4
 
@@ -168,7 +169,7 @@ def test_sampler_and_trainer_agree_on_the_real_model():
     episodes = rollout.groups(Ops().tasks("train")[:1], 3, seed=0)[0].episodes
     sampled = torch.tensor([value for e in episodes for turn in e.turns for value in turn.sampler_logprobs])
     with torch.no_grad():
-        for way in (tree_logprobs, plain_logprobs):
+        for way in (joined_logprobs, plain_logprobs):
             assert (way(agent.model, [sample_of(e) for e in episodes], 1.0) - sampled).abs().max() < 1e-3
 
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 import drillyard
 from drillyard.core.errors import InputError
-from drillyard.engine.model.passes import tree_logprobs
+from drillyard.engine.model.passes import joined_logprobs
 from drillyard.pipeline.export.folder import export_run
 from drillyard.pipeline.stored_model import trained_agent
 from drillyard.rollout.loop import Rollout
@@ -77,7 +77,7 @@ def test_exports_give_the_trained_models_prompts_and_log_probs_without_drillyard
         episode = play(Rollout(make_env=Guess, policy=agent.policy()))
         sample = sample_of(episode)
         with torch.no_grad():
-            wanted[name] = list(episode.turns[0].context_tokens), tree_logprobs(agent.model, [sample], 1.0).tolist()
+            wanted[name] = list(episode.turns[0].context_tokens), joined_logprobs(agent.model, [sample], 1.0).tolist()
         out = export(folder, tmp_path / "exports" / name, merge)
         cases[name] = {"folder": str(out), "messages": episode.opening, "tools": episode.tools} | vars(sample)
     output = subprocess.run([sys.executable, "-c", STOCK], input=json.dumps(cases), capture_output=True, text=True)

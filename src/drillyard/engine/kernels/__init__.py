@@ -1,1 +1,1 @@
-"""The fused path's kernels for a CPU, each in C and in torch, and those for a GPU, in Triton."""
+"""Kernels in C for a CPU and in Triton for a GPU, each beside its twin in torch. They know tensors, and no model."""

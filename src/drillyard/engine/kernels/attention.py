@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drillyard.engine.kernels.attention_shapes import Layer, additive_mask, by_kv_head, by_node
 from drillyard.engine.kernels.library import Library
-from drillyard.engine.model.attention import Layer, additive_mask, by_kv_head, by_node
-from drillyard.engine.model.tree import Span, plan_blocks, plan_segments
+from drillyard.engine.tree import Span, plan_blocks, plan_segments
 
 WIDEST_HEAD = 128
 # The kernels behind SDPA on a CPU.

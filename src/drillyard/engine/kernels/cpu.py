@@ -12,12 +12,12 @@ from torch import Tensor
 
 from drillyard.core.errors import describe
 from drillyard.engine.kernels.attention import Attention, NativeAttention
+from drillyard.engine.kernels.attention_shapes import Layer
 from drillyard.engine.kernels.build import library_path
 from drillyard.engine.kernels.elementwise import Elementwise, NativeElementwise
 from drillyard.engine.kernels.library import Library, usable_instructions
 from drillyard.engine.kernels.products import NativeProducts, Products
-from drillyard.engine.model.attention import Layer
-from drillyard.engine.model.tree import Span
+from drillyard.engine.tree import Span
 
 _TOLERANCE = 1e-4
 
@@ -94,8 +94,8 @@ def _joined(*tensors: Tensor) -> Tensor:
 def _products(kernels: Kernels) -> Tensor:
     inputs, weight, low, up, base, first, second = _random((13, 70), (45, 70), (13, 5), (45, 5), *[(13, 45)] * 3)
     products = kernels.products
-    products.matrix(weight).multiply(inputs, first, base, (low, products.matrix(up)))
-    products.matrix(weight.bfloat16().float(), frozen=True).multiply(inputs, second)
+    products.weights(weight).multiply(inputs, first, base, (low, products.weights(up)))
+    products.weights(weight.bfloat16().float(), frozen=True).multiply(inputs, second)
     return _joined(first, second, products.add_product(weight, base.T, inputs))
 
 

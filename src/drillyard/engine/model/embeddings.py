@@ -39,7 +39,7 @@ def repair_untrained(model: LanguageModel, used: Set[int], added: Mapping[int, s
             noise = torch.from_numpy(np.random.RandomState(token).standard_normal(table.shape[1])).float()
             table[token] = (typical.mean(0) + noise * typical.std(0)).to(table)
             repaired.add(token)
-            model.forget_copies()
+            model.backend.drop_copies()
     return [added.get(token, str(token)) for token in sorted(repaired)]
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from drillyard.engine.model.attention import Layer
-from drillyard.engine.model.tree import Span
+from drillyard.engine.kernels.attention_shapes import Layer
+from drillyard.engine.tree import Span
 
 _TILE = 128
 

@@ -17,7 +17,7 @@ from transformers import Cache
 
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import shared_length
+from drillyard.engine.tree import shared_length
 
 Tokens = tuple[int, ...]
 

@@ -1,68 +1,57 @@
-"""A loaded model, with the two ways to run it: on a token tree, or by its own padded forward pass."""
+"""A loaded model: its weights, its memory budget, and the backend that runs it."""
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from drillyard.core.errors import RunError
 from drillyard.engine.cluster import Cluster
-from drillyard.engine.kernels.attention import WIDEST_HEAD, Attention
-from drillyard.engine.kernels.cpu import built_library, checked_kernels
-from drillyard.engine.kernels.products import Products
+from drillyard.engine.kernels.head import Head
 from drillyard.engine.model.attention import TREE_ATTENTION, TreePass
-from drillyard.engine.model.fused.decoder import FusedDecoder
-from drillyard.engine.model.fused.kept import KeptActivations
-from drillyard.engine.model.head import Head
-from drillyard.engine.model.memory import Budget, empty_cache, free_bytes, is_out_of_memory
+from drillyard.engine.model.backends.base import Backend
+from drillyard.engine.model.memory import Budget, empty_cache, is_out_of_memory
 from drillyard.engine.model.sharding import is_sliced, joined, sliced_like
-from drillyard.engine.model.tree import TokenTree
+from drillyard.engine.tree import TokenTree
 
 T = TypeVar("T")
 
 
 class LanguageModel:
-    """`module` is transformers' causal model, with any LoRA layers in place. `version` counts weight changes.
+    """`module` is transformers' causal model, with any LoRA layers in place, and `adapter` is peft's handle on them.
 
-    `adapter` is peft's handle on those layers. `plain_reason` says why the token tree is not used, if it is not.
-    `fused`, `flex` and the `triton` kernels are faster ways through the tree, set once they agree with the plain one.
-    So are `chunked_head` and `forks`, for the plain path. A model that runs episodes `alone` has one in each pass.
-    `plain_inputs` makes the plain path's arguments of its tokens, and reads a sampled image `placeholder` as token 0.
-    While the model `keeps`, the sampler leaves its activations in `kept`, for the update.
+    `version` counts the updates. `weights_id` stands for the weights as they are now, even while others are swapped in.
     """
 
-    def __init__(self, module: Any, *, adapter: Any, dtype: torch.dtype, budget: Budget, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        module: Any,
+        *,
+        adapter: Any,
+        dtype: torch.dtype,
+        budget: Budget,
+        cluster: Cluster,
+        choose: Callable[[Self], Backend],
+    ) -> None:
         self.module = module
         self.config = module.config.get_text_config()
         self.device: torch.device = module.device
         self.dtype = dtype
         self.head = Head(module.get_output_embeddings(), self.config)
         self.adapter = adapter
-        self.version = 0
-        self.plain_reason: str | None = None
-        self.fused = self.flex = self.chunked_head = self.alone = False
-        self.fused_update = True
-        self.plain_inputs: Callable[[Tensor], dict[str, Any]] = lambda tokens: {"input_ids": tokens}
-        self.placeholder: int | None = None
-        self.triton: set[str] = set()
-        self.forks: set[str] = set()
-        self.keeps = self._swapped = False
-        self.kept: KeptActivations | None = None
-        self._fused_decoder: FusedDecoder | None = None
-        self._fused_version: int | None = None
+        self.version, self.weights_id = 0, object()
         self.cluster = cluster
         self.sharded = any(map(is_sliced, module.parameters()))
-        self.graphs = self.device.type == "cuda" and not self.sharded  # Until a capture fails.
         self._idle = False
         if self.sharded:
             module.get_decoder().register_forward_pre_hook(self._call_others, prepend=True)
         self._own_attention = self._attention = self.config._attn_implementation
         self._sees = "text_config" in module.config.sub_configs  # Then the other parts keep their own attention.
         self.set_budget(budget)
+        self.backend = choose(self)
 
     def set_budget(self, budget: Budget) -> None:
         self.budget = budget
@@ -87,13 +76,13 @@ class LanguageModel:
                     "or set compute.load_in_4bit."
                 )
             self.set_budget(smaller)
-            self.forget_copies()
+            self.backend.drop_copies()
             gc.collect()
             empty_cache(self.device)
 
     def stepped(self) -> None:
         """Call it after each step of the optimizer."""
-        self.version += 1
+        self.version, self.weights_id = self.version + 1, object()
         if self.device.type == "mps":  # Its cache keeps a buffer for every shape, and each step has new shapes.
             empty_cache(self.device)
 
@@ -111,11 +100,15 @@ class LanguageModel:
             self.module.train(training)
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
+    def inference(self, *, inference_mode: bool = True) -> Iterator[None]:
         """For sampling, on any thread."""
         device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        # FSDP and the fused path reuse their buffers in the update, where tensors made in inference mode are refused.
-        with torch.no_grad() if self.sharded or self.fused else torch.inference_mode(), self.autocast(), device:
+        # FSDP and the fused backend reuse their buffers in the update, which refuses tensors of inference mode.
+        with (
+            torch.inference_mode() if inference_mode and not self.sharded else torch.no_grad(),
+            self.autocast(),
+            device,
+        ):
             yield
 
     def catch_up(self) -> None:
@@ -145,41 +138,6 @@ class LanguageModel:
         arguments = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
         return self.module.get_decoder()(**arguments, tree_pass=tree_pass).last_hidden_state[0]
 
-    @torch.no_grad()
-    def fused_decoder(self) -> FusedDecoder:
-        """With the weights as they are now."""
-        if self._fused_decoder is None:
-            kernels = checked_kernels(built_library())
-            if self.module.get_decoder().layers[0].self_attn.head_dim > WIDEST_HEAD:
-                kernels = replace(kernels, attention=Attention)
-            if 3 * sum(weight.nbytes for weight in self.module.parameters()) > free_bytes(self.device):
-                kernels = replace(kernels, products=Products())  # These copy fewer of the weights.
-            self._fused_decoder, self._fused_version = FusedDecoder(self.module, kernels), None
-        if self._fused_version != self.version:
-            self._fused_decoder.refresh()
-            self._fused_version = self.version
-        return self._fused_decoder
-
-    def forget_copies(self) -> None:
-        """Call it after changing a weight that does not train, or to free memory."""
-        self._fused_decoder = self.kept = None
-
-    def trains_fused(self) -> bool:
-        return self.fused and self.fused_update and not (self.budget.checkpointing or self.flex)
-
-    @contextmanager
-    def keeping(self) -> Iterator[None]:
-        """For sampling that an update will follow. Only if that gives the update the bits it would compute itself."""
-        self.keeps = self.trains_fused() and self.fused_decoder().kernels.batch_invariant
-        try:
-            yield
-        finally:
-            self.keeps = False
-
-    def reusable(self) -> KeptActivations | None:
-        """What was kept, if these are the weights that computed it."""
-        return self.kept if self.kept and self.kept.version == self.version and not self._swapped else None
-
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
@@ -198,18 +156,18 @@ class LanguageModel:
     @contextmanager
     def swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Compute with an earlier snapshot, without gradients."""
-        current, self._swapped = self.snapshot(), True
+        current, own_id = self.snapshot(), self.weights_id
         try:
             self.assign(weights)
             with torch.no_grad():
                 yield
         finally:
             self.assign(current)
-            self._swapped = False
+            self.weights_id = own_id
 
     @torch.no_grad()
     def assign(self, weights: Mapping[str, Tensor]) -> None:
         """For a while only: `version` stays."""
-        self._fused_version = None
+        self.weights_id = object()
         for name, weight in self.trainable().items() if weights else ():
             weight.copy_(sliced_like(weights[name], weight))

@@ -1,4 +1,4 @@
-"""From a name or folder to a `LanguageModel` whose fast path has been checked against its own forward pass."""
+"""From a name or folder to a `LanguageModel` whose backend has been checked against its own forward pass."""
 
 import logging
 import warnings
@@ -23,9 +23,9 @@ from drillyard.core.errors import InputError, describe
 from drillyard.core.waiting import waiting_for
 from drillyard.engine.cluster import ALONE, Cluster
 from drillyard.engine.model.adapters import add_adapter, base_of, with_saved_adapter
+from drillyard.engine.model.backends.choose import choose_backend, failed_check
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import choose_budget
-from drillyard.engine.model.paths import choose_paths, failed_check
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.model.sharding import shard
 
@@ -61,9 +61,8 @@ def load_model(
     if compute.device != "auto" or device.type != "mps":
         return load(device)
     try:
-        if not failed_check(model := load(device)):
+        if not (why := failed_check((model := load(device)).backend)):
             return model
-        why = model.plain_reason
     except (RuntimeError, TypeError) as error:  # An operator or a type that MPS lacks.
         why = f"{describe(error):.200}"
     warnings.warn(f"This model runs on the CPU, because it failed its check on MPS: {why}.", stacklevel=1)
@@ -125,9 +124,8 @@ def _load(
     if sharded:
         shard(module, device, cluster, all_weights=all_weights)
     budget = choose_budget(text_config, device, dtype, compute)
-    model = LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster)
-    choose_paths(model, longest, plain=compute.path == "plain")
-    return model
+    choose = partial(choose_backend, longest=longest, plain=compute.path == "plain")
+    return LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster, choose=choose)
 
 
 def _pretrained(loader: Any, name: str, **options: Any) -> Any:

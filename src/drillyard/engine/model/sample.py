@@ -1,9 +1,11 @@
-"""The one record that every kind of training hands to the model."""
+"""The one record that every kind of training hands to the model, and how a step's are divided into passes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import pairwise
 
 from drillyard.core.tokenset import TokenSet
+from drillyard.engine.tree import shared_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +29,27 @@ class Sample:
         """The tokens that some target depends on."""
         return self.tokens[: self.targets[-1]]
 
-    @cached_property
-    def queries(self) -> list[tuple[int, TokenSet | None]]:
-        """The log-probs that a pass gives, as a position and the set to normalise over.
 
-        Each target over its allowed set; with a grammar, then each over that, then each over the whole vocabulary.
-        """
-        free = (None,) * len(self.targets)
-        rounds = [self.allowed or free, *([self.grammar, free] if self.grammar else [])]
-        return [query for sets in rounds for query in zip(self.targets, sets, strict=True)]
+def split_samples(samples: Sequence[Sample], budget: int, *, shared: bool) -> list[list[int]]:
+    """Indices of the samples of each pass. A pass holds at most `budget` tokens, or one sample that is longer.
+
+    With `shared` a common prefix counts once, and a pass ends where the next has least to compute again. Without,
+    padding counts.
+    """
+    inputs = [sample.inputs for sample in samples]
+    order = sorted(range(len(samples)), key=lambda i: inputs[i] if shared else (len(inputs[i]),))
+    lengths = [len(inputs[index]) for index in order]
+    common = [0, *(shared_length(inputs[a], inputs[b]) if shared else 0 for a, b in pairwise(order)), 0]
+    groups, start = [], 0
+    while start < len(order):
+        sizes = {start + 1: lengths[start]}  # By where the pass would end.
+        for end in range(start + 1, len(order)):
+            size = sizes[end] + lengths[end] - common[end] if shared else (end + 1 - start) * lengths[end]
+            if size > budget:
+                break
+            sizes[end + 1] = size
+        ends = [end for end in reversed(sizes) if 3 * sizes[end] >= budget or end == len(sizes) + start]
+        end = min(ends, key=common.__getitem__)
+        groups.append(order[start:end])
+        start = end
+    return groups

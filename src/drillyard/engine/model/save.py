@@ -22,7 +22,7 @@ def save_model(
             generation.save_pretrained(folder)
             return
         module = model.module
-        model.forget_copies()
+        model.backend.drop_copies()
         wanted = getattr(torch, dtype) if dtype else module.get_input_embeddings().weight.dtype
         if getattr(module, "is_quantized", False):
             module.dequantize()  # The adapter was trained against the 4-bit values, so those are what it joins.

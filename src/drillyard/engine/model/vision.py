@@ -24,6 +24,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from drillyard.core.errors import InputError, describe
 from drillyard.core.images import file_of
 from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
+from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.language_model import LanguageModel
 
 # Those in which an image's tokens are ordinary ones: one position each, attending only backwards.
@@ -110,11 +111,16 @@ class Vision:
             return
         if "mm_encoder_outputs" not in inspect.signature(model.module.forward).parameters:
             raise InputError(f"Images for a {self._config.model_type} model need transformers 5.27: upgrade it.")
-        model.chunked_head |= model.plain_reason is None  # The tree's check has vouched for it.
-        model.forks.clear()
-        model.plain_inputs, model.placeholder = self._plain_inputs, self._config.image_token_id
-        model.plain_reason = f"its image tokens {_PLAIN[self._config.model_type]}"
-        warnings.warn(f"This model takes the plain path, which is slower: {model.plain_reason}.", stacklevel=1)
+        # The tree's check has vouched for a chunked head.
+        plain = model.backend if isinstance(model.backend, PlainBackend) else PlainBackend(chunked_head=True)
+        model.backend = PlainBackend(
+            reason=(reason := f"its image tokens {_PLAIN[self._config.model_type]}"),
+            alone=plain.alone,
+            chunked_head=plain.chunked_head,
+            inputs=self._plain_inputs,
+            placeholder=self._config.image_token_id,
+        )
+        warnings.warn(f"This model takes the plain path, which is slower: {reason}.", stacklevel=1)
 
     def _hide(self, _: object, inputs: tuple[Tensor, ...]) -> Tensor:
         self._asked = inputs[0]

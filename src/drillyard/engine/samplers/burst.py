@@ -14,19 +14,46 @@ from drillyard.core.errors import describe
 from drillyard.engine.model.cache import DecodingPass, TreeCache
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import is_out_of_memory
-from drillyard.engine.model.tree import Span
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.choose import exponentials, kept_sets, pick, require_finite
 from drillyard.engine.samplers.row import Row
+from drillyard.engine.tree import Span
 
 # A row that ends early wastes the rest of its burst, and an episode that is ready waits for the next.
 BURST_TOKENS = 8
 _MOST_GRAPHS = 16
 
 
+class Graphs:
+    """Captures CUDA graphs, until that fails once."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._works = model.device.type == "cuda" and not model.sharded
+
+    def capture(self, compute: Callable[[], None]) -> Callable[[], None] | None:
+        """What replays `compute`. Capturing records the kernels and runs none."""
+        if not self._works:
+            return None
+        try:
+            graph = torch.cuda.CUDAGraph()
+            # The outer context puts the stream back even when a failed capture does not.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(graph, capture_error_mode="thread_local"),
+            ):
+                compute()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self._works = False
+            warnings.warn(f"This model samples without CUDA graphs. {describe(error):.200}", stacklevel=1)
+            return None
+        return graph.replay
+
+
 class Bursts:
-    def __init__(self, model: LanguageModel, cache: TreeCache) -> None:
-        self._model, self._cache = model, cache
+    def __init__(self, model: LanguageModel, cache: TreeCache, graphs: Graphs) -> None:
+        self._model, self._cache, self._graphs = model, cache, graphs
         self._steps: dict[object, Step] = {}
         self._capacity = 0
 
@@ -72,14 +99,8 @@ class Bursts:
     def _take(self, step: "Step") -> Tensor:
         """A shape's first two steps run plainly, which warms it up and spares a rare shape the cost of a graph."""
         step.taken += 1
-        if self._model.graphs and step.taken == 3:
-            try:
-                step.replay = _captured(step.compute)
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                self._model.graphs = False
-                warnings.warn(f"This model samples without CUDA graphs. {describe(error):.200}", stacklevel=1)
+        if step.taken == 3:
+            step.replay = self._graphs.capture(step.compute)
         (step.replay or step.compute)()
         return step.drawn
 
@@ -120,12 +141,3 @@ class Step:
         self._store.write("hidden", self._hidden, self.nodes)
         # A row that has run out of tokens goes on with the rest, but not past the model's last position.
         self._positions.copy_(torch.minimum(self._positions + 1, self._last_positions))
-
-
-def _captured(compute: Callable[[], None]) -> Callable[[], None]:
-    """Capturing records the kernels and runs none."""
-    graph = torch.cuda.CUDAGraph()
-    # The outer context puts the stream back even when a failed capture does not.
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        compute()
-    return graph.replay

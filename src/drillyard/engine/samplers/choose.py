@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from drillyard.core.errors import RunError
 from drillyard.core.tokenset import TokenSet
-from drillyard.engine.model.head import masked
+from drillyard.engine.kernels.head import masked
 from drillyard.engine.samplers.base import Sampling
 
 _WIDTH = 256

@@ -5,9 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from drillyard.engine.kernels.threads import dismiss_team
+from drillyard.engine.model.backends.plain import PlainBackend
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import return_freed_pages
 from drillyard.engine.samplers.base import Completion, Request
+from drillyard.engine.samplers.burst import Graphs
 from drillyard.engine.samplers.drafts import Drafter
 from drillyard.engine.samplers.plain_engine import PlainEngine
 from drillyard.engine.samplers.row import Engine, Row
@@ -24,12 +27,12 @@ class LocalSampler:
         decoding = decoding or ("drafts" if model.device.type == "cpu" else "bursts")
         self._model = model
         self._drafter = Drafter() if decoding == "drafts" else None  # What it knows outlasts a weight update.
-        self._bursts = decoding == "bursts"
+        self._graphs = Graphs(model) if decoding == "bursts" else None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="drillyard-sampler")
         self._waiting: dict[Row, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._engine: Engine | None = None
-        self._version = model.version
+        self._made_for = (model.version, model.backend)
 
     async def sample(self, request: Request) -> Completion:
         row = Row(request)
@@ -81,25 +84,22 @@ class LocalSampler:
         self._model.within_memory(lambda: self._attempt(rows))
 
     def _attempt(self, rows: list[Row]) -> None:
-        plain = bool(self._model.plain_reason)  # An image may have changed that.
-        if (
-            self._engine is None
-            or self._version != self._model.version
-            or plain != isinstance(self._engine, PlainEngine)
-        ):
+        model, backend = self._model, self._model.backend  # The first image may change the backend.
+        if self._engine is None or self._made_for != (model.version, backend):
             self._drop()
-            self._engine = (
-                PlainEngine(self._model)
-                if plain
-                else TreeEngine(self._model, drafter=self._drafter, bursts=self._bursts)
-            )
-            self._version = self._model.version
+            self._engine, self._made_for = self._new_engine(), (model.version, backend)
         try:
             if unfinished := [row for row in rows if not row.finished]:
                 self._engine.advance(unfinished)
         except Exception:
             self._drop()  # Its tree may be half written.
             raise
+
+    def _new_engine(self) -> Engine:
+        if isinstance(backend := self._model.backend, PlainBackend):
+            return PlainEngine(self._model, backend)
+        assert isinstance(backend, TreeBackend)
+        return TreeEngine(self._model, backend, drafter=self._drafter, graphs=self._graphs)
 
     def _drop(self) -> bool:
         """Whether there was anything to drop."""

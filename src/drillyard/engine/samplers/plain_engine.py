@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.forks import going_on_from, prefilled, worth_forking
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.samplers.choose import choose
@@ -13,15 +14,15 @@ from drillyard.engine.samplers.row import Row
 
 
 class PlainEngine:
-    def __init__(self, model: LanguageModel) -> None:
-        self._model = model
+    def __init__(self, model: LanguageModel, backend: PlainBackend) -> None:
+        self._model, self._backend = model, backend
 
     def advance(self, rows: Sequence[Row]) -> None:
         """Finish as many of the rows as the cache has room for."""
-        model, module = self._model, self._model.module
+        model, module, backend = self._model, self._model.module, self._backend
         rows = _batch(
             rows,
-            1 if model.alone else model.budget.cache_tokens,
+            1 if backend.alone else model.budget.cache_tokens,
             getattr(model.config, "max_position_embeddings", None),
         )
         length = max(len(row.tokens) for row in rows)
@@ -41,7 +42,7 @@ class PlainEngine:
                 for index, token, logprob, among in zip(live, *chosen, strict=True):
                     rows[index].append(token, logprob, among)
                     taken = rows[index].tokens[-1]
-                    forced[index, 0 if taken == model.placeholder else taken] = 0.0
+                    forced[index, 0 if taken == backend.placeholder else taken] = 0.0
             return forced
 
         def finished(*_: Tensor) -> Tensor:
@@ -53,9 +54,9 @@ class PlainEngine:
         try:
             with model.inference():
                 known = [tuple(row.tokens[:-1]) for row in rows]
-                forks = "sampling" in model.forks and worth_forking(known, model.device)
+                forks = backend.forks_sampling and worth_forking(known, model.device)
                 module.generate(
-                    **model.plain_inputs(tokens),
+                    **backend.inputs(tokens),
                     **(going_on_from(model, prefilled(model, known)) if forks else {}),
                     attention_mask=real.long().to(model.device),
                     generation_config=GenerationConfig(

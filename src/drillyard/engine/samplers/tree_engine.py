@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from drillyard.core.tokenset import TokenSet
-from drillyard.engine.model.cache import TreeCache
-from drillyard.engine.model.head import union
+from drillyard.engine.kernels.head import union
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.tree import Span, TokenTree
-from drillyard.engine.samplers.burst import Bursts
+from drillyard.engine.samplers.burst import Bursts, Graphs
 from drillyard.engine.samplers.choose import choose
 from drillyard.engine.samplers.drafts import Drafter, Guess
 from drillyard.engine.samplers.row import Row
+from drillyard.engine.tree import Span, TokenTree
 
 # On a CPU, reading the weights for a pass takes about as long as computing this many tokens.
 _PASS_COST = 14
@@ -24,21 +24,23 @@ _PASS_COST = 14
 class TreeEngine:
     """For one version of the weights.
 
-    With a `drafter`, a pass also computes the tokens that probably come next. With `bursts`, several tokens are
+    With a `drafter`, a pass also computes the tokens that probably come next. With `graphs`, bursts of tokens are
     drawn without waiting for the device, unless a grammar has to see each or the rows' sampling settings differ.
     """
 
-    def __init__(self, model: LanguageModel, *, drafter: Drafter | None, bursts: bool) -> None:
+    def __init__(
+        self, model: LanguageModel, backend: TreeBackend, *, drafter: Drafter | None, graphs: Graphs | None
+    ) -> None:
         self._model = model
-        self._cache = TreeCache(model, fused=model.fused and not bursts)
+        self._cache = backend.cache(model, bursts=graphs is not None)
         self._tree, self._head = self._cache.tree, self._cache.head
         self._rows: WeakSet[Row] = WeakSet()  # Those that the store has no room for wait, with their paths.
         self._drafter = drafter
-        self._bursts = Bursts(model, self._cache) if bursts else None
+        self._bursts = Bursts(model, self._cache, graphs) if graphs else None
 
     def advance(self, rows: Sequence[Row]) -> None:
         self._model.prepare(tree=True, training=False)
-        with self._model.inference():
+        with self._model.inference(inference_mode=self._cache.inference_mode):
             chains = self._compute(self._admit(rows))
             alike = len({row.request.sampling for row in chains}) == 1
             if self._bursts and alike and not any(row.request.constraint for row in chains):

@@ -28,7 +28,7 @@ def computed(monkeypatch):
 
 def played(model):
     sampler = LocalSampler(model)
-    with model.keeping():
+    with model.backend.keeping(model):
         samples = samples_of(converse(sampler, range(12), length=24, stops=frozenset(range(8))))
     sampler.release()
     return samples
@@ -50,7 +50,7 @@ def test_kept_activations_spare_the_forward_pass_and_change_no_bit(tiny, compute
     with torch_threads(2):
         samples = played(model)
         *kept, spent = update(model, samples, computed)
-        model.kept = None
+        model.backend.drop_kept()
         *again, whole = update(model, samples, computed)
     assert all(map(torch.equal, kept, again))
     assert spent == 0 < whole if reused == "all" else 0 < spent < whole
@@ -61,7 +61,7 @@ def test_only_tokens_that_sampling_never_reached_are_computed(tiny, computed):
     first, *others = played(model)
     longer = replace(first, tokens=(*first.tokens, 9), targets=(*first.targets, len(first.tokens)), allowed=())
     *kept, spent = update(model, [longer, *others], computed)
-    model.kept = None
+    model.backend.drop_kept()
     assert spent == 5 and all(map(torch.equal, kept, update(model, [longer, *others], computed)[:2]))
 
 
@@ -79,7 +79,7 @@ def test_other_weights_never_meet_them(tiny, computed):
     with torch.no_grad():
         for name, weight in model.trainable().items():  # As an optimizer does.
             weight.copy_(others[name])
-    model.version += 1
+    model.stepped()
     assert gap() < 1e-4
 
 

@@ -3,7 +3,7 @@ import torch
 
 from drillyard.engine.kernels.buffers import ActivationBuffer
 from drillyard.engine.model.fused import frozen_head
-from drillyard.engine.model.passes import passes, plain_logprobs, tree_logprobs
+from drillyard.engine.model.passes import joined_logprobs, passes, plain_logprobs
 from drillyard.engine.model.sample import Sample
 from tests.engine.model.test_passes import assert_passes_agree, random_tree, with_system_prompt
 from tests.tiny import load, relative, take_gradient, torch_threads
@@ -14,15 +14,15 @@ def in_passes(model, samples):
     for part in passes(model, samples):
         found |= part
         if torch.is_grad_enabled():
-            torch.cat(list(part.values())).sum().backward()
-    return torch.cat([found[index] for index in range(len(samples))]).detach()
+            torch.cat([scores.logprobs for scores in part.values()]).sum().backward()
+    return torch.cat([found[index].logprobs for index in range(len(samples))]).detach()
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
 def test_many_tiles_agree_with_the_plain_pass(tiny, family, threads, monkeypatch):
     model = load(tiny(family))
-    assert model.trains_fused()
+    assert model.backend.trains(model)
     monkeypatch.setattr(frozen_head, "_SLICE", 64)
     with torch_threads(threads):
         assert_passes_agree(model, random_tree(1, count=6, longest=260))
@@ -53,7 +53,7 @@ def test_a_tile_with_no_target_still_passes_its_gradient_on(tiny):
 def test_two_passes_may_wait_for_their_backward_pass_together(tiny):
     model, trees = load(tiny(), token_budget=60), [random_tree(0), random_tree(1, count=2), random_tree(2, count=2)]
     gradients = []
-    for way in (tree_logprobs, plain_logprobs):
+    for way in (joined_logprobs, plain_logprobs):
         sum(way(model, samples, 1.0).sum() for samples in trees).backward()
         gradients.append(take_gradient(model))
     assert relative(*gradients) < 1e-4
@@ -61,7 +61,8 @@ def test_two_passes_may_wait_for_their_backward_pass_together(tiny):
 
 @pytest.mark.filterwarnings("error:This model")
 def test_a_token_budget_beyond_any_memory_reserves_none_of_it(tiny):
-    assert load(tiny(), token_budget=10**12).trains_fused()
+    model = load(tiny(), token_budget=10**12)
+    assert model.backend.trains(model)
 
 
 def test_leases_never_overlap_and_their_rows_are_used_again():

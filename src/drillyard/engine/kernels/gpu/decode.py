@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drillyard.engine.model.attention import Layer, padded
-from drillyard.engine.model.tree import Span, plan_segments
+from drillyard.engine.kernels.attention_shapes import Layer, padded
+from drillyard.engine.tree import Span, plan_segments
 
 # A larger chain is cut, so that even one long path has work for many multiprocessors.
 _MOST_KEYS, _MOST_QUERIES = 256, 64

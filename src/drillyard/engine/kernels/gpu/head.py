@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from drillyard.engine.model.head import Allowed, Head, exclusions
+from drillyard.engine.kernels.head import Allowed, Head, exclusions
 
 _ROWS, _TOKENS = 64, 128
 

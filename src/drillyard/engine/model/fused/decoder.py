@@ -1,17 +1,21 @@
 """The decoder of the Llama family: the one forward pass that both sampling and the update use."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from drillyard.engine.kernels.attention import WIDEST_HEAD, Attention
 from drillyard.engine.kernels.buffers import ActivationBuffer, fresh
-from drillyard.engine.kernels.cpu import Kernels
-from drillyard.engine.model.fused.layer import Frame, FusedLayer, Tile
+from drillyard.engine.kernels.cpu import Kernels, built_library, checked_kernels
+from drillyard.engine.kernels.products import Products
+from drillyard.engine.model.fused.layer import Activations, FusedLayer, Tile
 from drillyard.engine.model.fused.linears import Linears
 from drillyard.engine.model.fused.wavefront import sweep, tile_count
-from drillyard.engine.model.tree import Span, deal
+from drillyard.engine.model.memory import free_bytes
+from drillyard.engine.tree import Span, deal
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -23,8 +27,14 @@ def is_llama_like(config: Any) -> bool:
 class FusedDecoder:
     """It holds copies of the weights. `refresh` takes up those that train."""
 
-    def __init__(self, module: Any, kernels: Kernels) -> None:
-        self.kernels, self.own = kernels, module.get_decoder()
+    def __init__(self, module: Any) -> None:
+        kernels, self.own = checked_kernels(built_library()), module.get_decoder()
+        if self.own.layers[0].self_attn.head_dim > WIDEST_HEAD:
+            kernels = replace(kernels, attention=Attention)
+        if 3 * sum(weight.nbytes for weight in module.parameters()) > free_bytes(module.device):
+            kernels = replace(kernels, products=Products())  # These copy fewer of the weights.
+        self.kernels = kernels
+        self._weights_id: object = None
         self.layers = [FusedLayer(layer, kernels) for layer in self.own.layers]
         self.layout = self.layers[0].layout
         if any(layer.layout.columns != self.layout.columns for layer in self.layers):
@@ -33,9 +43,12 @@ class FusedDecoder:
         self.activations = ActivationBuffer(len(self.layers), self.layout.kept)
         self.head = FusedHead(module.get_output_embeddings(), kernels)
 
-    def refresh(self) -> None:
-        for linears in (self.head.linears, *(linears for layer in self.layers for linears in layer.linears)):
-            linears.refresh()
+    @torch.no_grad()
+    def refresh(self, weights_id: object) -> None:
+        if weights_id is not self._weights_id:
+            for linears in (self.head.linears, *(linears for layer in self.layers for linears in layer.linears)):
+                linears.refresh()
+            self._weights_id = weights_id
 
     def deal(self, spans: Sequence[Span]) -> list[list[Span]]:
         return deal(spans, tile_count(sum(span.count for span in spans)))
@@ -43,8 +56,8 @@ class FusedDecoder:
     def tile(self, spans: Sequence[Span]) -> Tile:
         return Tile(spans, self.own.rotary_emb, self.kernels)
 
-    def frame(self, tile: Tile) -> Frame:
-        return Frame(self.layout, fresh(len(tile.nodes), self.layout.width))
+    def buffer(self, tile: Tile) -> Activations:
+        return Activations(self.layout, fresh(len(tile.nodes), self.layout.width))
 
     def forward(
         self, tiles: Sequence[Tile], embedded: Tensor, kv: Sequence[Tensor], keep: tuple[Tensor, Tensor] | None
@@ -53,20 +66,20 @@ class FusedDecoder:
 
         `keep` is rows [layers, capacity, kept] for what the backward pass needs, and each node's place there, or -1.
         """
-        frames, sizes = [self.frame(tile) for tile in tiles], [len(tile.nodes) for tile in tiles]
-        for frame, rows in zip(frames, embedded.split(sizes), strict=True):
-            frame.leaving.copy_(rows)
+        buffers, sizes = [self.buffer(tile) for tile in tiles], [len(tile.nodes) for tile in tiles]
+        for buffer, rows in zip(buffers, embedded.split(sizes), strict=True):
+            buffer.leaving.copy_(rows)
         layers, places = (keep[0].unbind(), keep[1].split(sizes)) if keep else ((), ())
 
         def work(number: int, depth: int) -> None:
-            frame = frames[number]
-            frame.entering.copy_(frame.leaving)
-            self.layers[depth].forward(tiles[number], frame, kv[depth])
+            buffer = buffers[number]
+            buffer.entering.copy_(buffer.leaving)
+            self.layers[depth].forward(tiles[number], buffer, kv[depth])
             if keep:
-                self.kernels.elementwise.scatter(frame.kept, places[number], layers[depth])
+                self.kernels.elementwise.scatter(buffer.kept, places[number], layers[depth])
 
         sweep(len(tiles), len(self.layers), work)
-        return torch.cat([frame.leaving for frame in frames])
+        return torch.cat([buffer.leaving for buffer in buffers])
 
 
 class FusedHead(nn.Module):

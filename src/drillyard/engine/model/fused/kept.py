@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drillyard.engine.kernels.buffers import Lease
 from drillyard.engine.model.store import NodeStore
-from drillyard.engine.model.tree import Span, TokenTree
+from drillyard.engine.tree import Span, TokenTree
 
 MISSING = -1
 
@@ -17,8 +17,8 @@ MISSING = -1
 class KeptActivations:
     """The `lease` has a row for each of the first nodes of the sampler's `tree`. Their kv is in its `store`."""
 
-    def __init__(self, lease: Lease, tree: TokenTree, store: NodeStore, version: int) -> None:
-        self.lease, self.store, self.version = lease, store, version
+    def __init__(self, lease: Lease, tree: TokenTree, store: NodeStore, weights_id: object) -> None:
+        self.lease, self.store, self.weights_id = lease, store, weights_id
         self._tree, self._room = tree, lease.end - lease.start
 
     def rows_for(self, nodes: Tensor) -> tuple[Tensor, Tensor]:

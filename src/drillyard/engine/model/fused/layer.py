@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from drillyard.engine.kernels.attention_shapes import Layer
 from drillyard.engine.kernels.buffers import CACHE_LINE
 from drillyard.engine.kernels.cpu import Kernels
-from drillyard.engine.model.attention import Layer
 from drillyard.engine.model.fused.linears import Linears
-from drillyard.engine.model.tree import Span, new_nodes, new_positions
+from drillyard.engine.tree import Span, new_nodes, new_positions
 
 _LINEARS = ("qkv", "out", "gate_up", "down")
 
@@ -41,7 +41,7 @@ class Layout:
         self.columns |= {"turning": (start, query + kv // 2), "kept": (0, self.kept)}
 
 
-class Frame:
+class Activations:
     """A tile's activations in one layer, or their gradients, as named views of `rows`."""
 
     def __init__(self, layout: Layout, rows: Tensor) -> None:
@@ -101,8 +101,8 @@ class FusedLayer:
         widths |= {"log_sums": query // attention.head_dim, "qkv": self._qkv.width}
         self.layout = Layout(widths | {"normed": stream, "inner": self._gate_up.width // 2, "leaving": stream}, query)
 
-    def forward(self, tile: Tile, at: Frame, kv: Tensor) -> None:
-        """Fill the frame from `entering`, and the tile's rows of `kv`. Those of its ancestors must have been."""
+    def forward(self, tile: Tile, at: Activations, kv: Tensor) -> None:
+        """Fill `at` from `entering`, and the tile's rows of `kv`. Those of its ancestors must have been."""
         self._qkv.forward(self._first_norm.forward(at.entering, at.normed), at.qkv, at.low_qkv)
         if self._head_norms:
             self._head_norms[0].forward(at.raw_query.copy_(at.query), at.query)
@@ -115,7 +115,9 @@ class FusedLayer:
         self._steps.gate(at.gate_up, at.inner)
         self._down.forward(at.inner, at.leaving, at.low_down, at.midway)
 
-    def backward(self, tile: Tile, at: Frame, of: Frame, kv: Tensor, of_kv: Tensor, *, to_inputs: bool) -> None:
+    def backward(
+        self, tile: Tile, at: Activations, of: Activations, kv: Tensor, of_kv: Tensor, *, to_inputs: bool
+    ) -> None:
         """`of.entering` is the stream's gradient, which moves from the layer's output to its input.
 
         `at` is what was kept, and is used up. The tile's descendants must have added to `of_kv`.

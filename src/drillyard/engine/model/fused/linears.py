@@ -43,12 +43,12 @@ class Linears:
                 ups[columns, ranks] = up
             downs = torch.cat([down * scale for down, scale in zip(self._downs, self._scales, strict=True)])
             self._down, self._up, self._down_back, self._up_back = map(
-                self._products.matrix, (downs, ups, downs.T, ups.T)
+                self._products.weights, (downs, ups, downs.T, ups.T)
             )
 
     def forward(self, inputs: Tensor, out: Tensor, low: Tensor, base: Tensor | None = None) -> Tensor:
         """Fill `low`, and `out` with the outputs plus `base`."""
-        self.matrix.multiply(inputs, out, base, (self._down.multiply(inputs, low), self._up) if self.rank else None)
+        self.weights.multiply(inputs, out, base, (self._down.multiply(inputs, low), self._up) if self.rank else None)
         return out if self._bias is None else out.add_(self._bias)
 
     def pass_back(self, of_out: Tensor, of_low: Tensor, of_inputs: Tensor | None) -> None:
@@ -57,8 +57,7 @@ class Linears:
             self._up_back.multiply(of_out, of_low)
         if of_inputs is not None:
             of_inputs = self._down_back.multiply(of_low, of_inputs) if self.rank else of_inputs.zero_()
-            for base, part in zip(self._bases, of_out.split(self._widths, 1), strict=True):
-                self._products.add_product(of_inputs, part, base.weight.detach())
+            self.weights.add_back(of_out, of_inputs)
 
     def add_gradients(self, inputs: Tensor, low: Tensor, of_out: Tensor, of_low: Tensor) -> None:
         add_product, depth = self._products.add_product, inputs.shape[1]
@@ -85,4 +84,4 @@ class Linears:
         self._sums = []
 
     def _pack(self) -> None:
-        self.matrix = self._products.matrix(*(base.weight for base in self._bases), frozen=not self._all_train)
+        self.weights = self._products.weights(*(base.weight for base in self._bases), frozen=not self._all_train)

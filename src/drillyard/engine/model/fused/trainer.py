@@ -11,10 +11,10 @@ from torch import Tensor
 from drillyard.engine.kernels.buffers import fresh
 from drillyard.engine.model.fused.decoder import FusedDecoder
 from drillyard.engine.model.fused.kept import MISSING, KeptActivations
-from drillyard.engine.model.fused.layer import Frame
+from drillyard.engine.model.fused.layer import Activations
 from drillyard.engine.model.fused.wavefront import sweep
 from drillyard.engine.model.prefix import SharedPrefix
-from drillyard.engine.model.tree import Span, TokenTree
+from drillyard.engine.tree import Span, TokenTree
 
 
 def fused_hidden(
@@ -82,23 +82,23 @@ class _Pass:
         """Leave the weights' gradients in `parts`. Return the embeddings', if `embeds`, and the earlier kv's."""
         assert self._lease
         decoder, of_kv, rows = self._decoder, self._all_kv(), self._lease.rows
-        frames, sizes = [decoder.frame(tile) for tile in self._tiles], [len(tile.nodes) for tile in self._tiles]
-        for frame, given in zip(frames, of_hidden.split(sizes), strict=True):
-            frame.entering.copy_(given)
+        buffers, sizes = [decoder.buffer(tile) for tile in self._tiles], [len(tile.nodes) for tile in self._tiles]
+        for buffer, given in zip(buffers, of_hidden.split(sizes), strict=True):
+            buffer.entering.copy_(given)
         places, scratch = self._places.split(sizes), local()
 
         def work(from_last: int, from_top: int) -> None:
-            number, depth = len(frames) - 1 - from_last, len(decoder.layers) - 1 - from_top
+            number, depth = len(buffers) - 1 - from_last, len(decoder.layers) - 1 - from_top
             if from_last == 0:
                 of_kv[depth] = 0 if of_prefix is None else of_prefix[depth]
             if not hasattr(scratch, "rows"):
                 scratch.rows = fresh(max(sizes), decoder.layout.kept)
             own = torch.index_select(rows[depth], 0, places[number], out=scratch.rows[: sizes[number]])
-            tile, at, to_inputs = self._tiles[number], Frame(decoder.layout, own), embeds or depth > 0
-            decoder.layers[depth].backward(tile, at, frames[number], kv[depth], of_kv[depth], to_inputs=to_inputs)
+            tile, at, to_inputs = self._tiles[number], Activations(decoder.layout, own), embeds or depth > 0
+            decoder.layers[depth].backward(tile, at, buffers[number], kv[depth], of_kv[depth], to_inputs=to_inputs)
 
-        sweep(len(frames), len(decoder.layers), work)
-        return torch.cat([frame.entering for frame in frames]), of_kv[:, : self.first]
+        sweep(len(buffers), len(decoder.layers), work)
+        return torch.cat([buffer.entering for buffer in buffers]), of_kv[:, : self.first]
 
     def _all_kv(self) -> Tensor:
         return fresh(len(self._decoder.layers), self._size, self._decoder.kv_width)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drillyard.engine.model.tree import Span, TokenTree, deal, plan_blocks, plan_segments
+from drillyard.engine.tree import Span, TokenTree, deal, plan_blocks, plan_segments
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=10)
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from drillyard.engine.model import load as loading
-from drillyard.engine.model import passes, trials
+from drillyard.engine.model import passes
 from drillyard.engine.model.attention import BlockPass
+from drillyard.engine.model.backends import fused, trials
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from tests.tiny import load
 
@@ -24,15 +26,15 @@ def with_twice_the_gradient(function):
 
 
 def test_a_wrong_fused_backward_pass_turns_off_only_itself(tiny, monkeypatch):
-    monkeypatch.setattr(passes, "fused_hidden", with_twice_the_gradient(passes.fused_hidden))
+    monkeypatch.setattr(fused, "fused_hidden", with_twice_the_gradient(fused.fused_hidden))
     with pytest.warns(UserWarning, match="the fused backward pass differs"):
         model = load(tiny())
-    assert model.fused and not model.trains_fused() and model.plain_reason is None
+    assert "fused layers in sampling only" in model.backend.describe(model)
 
 
 def test_a_wrong_backward_pass_on_the_tree_means_the_plain_path(tiny, monkeypatch):
     monkeypatch.setattr(BlockPass, "attend", with_twice_the_gradient(BlockPass.attend))
-    assert "backward pass differs" in load(tiny()).plain_reason
+    assert "backward pass differs" in load(tiny()).backend.reason
 
 
 PRECISIONS = [(dtype, rank) for dtype in ("float32", "bfloat16", "float16") for rank in (4, 0)]
@@ -40,22 +42,21 @@ PRECISIONS = [(dtype, rank) for dtype in ("float32", "bfloat16", "float16") for 
 
 @pytest.mark.parametrize(("dtype", "rank"), PRECISIONS)
 def test_a_gradient_that_is_a_fifth_short_fails_in_every_precision(tiny, monkeypatch, dtype, rank):
-    assert load(tiny(), rank, dtype=dtype).plain_reason is None
-    monkeypatch.setattr(passes, "_hidden", with_scaled_gradient(passes._hidden, 0.8))
-    assert "the tree's backward pass differs" in load(tiny(), rank, dtype=dtype).plain_reason
+    assert load(tiny(), rank, dtype=dtype).backend.name != "plain"
+    monkeypatch.setattr(TreeBackend, "compute", with_scaled_gradient(TreeBackend.compute, 0.8))
+    assert "the tree's backward pass differs" in load(tiny(), rank, dtype=dtype).backend.reason
 
 
 def test_a_halved_gradient_fails_however_much_the_model_rounds(tiny, monkeypatch):
     monkeypatch.setattr(trials, "rounding_error", lambda *_: 1.0)
-    monkeypatch.setattr(passes, "_hidden", with_scaled_gradient(passes._hidden, 0.5))
-    assert "0.5 times the plain one" in load(tiny(), dtype="bfloat16").plain_reason
+    monkeypatch.setattr(TreeBackend, "compute", with_scaled_gradient(TreeBackend.compute, 0.5))
+    assert "0.5 times the plain one" in load(tiny(), dtype="bfloat16").backend.reason
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_log_probs_that_are_a_tenth_of_a_nat_off_fail_in_16_bits(tiny, monkeypatch, dtype):
-    score = passes._score
-    monkeypatch.setattr(passes, "_score", lambda *arguments, **named: score(*arguments, **named) - 0.1)
-    assert "the tree pass differs" in load(tiny(), dtype=dtype).plain_reason
+    monkeypatch.setattr(TreeBackend, "head_kernel", lambda _, model: lambda *given: model.head.logprobs(*given) - 0.1)
+    assert "the tree pass differs" in load(tiny(), dtype=dtype).backend.reason
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "float16"), ("qwen3", "bfloat16"), ("gemma2", "bfloat16")])
@@ -87,7 +88,7 @@ def test_auto_takes_mps_only_if_the_check_passes_there(tiny, monkeypatch, recwar
 
     monkeypatch.setattr(loading, "_device", lambda *_, **__: torch.device("mps"))
     monkeypatch.setattr(loading, "_load", on_the_cpu)
-    assert loading.load_model(tiny(), lora=LoraSettings(), compute=ComputeSettings()).plain_reason is None
+    assert loading.load_model(tiny(), lora=LoraSettings(), compute=ComputeSettings()).backend.name != "plain"
     assert tried == ["mps", "cpu"][: 1 + bool(fault)] and any("on MPS" in str(w.message) for w in recwarn) == bool(
         fault
     )

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from drillyard.core.errors import describe
-from drillyard.engine.model.attention import Layer
-from drillyard.engine.model.cache import TreeCache
+from drillyard.engine.kernels.attention_shapes import Layer
+from drillyard.engine.model.backends.base import Backend
+from drillyard.engine.model.backends.plain import PlainBackend
+from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.passes import plain_logprobs, tree_logprobs
+from drillyard.engine.model.passes import joined_logprobs
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import Span, new_positions
+from drillyard.engine.tree import Span, new_positions
 
 # In 16 bits a fast path may differ from the plain one by this many times the plain one's own rounding error.
 _MARGIN = 4
@@ -29,11 +31,15 @@ def small_tree(model: LanguageModel, length: int) -> list[Sample]:
     return [Sample(tokens=prefix + branch, targets=tuple(range(1, 2 * length))) for branch in branches]
 
 
+def small_logprobs(model: LanguageModel, backend: Backend, samples: Sequence[Sample] = ()) -> Tensor:
+    return joined_logprobs(model, samples or small_tree(model, 5), backend=backend)
+
+
 def logprob_tolerance(model: LanguageModel) -> float:
     if model.dtype == torch.float32:
         return 1e-4
     with torch.no_grad():
-        plain = partial(plain_logprobs, model, small_tree(model, 5), 1.0)
+        plain = partial(small_logprobs, model, PlainBackend())
         return _limit(model, rounding_error(model, plain, plain()), _WIDEST_LOGPROB_GAP)
 
 
@@ -70,16 +76,14 @@ def fault_of(fast: Callable[[], Tensor], wanted: Tensor, tolerance: float) -> st
     return None if gap < tolerance else f"differs from the plain one by {gap:.2g}"
 
 
-def gradient_fault(
-    model: LanguageModel, fast: Callable[..., Tensor] = tree_logprobs, samples: Sequence[Sample] = ()
-) -> str | None:
+def gradient_fault(model: LanguageModel, fast: Backend, samples: Sequence[Sample] = ()) -> str | None:
     """With an adapter that is not zero: a new one has no gradient for half of its weights."""
-    samples, generator = samples or small_tree(model, 5), torch.Generator().manual_seed(0)
+    plain, generator = PlainBackend(), torch.Generator().manual_seed(0)
     before = model.snapshot() if model.adapter else {}
 
-    def gradient(way: Callable[..., Tensor]) -> Tensor:
+    def gradient(backend: Backend) -> Tensor:
         with torch.enable_grad():
-            way(model, samples, 1.0).sum().backward()
+            small_logprobs(model, backend, samples).sum().backward()
         found = [w.grad if w.grad is not None else torch.zeros_like(w) for w in model.trainable().values()]
         model.module.zero_grad()
         # A few thousand of each, so that small weights count, and all weights take no more memory than in training.
@@ -87,12 +91,12 @@ def gradient_fault(
 
     try:
         model.assign({name: w + 0.003 * torch.randn(w.shape, generator=generator) for name, w in before.items()})
-        wanted = gradient(plain_logprobs)
+        wanted = gradient(plain)
         if not 0 < (size := wanted.abs().mean()) < math.inf:  # In fp16, with no loss scaling.
             return None
         wanted, found, tolerance = wanted / size, cache(lambda: gradient(fast) / size), 1e-2
         if model.dtype != torch.float32:
-            error = rounding_error(model, lambda: gradient(plain_logprobs) / size, wanted)
+            error = rounding_error(model, lambda: gradient(plain) / size, wanted)
             tolerance = _limit(model, error, _WIDEST_GRADIENT_GAP)
         fault = fault_of(found, wanted, tolerance)
         # Rounding averages out along the gradient, so a wrong factor shows there even in a noisy model.
@@ -104,9 +108,10 @@ def gradient_fault(
         model.assign(before)
 
 
-def sampled_logprobs(model: LanguageModel, samples: Sequence[Sample]) -> Tensor:
+def sampled_logprobs(model: LanguageModel, backend: TreeBackend) -> Tensor:
     """Some of those that the sampler would draw from after each sample, whose halves it computes in two passes."""
-    kv, paths = TreeCache(model, fused=model.fused), [list[int]() for _ in samples]
+    samples = small_tree(model, 5)
+    kv, paths = backend.cache(model), [list[int]() for _ in samples]
     model.prepare(tree=True, training=False)
     with model.autocast():
         for end in (len(samples[0].tokens) // 2 + 1, None):
@@ -115,9 +120,9 @@ def sampled_logprobs(model: LanguageModel, samples: Sequence[Sample]) -> Tensor:
         return kv.head(kv.store["hidden"][[path[-1] for path in paths]]).log_softmax(-1)[:, :16].flatten()
 
 
-def decoded(model: LanguageModel) -> Tensor:
+def decoded(model: LanguageModel, backend: TreeBackend) -> Tensor:
     """Attention alone, on long paths, where a fault cannot hide behind the rounding of many layers."""
-    way, config = TreeCache(model, fused=False).decoding, model.config
+    way, config = backend.cache(model).decoding, model.config
     heads = config.num_attention_heads
     width, kv_heads = getattr(config, "head_dim", None) or 64, getattr(config, "num_key_value_heads", None) or heads
     spans = [Span(path=np.r_[:300, first : first + 40], count=1) for first in (300, 340, 380)]
@@ -127,15 +132,15 @@ def decoded(model: LanguageModel) -> Tensor:
     return way.attend(layer, query.to(model.device, model.dtype), kv.to(model.device, model.dtype), *tables).float()
 
 
-def logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-    """The gradient is that of the embeddings, which passes through every layer whatever is trained."""
+def embedding_gradient(model: LanguageModel, backend: Backend, samples: Sequence[Sample] = ()) -> Tensor:
+    """It passes through every layer whatever is trained."""
     embedded: list[Tensor] = []
     hook = model.module.get_input_embeddings().register_forward_hook(
         lambda *io: embedded.append(io[2].requires_grad_())
     )
     try:
-        logprobs = tree_logprobs(model, samples, 1.0)
-        return logprobs.detach(), torch.autograd.grad(logprobs.mean(), embedded[0])[0].float()
+        with torch.enable_grad():
+            return torch.autograd.grad(small_logprobs(model, backend, samples).mean(), embedded[0])[0].float()
     finally:
         hook.remove()
 

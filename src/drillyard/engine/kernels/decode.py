@@ -1,6 +1,6 @@
 """Attention for a few new tokens of each row, in shapes that seldom change, as a CUDA graph needs.
 
-This module is the twin of `kernels/gpu/decode.py`, and has the same two functions. A span's path may run past its
+This module is the twin of `gpu/decode.py`, and has the same two functions. A span's path may run past its
 queries, since each sees only the keys up to its own position.
 """
 
@@ -9,8 +9,15 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from drillyard.engine.model.attention import Layer, additive_mask, attend_by_products, by_kv_head, by_node, padded
-from drillyard.engine.model.tree import Span
+from drillyard.engine.kernels.attention_shapes import (
+    Layer,
+    additive_mask,
+    attend_by_products,
+    by_kv_head,
+    by_node,
+    padded,
+)
+from drillyard.engine.tree import Span
 
 _UNSEEN = 2**30
 
