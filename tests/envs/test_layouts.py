@@ -185,6 +185,7 @@ def test_every_key_reads_parquet(tmp_path, key):
     [
         ({"prompt": ""}, "prompt"),
         ({"prompt": [said("user")]}, "the prompt is empty"),
+        ({"prompt": ["a", "b"]}, "is a list of texts"),
         ({"prompt": "a", "system": {"text": "b"}}, "a system message has the part"),
         ({"prompt": "a", "history": "We met."}, "`history` must be"),
         ({"prompt": "a", "tools": ["search"]}, "`tools` must be"),
@@ -213,6 +214,21 @@ def test_a_question_that_is_not_shown_is_named(tmp_path, caplog, key):
             shown(key, path)
 
 
+@pytest.mark.parametrize("key", [key for key in KEYS if "." in key or key.endswith("dataset")])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_questions_choices_are_not_dropped_without_a_word(tmp_path, caplog, key, name):
+    assert shown(key, saved(tmp_path, key, [{"question": "Où?", "choices": ["Oslo", "Rome"]}], name)) == ([ASK], [])
+    assert "'choices'" in caplog.text
+
+
+def test_neither_choices_nor_several_answers_are_joined_into_the_reply(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(lines([{"question": "Où?", "choices": ["Oslo", "Rome"], "answer": "B"}]))
+    assert read_log(path)[0].messages[-1] == said("assistant", "B")
+    path.write_text(lines([{"question": "Où?", "answer": ["Rome", "Roma"]}]))
+    with pytest.raises(InputError, match=r"line 1: .* is a list of texts"):
+        read_log(path)
+
+
 def test_a_pair_does_not_lose_a_question_under_an_unknown_name(tmp_path):
     with pytest.raises(InputError, match="If 'frage' holds it"):
         shown("dpo.data", saved(tmp_path, "dpo.data", [{"frage": "Wo?"}]))
@@ -222,10 +238,11 @@ def test_a_pair_does_not_lose_a_question_under_an_unknown_name(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-@pytest.mark.parametrize(("good", "bad"), [(True, False), (1, 0), ("True", "FALSE")])
+@pytest.mark.parametrize(("good", "bad"), [(True, False), (1, 0), (1, -1), ("True", "FALSE")])
 def test_a_reply_that_is_labelled_bad_is_not_imitated(tmp_path, name, good, bad):
-    with pytest.raises(InputError, match=r"line [23]: 'label' is"):
-        read_log(saved(tmp_path, "data", [{"prompt": "a", "label": good}, {"prompt": "b", "label": bad}], name))
+    for column in ("label", "kto_tag", "weight"):
+        with pytest.raises(InputError, match=f"line [23]: '{column}' is"):
+            read_log(saved(tmp_path, "data", [{"prompt": "a", column: good}, {"prompt": "b", column: bad}], name))
     assert len(read_log(saved(tmp_path, "data", [{"prompt": "a", "label": n} for n in range(3)], name))) == 3
 
 

@@ -46,6 +46,7 @@ def test_cells_are_kept(tmp_path, name, text, meant):
     [
         ("a.csv", "prompt,a\nx,1\ny,2\nTotal,3", "line 4: 'Total, 3' sums up the rows"),
         ("a.csv", "id,prompt,a\n1,x,1\n2,y,2\n,Grand total:,3", "line 4: .* sums up the rows"),
+        ("a.csv", "prompt,a\nx,1\ny,2\nTotal (2 rows),3\nFrom the shop,", "line 4: .* sums up the rows"),
         ("a.csv", 'prompt,a\nx,1\ny,"1,609"', "line 3: 'a' holds numbers, and '1,609'"),
         ("a.csv", "prompt;a\nx;2,5\ny;1", "line 2: 'a' holds numbers, and '2,5'"),
         ("a.csv", "prompt,a\nx,1\ny,2\nTotal: 2 rows", "line 4: 1 cells"),
@@ -60,7 +61,8 @@ def test_a_doubtful_row_is_named(tmp_path, name, text, why):
 def test_a_cell_that_makes_its_column_text_is_named(tmp_path, caplog):
     assert rows(tmp_path, "a.csv", "prompt,a\nx,11\ny,Na") == [["x", "11"], ["y", "Na"]]
     assert "line 3: 'Na' is not a plain number" in caplog.text
-    assert rows(tmp_path, "a.csv", "prompt,a\nx,4.2E+01") == [["x", "4.2E+01"]] and "'4.2E+01' is not" in caplog.text
+    for cell in ("4.2E+01", "\uff10\uff0e\uff15"):
+        assert rows(tmp_path, "a.csv", f"prompt,a\nx,{cell}") == [["x", cell]] and f"'{cell}' is not" in caplog.text
 
 
 def test_a_class_gets_an_empty_prompt_as_it_is():

@@ -78,6 +78,9 @@ def test_rows_need_no_reward_function_and_fill_the_rubric(server):
     assert episode.score.reward == 0.7 and "Be calm for $5 or $x." in server.requests[0]["messages"][0]["content"]
     with pytest.raises(InputError, match=r"\$mood, which is not a column .* Did you mean 'Mood'"):
         group(train_dataset=[{"prompt": "Hi", "Mood": "calm"}], **keys)
+    for rubric in ("Be {mood}.", "Be {{mood}}."):
+        with pytest.raises(InputError, match=r"write \$mood"):
+            group(train_dataset=[{"prompt": "Hi", "mood": "calm"}], **keys | {"judges": judge(server, rubric=rubric)})
     assert len(server.requests) == 1
 
 

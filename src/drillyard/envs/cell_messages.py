@@ -29,6 +29,8 @@ def turns_of(cell: Any, role: str) -> list[Any]:
             return [cell if is_message(cell) else {"role": role} | cell]
         case list() if any(map(is_message, cell)):
             return cell
+        case [str(), str(), *_] if all(isinstance(item, str) for item in cell):
+            raise ValueError(f"{cell!r:.60} is a list of texts, where one is expected. Give each a row, or keep one")
         case int() | float() if role == "assistant":
             cell = json.dumps(cell)
     return [{"role": role, "content": cell}]
@@ -38,6 +40,8 @@ def is_response(cell: Any) -> bool:
     """Whether it is an API's whole response, as an object or as JSON text."""
     match as_object(cell):
         case {"choices": [{"message": _}, *_]} | {"role": "assistant"} | {"object": "response"}:
+            return True
+        case [{"message": {"role": "assistant"}}, *_]:  # Its `choices` alone.
             return True
         case {"body": inner}:
             return is_response(inner)

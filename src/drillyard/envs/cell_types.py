@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -74,6 +75,7 @@ def _value(text: str) -> Any:
 
 def _is_numeric(text: str) -> bool:
     """Whether a reward might take it for a number or a boolean, as it would not an id such as `gsm-12`."""
+    text = unicodedata.normalize("NFKC", text)
     return _value(text) is not None or bool(re.fullmatch(r"[-+\d\s.,/]*\d([eE][-+]?\d+)?[\s.%]*", text))
 
 

@@ -14,7 +14,7 @@ from drillyard.core.textfile import text_suffix
 
 _FENCE = re.compile(r"(`{3,}|~{3,}) ?\w*")
 _DELIMITERS = ",;\t|"
-_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|average|mean)\W*", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|average|mean)( ?\(.*\))?\W*", re.IGNORECASE)
 
 
 def csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -37,6 +37,8 @@ def csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
     header_line, header = records[start][0], [name.strip() for name in records[start][1]]
     if repeated := next((name for name in header if name and header.count(name) > 1), None):
         raise InputError(f"{path}, line {header_line}: two columns are called {repeated!r:.40}. Rename one.")
+    # A note may stand below the totals, as a title does above the header.
+    last = max((line for (line, _), title in zip(records, titles, strict=True) if not title), default=records[-1][0])
     for line, cells in records[start + 1 :]:
         if any(not _blank(cell) for cell in cells[len(header) :]):
             raise InputError(
@@ -48,7 +50,7 @@ def csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
                 f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
                 "Complete the row, or remove it if it is a footer."
             )
-        if line == records[-1][0] and line > records[start + 1][0] and _is_total(cells):
+        if line >= last and line > records[start + 1][0] and _is_total(cells):
             raise InputError(
                 f"{path}, line {line}: {', '.join(filter(None, cells))!r:.60} sums up the rows. Remove it."
             )

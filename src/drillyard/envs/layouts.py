@@ -4,8 +4,9 @@ Columns are found whatever their case, spaces and underscores.
 """
 
 import json
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice, takewhile
 from pathlib import Path
@@ -23,7 +24,7 @@ from drillyard.envs.tables import rows_of
 CONVERSATION = ("messages", "conversations", "conversation")
 QUESTION = ("prompt", "question", "instruction", "query", "problem", "input")
 SYSTEM = ("system", "systemprompt", "systemmessage")
-REPLY = ("completion", "response", "choices", "output", "reply", "answer")
+REPLY = ("completion", "response", "output", "reply", "answer")
 
 _WRITTEN_OUT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|type|text)["']""")
 
@@ -41,6 +42,14 @@ def entries(key: str, source: Any, split: str) -> "Iterator[Entry]":
         if not (isinstance(row, dict) or (isinstance(row, list) and row and all(map(is_message, row)))):
             raise InputError(f"{origin}: a row must be a dict with named columns, not {row!r:.40}.")
         yield Entry(origin, row if isinstance(row, dict) else {"messages": row}, folder, tools, from_table=from_table)
+
+
+def report_unread(key: str, rests: Iterable[Mapping[str, Any]]) -> None:
+    """Name the columns that were not read, for data that has no reward function to take them."""
+    known = (*QUESTION, *SYSTEM, "chattemplatekwargs")  # `unshown` and `template_kwargs` have seen to these.
+    filled = dict.fromkeys(column for rest in rests for column, cell in rest.items() if not is_blank(cell))
+    if unread := [repr(column) for column in filled if plain_name(column) not in known]:
+        logging.getLogger("drillyard").warning(f"{key}: these columns are not trained on: {', '.join(unread):.200}.")
 
 
 class Entry:
@@ -150,8 +159,9 @@ class Entry:
         """A column among `names` whose text is nowhere in `messages`."""
         for column, cell in self.rest().items():
             if plain_name(column) in names and not is_blank(cell):
-                listed = isinstance(cell := parsed(cell) if _WRITTEN_OUT.match(str(cell)) else cell, list)
-                texts = map(text_of, messages_of(cell, self.folder)) if listed and all(map(role_of, cell)) else [cell]
+                cell = parsed(cell) if _WRITTEN_OUT.match(str(cell)) else cell
+                items = cell if isinstance(cell, list) else [cell]
+                texts = map(text_of, messages_of(items, self.folder)) if all(map(role_of, items)) else items
                 shown = "\n".join(map(text_of, messages))
                 if any(piece.strip() not in shown for text in texts for piece in re.split("<image:?>", str(text))):
                     return column

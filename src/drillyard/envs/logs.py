@@ -32,7 +32,8 @@ def read_log(path: Path, tools: Sequence[ToolSchema] = ()) -> list[Conversation]
         found = [_conversation(entry, tools) for entry in entries("The log", path, "train")]
     if not found:
         raise InputError(f"{path} holds no conversations.")
-    _check_labels(found)
+    for column in ("label", "kto_tag", "weight"):
+        _check_labels(found, column)
     return found
 
 
@@ -87,14 +88,15 @@ def _filled(entry: Entry) -> str:
     return f"the columns {', '.join(c for c in entry.row if entry.column(plain_name(c))) or 'all empty':.200}"
 
 
-def _check_labels(found: Sequence[Conversation]) -> None:
-    """In unpaired preference data, a false `label` marks a bad reply. Elsewhere it is a class: do not guess."""
-    labels = [str(field(conversation.columns, "label")).strip().lower() for conversation in found]
-    bad = {"false", "0", "0.0"} if set(labels) <= {"true", "false", "0", "1", "0.0", "1.0", "none"} else {"false"}
+def _check_labels(found: Sequence[Conversation], column: str) -> None:
+    """In unpaired preference data, a false `column` marks a bad reply. Elsewhere it is a class: do not guess."""
+    labels = [str(field(conversation.columns, column)).strip().lower() for conversation in found]
+    rest = set(labels) - {"true", "false", "1", "1.0", "none"}
+    bad = {"false", *(rest if rest <= {"0", "0.0"} or rest <= {"-1", "-1.0"} else ())}
     for conversation, label in zip(found, labels, strict=True):
         if label in bad:
             raise InputError(
-                f"{conversation.origin}: 'label' is {label}, which marks a reply that must not be imitated. "
+                f"{conversation.origin}: {column!r} is {label}, which marks a reply that must not be imitated. "
                 "Remove such rows, or rename the column if it means something else."
             )
 

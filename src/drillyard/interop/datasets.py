@@ -94,7 +94,7 @@ def _read(key: str, source: Any, need_prompt: bool, offers_tools: bool) -> tuple
                 row["tools"] = tools or None
             if kwargs := entry.template_kwargs():
                 row["chat_template_kwargs"] = kwargs
-            if need_prompt and (column := entry.unshown(shown, ("input", "context", *QUESTION, *SYSTEM))):
+            if need_prompt and (column := entry.unshown(shown, ("context", "choices", "options", *QUESTION, *SYSTEM))):
                 hidden.setdefault(column, entry.origin)
         rows.append((entry.origin, row))
     for column, origin in hidden.items():

@@ -5,6 +5,7 @@ To ask one is an episode of its own, so any policy can answer, and a bad answer 
 
 import asyncio
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -212,6 +213,9 @@ def _filled(text: str, task: Task) -> str:
                 f"A rubric or the user's instructions have ${name}, which is not a column of the task {task.id}. "
                 f"{suggest(name, task.data) if task.data else 'It has none.'} Write $$ for a dollar sign."
             )
+    for name in re.findall(r"(?<![\w$])\{(\w+)\}", text):  # Not `${name}`, nor LaTeX's `\boxed{name}`.
+        if name in task.data:
+            raise InputError(f"A rubric or the user's instructions have {{{name}}}. To fill it in, write ${name}.")
     return template.safe_substitute({name: "" if value is None else value for name, value in task.data.items()})
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.core.episode import Episode, Message, ToolSchema
+from drillyard.envs.layouts import report_unread
 from drillyard.envs.logs import read_log
 
 
@@ -31,8 +32,9 @@ class Demonstration:
 
 def read_demonstrations(path: Path, tools: Sequence[ToolSchema], system: str) -> list[Demonstration]:
     """A row without `tools` or a system prompt gets those given."""
-    found = []
-    for row in read_log(path, tools):
+    found, rows = [], read_log(path, tools)
+    report_unread("warmup.data", (row.columns for row in rows))
+    for row in rows:
         messages, kwargs = row.messages, row.columns.get("chat_template_kwargs")
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]

@@ -15,7 +15,7 @@ from drillyard.core.held_out import choose_held_out
 from drillyard.core.images import mark
 from drillyard.envs.cell_messages import turns_of
 from drillyard.envs.conversations import messages_of, role_of
-from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries
+from drillyard.envs.layouts import CONVERSATION, QUESTION, SYSTEM, Entry, entries, report_unread
 from drillyard.envs.schemas import drop_padding
 from drillyard.interop.datasets import canonical
 from drillyard.runs.folder import RunFolder
@@ -48,6 +48,7 @@ def read_pairs(key: str, source: Any, tools: Sequence[ToolSchema]) -> list[Pair]
         for entry in rows:
             with entry.named_faults():
                 pairs.append(_pair(entry, tools, has_prompts=has_prompts))
+        report_unread(key, (entry.rest() for entry in rows))
     if not pairs:
         raise InputError(f"{key} has no pairs. A run has one for each training group whose rewards differ.")
     return pairs

@@ -113,7 +113,7 @@ def test_turns_that_cannot_be_tasks_are_counted(tmp_path, caplog):
         (chat(5) | {"instructions": "Be brief."}, "'instructions' is not in the conversation"),
         (chat(5) | {"accepted": {"city": ["x"]}}, "`accepted` must list an object for each of the 1 calls"),
         (chat(5) | {"accepted": [{"city": "x"}]}, "`accepted` must list"),
-        (chat(5) | {"accepted": [{"citty": ["x"]}]}, "'citty', which weather does not take"),
+        (chat(5) | {"Accepted": [{"citty": ["x"]}]}, "'citty', which weather does not take"),
     ],
 )
 def test_a_bad_line_is_refused_by_number(tmp_path, bad, complaint):

@@ -16,6 +16,7 @@ from drillyard.core.schema import arguments_of
 from drillyard.core.textfile import stamp
 from drillyard.envs.calls.grading import Expected
 from drillyard.envs.logs import Conversation, read_log
+from drillyard.envs.rows import field, plain_name
 from drillyard.envs.skips import report_skips
 
 _LOADING = threading.Lock()
@@ -99,7 +100,7 @@ def _unusable(turn: LoggedTurn, seen: set[str], held_out: set[str]) -> str | Non
 
 
 def _task(turn: LoggedTurn, split: Split, cluster: str) -> Task:
-    columns = {name: value for name, value in turn.conversation.columns.items() if name != "accepted"}
+    columns = {name: value for name, value in turn.conversation.columns.items() if plain_name(name) != "accepted"}
     expects = ("no call", "one call", "several calls")[min(len(turn.expected), 2)]
     data = {"expects": expects} | columns | {"shared_prefix": turn.opening, "prompt_hash": turn.prompt}
     line = turn.conversation.origin.rpartition(" ")[2]
@@ -149,7 +150,7 @@ def _turns(conversation: Conversation, hashed_tools: dict[int, str]) -> Iterator
 def _expected(conversation: Conversation) -> list[Expected]:
     """The column `accepted` has an object for each of the conversation's calls, in order."""
     calls = [call["function"] for message in conversation.messages for call in message.get("tool_calls", ())]
-    accepted = conversation.columns.get("accepted") or [{}] * len(calls)
+    accepted = field(conversation.columns, "accepted") or [{}] * len(calls)
     if not (isinstance(accepted, list) and len(accepted) == len(calls) and all(map(_lists_values, accepted))):
         raise InputError(
             f"{conversation.origin}: `accepted` must list an object for each of the {len(calls)} calls, in order, "
