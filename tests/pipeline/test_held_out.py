@@ -135,6 +135,24 @@ def test_rows_of_data_that_repeat_a_held_out_task_are_left_out_and_counted(sourc
     assert f"{key}.data: {len(held)} of 40 rows repeat a held-out task" in capsys.readouterr().err
 
 
+class Wraps:
+    def reset(self, question, **row):
+        return f"Answer briefly: {question}"
+
+    def get_reward(self):
+        return 0.0
+
+
+@pytest.mark.parametrize("by_class", [True, False])
+def test_a_bare_question_is_left_out_where_the_task_wraps_it_in_other_text(by_class, tmp_path):
+    rows = [{"question": row["prompt"], "notes": [{"role": "user", "content": [3]}]} for row in ROWS]
+    wrapped = [row | {"prompt": f"Answer briefly: {row['question']}"} for row in rows]
+    source = {"env": Wraps, "train_dataset": rows} if by_class else {"train_dataset": wrapped, "reward_funcs": length}
+    inputs = inputs_of(**source, warmup={"data": log(tmp_path / "l.jsonl", [chat(row["prompt"]) for row in ROWS])})
+    held = {task.data["question"] for task in evaluated(inputs)}
+    assert {text_of(item.messages[0]) for item in inputs.demonstrations} == {row["prompt"] for row in ROWS} - held
+
+
 def test_where_tasks_open_alike_only_the_demonstrations_that_play_like_a_held_out_one_are_left_out(tmp_path):
     source = load_recipe({"model": "none", "env": HidesWithOracle}).source()
     tasks = source.tasks("train")[:60]
@@ -187,6 +205,12 @@ def test_a_run_is_not_evaluated_on_what_the_run_before_it_trained_on(tiny, tmp_p
     trained, later = openings(first, "grpo", "train"), {"model": str(first.folder), "seed": 1, "out": tmp_path / "next"}
     held = openings(second := drillyard.train(recipe, **later, grpo={"steps": 1}), "grpo", "eval")
     assert held and held.isdisjoint(trained) and "left out of evaluation" in capsys.readouterr().err
+    more = {"env_args": {"size": 80}, "episodes": 40, "seed": 1, "out": tmp_path / "more"}
+    if "env" in source:
+        drillyard.evaluate(Asks, first.folder, **more)
+        records = map(json.loads, (tmp_path / "more" / "episodes-1.jsonl").read_text().splitlines())
+        assert trained.isdisjoint(record["opening"][-1]["content"] for record in records)
+        assert "left out of evaluation" in capsys.readouterr().err
     shutil.rmtree(first.folder)
     assert openings(drillyard.train(recipe, **later, grpo={"steps": 2}), "grpo", "eval") == held
     third = inputs_of(**recipe, model=str(second.folder), seed=2)

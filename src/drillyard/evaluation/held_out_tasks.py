@@ -30,9 +30,13 @@ class HeldOutTasks:
         self._by_play = any(len(set(prints.plays(group[:8]))) > 1 for group in alike.values() if group[1:])
         ids = {task.id for task in tasks}
         self._by_prompt = {key: held for key, group in alike.items() if (held := [t for t in group if t.id in ids])}
-        # A class may add to a row's prompt, and a conversation that was made from the same row lacks that.
-        rows = {self._key(row_prompt(task.data)) for task in tasks if _has_prompt(task)}
-        self._rows = rows if len(rows) * 2 > len(tasks) > 1 else set()
+        # A task may wrap a row's question in other text, and a conversation that was made from the same row lacks that.
+        columns = defaultdict(set)
+        for task in tasks:
+            for name, cell in task.data.items():
+                if _is_prompt(cell):
+                    columns[name].add(self._key(row_prompt({**task.data, "prompt": cell})))
+        self._rows = {key for keys in columns.values() if len(keys) * 2 > len(tasks) > 1 for key in keys}
 
     def repeated_by(self, prints: Fingerprints, tasks: Sequence[Task]) -> list[list[Task]]:
         """For each of these tasks, of this environment or another, the held-out ones that it repeats."""
@@ -85,10 +89,17 @@ class HeldOutTasks:
         ]
 
 
-def _has_prompt(task: Task) -> bool:
-    prompt = task.data.get("prompt")
-    listed = isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt)
-    return listed or isinstance(prompt, str)
+def _is_prompt(cell: Any) -> bool:
+    """Text, or messages of text. Any other column is the user's own, and may hold anything."""
+    if isinstance(cell, list) and cell:
+        return all(isinstance(m, dict) and isinstance(m.get("role"), str) and _is_text(m.get("content")) for m in cell)
+    return isinstance(cell, str) and bool(cell.strip())
+
+
+def _is_text(content: Any) -> bool:
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and isinstance(part.get("text", ""), str) for part in content)
+    return isinstance(content, str | None)
 
 
 def _exchanges(messages: Sequence[Message]) -> list[_Exchange]:

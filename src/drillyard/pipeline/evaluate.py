@@ -10,6 +10,7 @@ from drillyard.core.errors import InputError
 from drillyard.core.textfile import user_path
 from drillyard.evaluation.plays import check_key, choose_plays
 from drillyard.pipeline.policies import check_policy, open_env, rollout_for
+from drillyard.pipeline.unseen import leave_out_trained, was_evaluated_on
 from drillyard.report.notebook import Evaluation
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Policy
@@ -52,6 +53,11 @@ def evaluate(
     by = own.eval.by if by is None and own else by
     check_key([task for task, _ in plays], by, "by")
     recipes = [check_policy(name, source) for name in names]
+    if split == "eval":
+        for name, recipe in zip(names, recipes, strict=True):
+            if recipe and not was_evaluated_on(name, [task for task, _ in plays]):
+                leave_out_trained(source, name, recipe, episodes, seed)
+                plays = choose_plays(source.tasks(split), episodes, seed)
     like = next((recipe for recipe in recipes if recipe), own)
     folder = None if out is None else _empty_folder(user_path(out))
     results, records = [], []

@@ -134,7 +134,7 @@ class HoldOut:
         return self._held[name]
 
     def _held_out(self, member: Source, times: int = 1) -> Sequence[Task]:
-        return member.tasks("eval") if _opens_quickly(member) else self._evaluated(member, times)
+        return member.tasks("eval") if opens_quickly(member) else self._evaluated(member, times)
 
     def _evaluated(self, member: Source, times: int = 1) -> list[Task]:
         count = self._recipe.eval.episodes
@@ -163,6 +163,6 @@ def _count(left_out: int, total: int, what: str) -> str:
     return f"{left_out:,} of {total:,} {what} repeat a held-out task, and are left out."
 
 
-def _opens_quickly(source: Source) -> bool:
+def opens_quickly(source: Source) -> bool:
     """Then all its held-out tasks are kept out of training, and otherwise those that the run evaluates."""
     return source.built_in or source.only_prompts

@@ -61,6 +61,11 @@ def test_held_out_functions_are_never_trained_on():
     assert {task.difficulty for task in Code(difficulty="easy,hard").tasks("train")} == {"easy", "hard"}
 
 
+def test_tasks_of_one_function_are_one_cluster():
+    tasks = Code().tasks("eval")
+    assert all(task.cluster == task.data["function"] for task in tasks) and len({t.cluster for t in tasks}) < len(tasks)
+
+
 def test_mutations_are_seeded_and_of_every_kind():
     source = next(p.solution for p in built_in_problems() if p.function == "is_prime")
     edits = mutations(source, 1)
