@@ -1,16 +1,18 @@
 """What a run folder may overwrite, and what may leave it."""
 
+import json
 import shutil
 from dataclasses import replace
 from random import Random
 from statistics import fmean
+from urllib.parse import quote_plus
 
 import pytest
 import tomli_w
 
 from drillyard.cli import compare
 from drillyard.core.episode import Episode, Outcome, Reply, Task, Turn
-from drillyard.core.errors import InputError
+from drillyard.core.errors import InputError, describe
 from drillyard.pipeline.export.card import model_card
 from drillyard.pipeline.load import load_recipe, stored_recipe
 from drillyard.report.history import History
@@ -18,6 +20,7 @@ from drillyard.report.html import write_report
 from drillyard.runs import files
 from drillyard.runs.checkpoints import Position
 from drillyard.runs.folder import RunFolder
+from drillyard.runs.public import hider, public_recipe
 from drillyard.runs.results import ranking
 from tests.report.kit import add_stage, add_step, episode
 
@@ -138,6 +141,13 @@ def test_a_key_that_an_error_a_result_or_a_prompt_quotes_on_its_own_is_hidden(tm
     write_report(folder, plots=False)
     page = folder.report_file.read_text()
     assert "hunter2" not in page and "invalid token (not shown) at medium load" in page
+
+
+@pytest.mark.parametrize("spelled", [quote_plus, json.dumps, repr, lambda key: describe(ValueError(key))])
+@pytest.mark.parametrize("key", ["hunter2/a+b==", 'hunter2"a\\b', "-- KEY --\nhunter2\n-- END --\n"])
+def test_a_key_is_hidden_in_the_spellings_that_code_gives_it(key, spelled):
+    for recipe in ({"env_args": {"access": key}}, {"vllm": {"engine_args": {"hf_token": key}}}):
+        assert "hunter2" not in hider(recipe)(f"refused {spelled(key)}") + str(public_recipe(recipe))
 
 
 @pytest.mark.parametrize("suffix", ["-keep-1", "-20261230", "-copy-000001"])

@@ -1,10 +1,11 @@
 """The recipe as it may leave the run folder: in a page, a model card or a tracker."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "(not shown)"
 
@@ -13,6 +14,16 @@ _URL = re.compile(r"(\w+://)(?:[^/\s]*@)?([^?#\s]*)\S*")  # What its groups leav
 _PIECE = re.compile(r"=([^&;\s]+)|:([^:@/\s]+)@|/([\w-]{16,})|^\S+ (\S+)$")
 # Replacing shorter values would garble an error, and an episode, where a word such as "medium" means something else.
 _SHORTEST_IN_ERRORS, _SHORTEST_IN_EPISODES = 6, 8
+# As it is, in a URL, in JSON, as Python quotes it, and in an error that was put on one line.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    str,
+    quote,
+    quote_plus,
+    unquote,
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: repr(text)[1:-1],
+    lambda text: " ".join(text.split()) or text,
+)
 
 
 def public_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +41,7 @@ def hider(recipe: Mapping[str, Any], shortest: int = _SHORTEST_IN_EPISODES) -> C
     """A function that takes out of a text whatever `public_recipe` leaves out. A tool's result may quote a key."""
     values = set(_texts(recipe)) - set(_texts(public_recipe(recipe)))
     pieces = {piece for value in values for found in _PIECE.findall(value) for piece in found}
-    spellings = {spell(text) for text in values | pieces if len(text) >= shortest for spell in (str, quote, unquote)}
+    spellings = {spell(text) for text in values | pieces if len(text) >= shortest for spell in _SPELLINGS}
     pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
     return partial(re.compile(pattern).sub, HIDDEN) if spellings else str
 
@@ -44,7 +55,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _public(key: str, value: Any, listed: Collection[str]) -> Any:
-    if key == "env_args":
+    if key in ("env_args", "engine_args"):  # vLLM takes `hf_token`.
         return {
             name: item if name in listed or isinstance(item, int | float) else HIDDEN for name, item in value.items()
         }

@@ -159,5 +159,6 @@ def test_an_empty_folder_is_filled_in_place_with_files_of_one_mode(run, tmp_path
     (out := tmp_path / "out").mkdir()
     (mine := tmp_path / "mine").touch()
     folder = out.stat().st_ino
-    assert {path.stat().st_mode for path in export(run, out, merge).iterdir()} == {mine.stat().st_mode}
+    (out / "lost+found").mkdir()
+    assert {path.stat().st_mode for path in export(run, out, merge).glob("*.*")} == {mine.stat().st_mode}
     assert out.stat().st_ino == folder

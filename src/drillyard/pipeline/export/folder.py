@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 # Says which export a folder holds, and lists its files with their sizes.
 _ORIGIN = "drillyard.json"
 _PARTIAL = ".drillyard.partial"
+# A killed export, a new disk and a file manager leave these in a folder.
+_AS_GOOD_AS_EMPTY = (_PARTIAL, "lost+found", ".DS_Store")
 
 
 def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, best: bool, gguf: bool = False) -> None:
@@ -73,7 +75,7 @@ def exported_files(out: Path) -> list[str]:
 
 def _holds_all(out: Path, origin: dict[str, Any]) -> bool:
     """False if `out` is empty or has lost files of this export. Anything else in its place is refused."""
-    if not out.exists() or (out.is_dir() and all(path.name == _PARTIAL for path in out.iterdir())):
+    if not out.exists() or (out.is_dir() and all(path.name in _AS_GOOD_AS_EMPTY for path in out.iterdir())):
         return False
     stored = None
     with suppress(OSError, ValueError):
