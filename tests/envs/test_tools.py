@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from drillyard.core.errors import InputError
-from drillyard.envs.base import Env
+from drillyard.envs.base import Env, tools_of
 from drillyard.envs.tools import BadCall, marked_tools, tool
 
 
@@ -162,6 +162,24 @@ def test_the_default_random_player_fills_enums_and_nested_objects(tools):
     script = Shop().random(Random(0))
     shipments = [arguments for name, arguments in (next(script) for _ in range(100)) if name == "ship"]
     assert {tools["ship"].check(arguments)["size"] for arguments in shipments} == set(Size)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{"minimum": 1, "maximum": 3}, {"exclusiveMinimum": 1999}, {"maximum": -4}, {"minimum": 0.25, "maximum": 0.5}],
+)
+def test_the_default_random_player_keeps_a_number_within_its_limits(limits):
+    env = Env()
+    env.offer(
+        [
+            {
+                "name": "f",
+                "parameters": {"type": "object", "properties": {"n": {"type": "number"} | limits}, "required": ["n"]},
+            }
+        ]
+    )
+    script = env.random(Random(0))
+    assert all(tools_of(env)["f"].check(next(script)[1]) for _ in range(30))
 
 
 class Weight(BaseModel):

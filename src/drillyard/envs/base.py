@@ -3,6 +3,7 @@
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import ge, gt, le, lt
 from random import Random
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ Call = tuple[str, dict[str, Any]]
 Script = Generator[Call | list[Call] | str | Reply, str, None]
 
 _SEEDS = {"train": range(10_000), "eval": range(1_000_000, 1_001_000)}
+_LIMITS = {"minimum": ge, "exclusiveMinimum": gt, "maximum": le, "exclusiveMaximum": lt}
 
 
 class NoReward(RunError):
@@ -170,9 +172,17 @@ def _random_value(schema: Mapping[str, Any], rng: Random, named: Mapping[str, An
         case "array":
             return [_random_value(schema.get("items", {}), rng, named) for _ in range(rng.randrange(3))]
         case "integer" | "number":
-            return rng.randrange(10)
+            return _random_number(schema, rng)
         case "boolean":
             return rng.random() < 0.5
         case "null":
             return None
     return "".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=5))
+
+
+def _random_number(schema: Mapping[str, Any], rng: Random) -> float:
+    """A digit, or a whole number near one of the schema's limits and within them all."""
+    limits = {holds: schema[key] for key, holds in _LIMITS.items() if type(schema.get(key)) in (int, float)}
+    near = {*range(10), *(int(end) + step for end in limits.values() if abs(end) < 1e18 for step in range(-9, 10))}
+    allowed = sorted(number for number in near if all(holds(number, end) for holds, end in limits.items()))
+    return rng.choice(allowed or [sum(limits.values()) / len(limits)])

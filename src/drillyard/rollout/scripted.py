@@ -24,7 +24,7 @@ class ScriptedPolicy:
         players = ", ".join(f"`{name}`" for name in SCRIPTED if name == "random" or defines(env, name))
         raise InputError(
             f"This environment has no {self.name} player. Use {players}, a model or an endpoint in its place. "
-            "Only a class that extends drillyard.Env can define one, and it does not play through a URL."
+            "Only a class can define one, as a method that yields its moves, and it does not play through a URL."
         )
 
     def join(self, session: Session, seed: int) -> "ScriptedPlayer":
