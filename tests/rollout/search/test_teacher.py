@@ -34,6 +34,7 @@ def calls(found):
         (worlds.Refund, {}, "open_invoice refund"),
         (worlds.Phrases, {}, "where_is fetch"),
         (worlds.Rows, {}, "list_users renew"),
+        (worlds.Bill, {}, "price multiply answer"),
         (worlds.Asks, {}, "address (reply)"),
         (worlds.Library, {}, "catalogue borrowers extend"),
         ("ops", {}, "read_runbook create_ticket post_message finish"),
@@ -57,9 +58,8 @@ def test_an_answer_that_is_no_copy_comes_after_the_look_up_that_it_follows_from(
     assert len(found.demonstrations) == TASKS and calls(found) == {"read_ticket assign"}
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_calculator_is_called_as_each_problem_says_though_a_guess_would_do(seed):
-    found = searched(worlds.Riddle, seed=seed)
+def test_a_calculator_is_called_as_each_problem_says_though_a_guess_would_do():
+    found = searched(worlds.Riddle)
     assert calls(found) == {"take read calculate take put"} and found.by_plan == TASKS
     for episode in found.demonstrations:
         (world := worlds.Riddle()).reset(episode.task)

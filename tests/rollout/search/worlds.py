@@ -73,6 +73,30 @@ class Refund(World):
         return self.finish((invoice, amount) == (self.number, self.paid))
 
 
+class Bill(World):
+    """Only a calculator shows the answer, and its operands come from two messages."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.item, self.count, self.each = rng.choice(ITEMS), rng.randint(2, 9), rng.randrange(21, 99)
+        return f"What do {self.count} of the {self.item} cost?"
+
+    @tool
+    def price(self, product: str) -> str:
+        """Look up a price."""
+        return f"{self.each} each" if product == self.item else "Unknown."
+
+    @tool
+    def multiply(self, a: int, b: int) -> str:
+        """Multiply."""
+        return str(a * b)
+
+    @tool
+    def answer(self, total: int) -> str:
+        """Give the answer."""
+        return self.finish(total == self.count * self.each)
+
+
 class Phrases(World):
     """Arguments of one to three words, in the middle of sentences."""
 

@@ -10,6 +10,7 @@ from random import Random
 
 from drillyard.core.episode import Episode, Outcome, Task, text_of
 from drillyard.rollout.search.arguments import options_in
+from drillyard.rollout.search.computed import Computed
 from drillyard.rollout.search.places import REPLY, Shown
 from drillyard.rollout.search.plans import DRAW, Plan, Step, fields_of, joined, parameters_of, steps_of
 from drillyard.rollout.search.states import State, handed_on, way_back, with_like_arguments
@@ -31,6 +32,7 @@ class TaskSearch:
         self._trials, self._task, self._others, self._rng = trials, task, others[:_COMPARED], rng
         self._rewards: set[float] = set()
         self._followed: set[str] = set()
+        self._computed = Computed()
         self._played = self._last_progress = 0
 
     def solve(self, known: Sequence[Plan], patience: int) -> None:
@@ -42,7 +44,7 @@ class TaskSearch:
             elsewhere = [self._redrawn(self._rng.choice(known)) for _ in range(_ROUND // 4) if known]
             changed = [self._changed() for _ in range(_ROUND // 2) if paid]
             onward = [self._onward() for _ in range(_ROUND - len(elsewhere + changed))]
-            self._try([*elsewhere, *changed, *onward, *self._followed_up()])
+            self._try([*elsewhere, *changed, *onward, *self._followed_up(), *self._computed.draw(2, self._rng)])
 
     def improve(self, patience: int) -> None:
         """A success may yet be paid better, and there may be more to look up."""
@@ -102,6 +104,7 @@ class TaskSearch:
                 state.steps = steps[:number]
                 if state.look_up:
                     state.look_up = self._trials.generalised(replace(episode, turns=episode.turns[:number]))
+            self._computed.note(episode, number - 1, words)
             state.calls.add(repr(step.arguments))
             if _only_options(step, episode) or not words_of("\n".join(map(text_of, turn.results))) <= words:
                 way = state.ways.setdefault(repr(step.arguments), steps[:number])
