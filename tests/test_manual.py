@@ -87,7 +87,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("drillyard.pipeline.train.load_recipe", shortened)
+    monkeypatch.setattr("drillyard.pipeline.setup.load_recipe", shortened)
     save_tiny(Path(MODEL), max_position_embeddings=8192)
     port = free_port()
     with ExitStack() as cleanup:

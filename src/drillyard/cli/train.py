@@ -15,6 +15,9 @@ def command(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as grpo.steps=20.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the resolved settings, and the time and memory to expect.")
+    ] = False,
 ) -> None:
     """Train a model and say whether it got better. The same command resumes."""
     from drillyard.core.overrides import parse_assignments
@@ -23,6 +26,11 @@ def command(
     from drillyard.runs.folder import RunFolder
     from drillyard.training.interrupts import Terminated
 
+    if dry_run:
+        from drillyard.pipeline import dry_run as dry
+
+        Terminal(stderr=False).note("\n".join(dry.dry_run(recipe, parse_assignments(assignments or []), out)))
+        return
     try:
         run = run_recipe(recipe, parse_assignments(assignments or []), out)
     except Terminated:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,8 @@ def _warmup(run: Context, name: str, settings: WarmupSettings, decoding: Decodin
         policy = _model_teacher(agent, teacher, decoding) if isinstance(teacher, str) else teacher
         rollout = run.rollout(source, policy, run.parts.max_turns)
         batches = teacher_batches(rollout, source.tasks("train"), agent.chat, settings, run.token_limit, seed)
-    return partial(Warmup, agent.model, batches, settings)
+    # The estimate looks at the first step's, which the teacher should not play twice.
+    return partial(Warmup, agent.model, lru_cache(maxsize=1)(batches), settings)
 
 
 def _dpo(run: Context, name: str, settings: DpoSettings, decoding: Decoding) -> Begin:

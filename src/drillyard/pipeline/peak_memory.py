@@ -1,8 +1,13 @@
-"""The most memory that a run has held."""
+"""The memory that a run holds, and the most that it has held."""
 
 import sys
 
+import psutil
 import torch
+
+
+def held_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
 def peak_gib(device: torch.device) -> float:
@@ -10,8 +15,6 @@ def peak_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     if sys.platform == "win32":
-        import psutil  # It comes with accelerate.
-
         return psutil.Process().memory_info().peak_wset / 2**30
     import resource
 

@@ -12,6 +12,8 @@ from typing import Any
 from drillyard.core.errors import RunError
 from drillyard.engine.agent import Agent
 from drillyard.evaluation.held_out import Played
+from drillyard.pipeline.builders import Context
+from drillyard.pipeline.estimate import estimate, estimate_text
 from drillyard.pipeline.parts import Parts
 from drillyard.pipeline.peak_memory import peak_gib
 from drillyard.pipeline.preflight import Inputs
@@ -39,7 +41,7 @@ class StageLoop:
         self._save_every = save_every
         sources = filter(None, (inputs.source, *inputs.phase_sources.values()))
         self._trainer_states = [member.trainer_state for source in sources for member in source.members().values()]
-        self._parts = parts
+        self._parts, self._context = parts, Context(agent=agent, parts=parts, inputs=inputs)
         self._plans, self._held_out = plan_stages(agent, parts, inputs)
         for state in self._trainer_states:
             state.max_steps = sum(plan.steps for plan in self._plans if plan.kind == "grpo")
@@ -48,6 +50,10 @@ class StageLoop:
         self._recorder = recorder
         self._interrupts = Interrupts()
         self._resumed = Resumed(finished=0)
+
+    def estimate(self) -> str:
+        """Of the time and memory that `finish` will take. The run's results are the same with it as without."""
+        return estimate_text(estimate(self._context, self._plans, self._held_out))
 
     def finish(self) -> None:
         model, recorder = self._agent.model, self._recorder

@@ -46,8 +46,6 @@ def is_out_of_memory(error: Exception) -> bool:
 def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, settings: ComputeSettings) -> Budget:
     free = free_bytes(device)
     layers, width = _size(config, "num_hidden_layers") or 32, _size(config, "hidden_size") or 4096
-    heads = _size(config, "num_attention_heads") or 1
-    kv_width = (_size(config, "num_key_value_heads") or heads) * (_size(config, "head_dim") or width // heads)
     # Activations that one token leaves in one layer. Norms and adapters keep theirs in fp32.
     layer_bytes = 4 * (14 * width + 4 * (_size(config, "intermediate_size") or 4 * width))
     # A pass of `ample` tokens is nearly as fast as any, and memory is not spent beyond `most_tokens`.
@@ -60,10 +58,18 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
     return Budget(
         tokens=settings.token_budget or min(most_tokens, _round_down(room // token_bytes, least=128)),
         head_chunk=settings.head_chunk or _round_down(min(most_logits, free // 128) // config.vocab_size, least=64),
-        cache_tokens=_round_down(min(16 * ample, free // 4 // (2 * layers * kv_width * dtype.itemsize)), least=512),
+        cache_tokens=_round_down(min(16 * ample, free // 4 // cache_bytes(config, dtype)), least=512),
         kept_tokens=min(settings.token_budget or 4 * ample, room // (layers * layer_bytes)),
         checkpointing=checkpointing,
     )
+
+
+def cache_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Of one token in the KV cache."""
+    heads = _size(config, "num_attention_heads") or 1
+    head_width = _size(config, "head_dim") or (_size(config, "hidden_size") or 4096) // heads
+    kv_width = (_size(config, "num_key_value_heads") or heads) * head_width
+    return 2 * (_size(config, "num_hidden_layers") or 32) * kv_width * dtype.itemsize
 
 
 def free_bytes(device: torch.device) -> int:
