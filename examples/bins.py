@@ -17,6 +17,7 @@ class Bins(Env):
     """A shape's colour decides its bin. Its kind, size and position do not matter."""
 
     max_turns = 1
+    solved = False
 
     def __init__(self, blank: bool = False) -> None:
         self.blank = blank

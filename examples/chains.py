@@ -18,6 +18,7 @@ class Chain(Env):
     """
 
     max_turns = 6
+    solved = False
 
     def __init__(self, look_ups: int = 3, listed: bool = False) -> None:
         self.look_ups, self.listed = look_ups, listed
