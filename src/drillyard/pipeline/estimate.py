@@ -12,7 +12,7 @@ from time import perf_counter
 from drillyard.core.seeds import derive
 from drillyard.engine.model.memory import cache_bytes
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import shared_length
+from drillyard.engine.tree import shared_length
 from drillyard.evaluation.held_out import Evaluator
 from drillyard.pipeline.builders import Context
 from drillyard.pipeline.peak_memory import peak_gib

@@ -12,8 +12,8 @@ from drillyard.engine.agent import Agent
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.passes import passes
 from drillyard.engine.model.sample import Sample
-from drillyard.engine.model.tree import TokenTree
 from drillyard.engine.samplers.base import Request, Sampling
+from drillyard.engine.tree import TokenTree
 from drillyard.pipeline.peak_memory import held_bytes
 
 # A CPU is near its full speed with this many tokens in a pass. An accelerator is given a whole step.
@@ -84,7 +84,7 @@ def _train(model: LanguageModel, samples: Sequence[Sample]) -> int:
     before, held = held_bytes(model.device), []
     for scores in passes(model, samples):
         held.append(held_bytes(model.device) - before)
-        torch.cat(list(scores.values())).mean().backward()
+        torch.cat([each.logprobs for each in scores.values()]).mean().backward()
     for weight in model.trainable().values():
         if weight.grad is not None:
             weight.grad.sum().item()  # It waits for the device.
