@@ -65,6 +65,13 @@ def test_a_stage_costs_its_tokens_and_its_evaluations(recipe, tmp_path, monkeypa
     assert large["warmup"][1] - small["warmup"][1] == pytest.approx(10, abs=0.5)
 
 
+def test_a_distillation_stage_costs_its_steps(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("drillyard.pipeline.estimate.measure_costs", lambda *_: Costs(**FREE | {"trained": 60}))
+    keys = {"warmup.steps": 1, "distill.teacher": recipe["model"]}
+    one, two = (figures(dry_run(recipe, keys | {"distill.steps": steps}, tmp_path)[1]) for steps in (1, 2))
+    assert two["distill"][0] == 2 * one["distill"][0] > 0
+
+
 @pytest.mark.parametrize("stages", [{"warmup.steps": 2}, {"warmup.steps": 0, "dpo.steps": 1}])
 def test_a_run_is_the_same_with_its_estimate_as_without(recipe, stages, tmp_path, monkeypatch, capsys):
     plain = RunFolder(drillyard.train(recipe, out=tmp_path / "plain", **stages).folder)

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import drillyard
+from drillyard import training
 from drillyard.core.errors import InputError, RunError
 from drillyard.runs.folder import RunFolder
-from drillyard.training import grpo
 from drillyard.training.groups import GroupPlayer
 from drillyard.training.optimizer import Optimizer
 from tests.engine.samplers.vllm_standin import standing_in
@@ -40,7 +40,7 @@ def train(tiny, standin, tmp_path):
 
 
 def test_the_next_step_is_played_during_the_update_and_weighted_for_its_lag(train, standin, monkeypatch):
-    asked, update, losses, weighted = threading.Event(), Optimizer.update, grpo.token_losses, set()
+    asked, update, losses, weighted = threading.Event(), Optimizer.update, training.losses.token_losses, set()
 
     def once_sampling_has_begun(optimizer, step, *given):
         assert step == GRPO["steps"] or asked.wait(60)
@@ -54,7 +54,7 @@ def test_the_next_step_is_played_during_the_update_and_weighted_for_its_lag(trai
     standin.answers["/reset_prefix_cache"] = lambda _: asked.clear()
     standin.answers[COMPLETIONS] = lambda _: asked.set()
     monkeypatch.setattr(Optimizer, "update", once_sampling_has_begun)
-    monkeypatch.setattr(grpo, "token_losses", watched)
+    monkeypatch.setattr(training.losses, "token_losses", watched)
     lagged = train()
     assert [row["policy_lag"] for row in on_policy + lagged] == [0, 0, 0, 0, 1, 1] and True in weighted
     assert [row["logprob_gap_max"] > 1e-2 for row in on_policy + lagged] == [False] * 4 + [True] * 2

@@ -13,6 +13,7 @@ from drillyard.engine.policy import ModelPolicy
 from drillyard.engine.samplers.vllm.sampler import VllmSampler
 from drillyard.engine.spec import AgentSpec, Decoding
 from drillyard.interop.sources import Source
+from drillyard.pipeline.distill_teacher import checked_teacher
 from drillyard.pipeline.distributed import DistributedRollout
 from drillyard.pipeline.parts import Parts
 from drillyard.pipeline.preflight import Inputs
@@ -20,13 +21,21 @@ from drillyard.pipeline.stored_model import trained_agent
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.policy import Policy
 from drillyard.runs.folder import RunFolder
+from drillyard.training.distill import Distill
 from drillyard.training.dpo import Dpo
 from drillyard.training.groups import GroupPlayer
 from drillyard.training.grpo import Grpo
 from drillyard.training.overlap import OverlappedGrpo
 from drillyard.training.pair_batches import Tokenized, data_batches, episode_batches, tokenize_pair
 from drillyard.training.pairs import Pair
-from drillyard.training.settings import SELF, DpoSettings, GrpoSettings, OptimizerSettings, WarmupSettings
+from drillyard.training.settings import (
+    SELF,
+    DistillSettings,
+    DpoSettings,
+    GrpoSettings,
+    OptimizerSettings,
+    WarmupSettings,
+)
 from drillyard.training.stage import Stage
 from drillyard.training.warmup import Warmup, file_batches, teacher_batches
 
@@ -74,6 +83,14 @@ def _warmup(run: Context, name: str, settings: WarmupSettings, decoding: Decodin
     return partial(Warmup, agent.model, lru_cache(maxsize=1)(batches), settings)
 
 
+def _distill(run: Context, name: str, settings: DistillSettings, decoding: Decoding) -> Begin:
+    agent, source, grpo = run.agent, run.inputs.phase_sources[name], settings.as_grpo(run.parts.grpo)
+    load_teacher = checked_teacher(agent, str(settings.teacher), has_tools=run.inputs.has_tools)
+    rollout = run.rollout(source, agent.policy(decoding), run.parts.max_turns)
+    player = GroupPlayer(rollout, source.tasks("train"), grpo, derive(run.parts.seed, name))
+    return lambda: Distill(agent.model, load_teacher(), player, settings, grpo)
+
+
 def _dpo(run: Context, name: str, settings: DpoSettings, decoding: Decoding) -> Begin:
     seed = derive(run.parts.seed, name)
     if name in run.inputs.pairs:
@@ -97,6 +114,7 @@ def _grpo(run: Context, name: str, settings: GrpoSettings, decoding: Decoding) -
 # A stage's kind -> the class of its settings, and its builder.
 KINDS: dict[str, tuple[type[OptimizerSettings], Callable[[Context, str, Any, Decoding], Begin]]] = {
     "warmup": (WarmupSettings, _warmup),
+    "distill": (DistillSettings, _distill),
     "dpo": (DpoSettings, _dpo),
     "grpo": (GrpoSettings, _grpo),
 }

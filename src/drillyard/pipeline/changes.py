@@ -43,7 +43,7 @@ def changed_settings(earlier: Recipe, recipe: Recipe, *, finished: bool = False)
     """By key, each setting that would make `recipe` another run. One that is `finished` may be extended."""
     old, new, free = by_key(earlier), by_key(recipe), _FREE_KEYS
     if finished and extends(earlier, recipe):
-        free += ("warmup.steps", "grpo.steps", "dpo.", "phases.")
+        free += ("warmup.steps", "grpo.steps", "distill.", "dpo.", "phases.")
     keys = (key for key in old | new if old.get(key) != new.get(key) and not key.startswith(free))
     return {key: f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in keys}
 

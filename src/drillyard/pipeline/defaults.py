@@ -17,6 +17,7 @@ from drillyard.training.settings import (
     AUTO,
     SEARCH,
     WARMUP_SCHEDULE,
+    DistillSettings,
     GrpoSettings,
     OptimizerSettings,
     WarmupSettings,
@@ -26,7 +27,7 @@ from drillyard.training.settings import (
 Choices = Mapping[str, Any]
 
 NO_WARMUP: Choices = {"warmup.steps": 0}
-# Learning rates with LoRA and with all weights: of a warm-up that has none from its schedule, and of the other stages.
+# Learning rates with LoRA and with all weights: of distillation or a warm-up with no schedule, and of the others.
 _WARMUP_RATES, _RATES = (2e-4, 2e-5), (5e-5, 2e-6)
 _AUTO_KEYS = ("tool_format", "teacher", "grammar", "credit", "learning_rate")
 
@@ -119,7 +120,7 @@ def settled(recipe: Recipe, *, has_tools: bool, why_no_grammar: str | None, tool
         choices[f"{label}.credit"] = "turn" if table.grammar and has_tools else "episode"
     for label, stage in _tables(recipe).items():
         if isinstance(stage, OptimizerSettings) and stage.steps:
-            with_lora, all_weights = _WARMUP_RATES if isinstance(stage, WarmupSettings) else _RATES
+            with_lora, all_weights = _WARMUP_RATES if isinstance(stage, WarmupSettings | DistillSettings) else _RATES
             choices[f"{label}.learning_rate"] = with_lora if recipe.lora.rank else all_weights
     return with_choices(recipe, {key: choices[key] for key in open_keys(recipe) if key in choices})
 
@@ -131,6 +132,8 @@ def described(recipe: Recipe, *, has_tools: bool) -> str:
         length = f"{'up to ' * getattr(stage, 'stop_early', False)}{stage.steps} step{'s' * (stage.steps != 1)}"
         if isinstance(stage, WarmupSettings):
             length += f" from {'warmup.data' if stage.data else stage.teacher}"
+        if isinstance(stage, DistillSettings):
+            length += f" from {stage.teacher}"
         words = [name, length, f"learning rate {stage.learning_rate:.3g}"]
         if isinstance(stage, GrpoSettings):
             words += ["with the grammar" if stage.grammar else "no grammar"] * has_tools + [f"credit by {stage.credit}"]
@@ -149,7 +152,7 @@ def with_choices(recipe: Recipe, choices: Choices) -> Recipe:
 
 def _tables(recipe: Recipe) -> dict[str, Settings]:
     phases = {f"phases.{phase.name}": phase for phase in recipe.phases}
-    return {"": recipe, "warmup": recipe.warmup, "dpo": recipe.dpo, "grpo": recipe.grpo, **phases}
+    return {"": recipe, **{key: getattr(recipe, key) for key in ("warmup", "distill", "dpo", "grpo")}, **phases}
 
 
 def _grpo_tables(recipe: Recipe) -> dict[str, GrpoSettings]:

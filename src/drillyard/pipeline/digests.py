@@ -19,6 +19,8 @@ from drillyard.interop.sources import BUILT_IN, class_of
 from drillyard.interop.trl.inputs import digest, rows_digest
 from drillyard.pipeline.recipe import Recipe
 from drillyard.pipeline.tables import ROW_KEYS
+from drillyard.runs.folder import RunFolder
+from drillyard.training.settings import DistillSettings
 
 _BLOCKS, _BLOCK_BYTES = 256, 4096
 _MOST_FILES = 10_000
@@ -34,7 +36,10 @@ def recipe_digests(recipe: Recipe) -> dict[str, str]:
         "warmup.data": (data := recipe.warmup.data) and (text_digest(data) or rows_digest("warmup.data", data)),
         "model": weights_digest(recipe.model),
     }
-    for prefix, table in {"dpo": recipe.dpo, **{f"phases.{n}": p for n, p in enumerate(recipe.phases)}}.items():
+    phases = {f"phases.{number}": phase for number, phase in enumerate(recipe.phases)}
+    for prefix, table in {"distill": recipe.distill, "dpo": recipe.dpo, **phases}.items():
+        if isinstance(table, DistillSettings) and table.steps and table.teacher:
+            found[f"{prefix}.teacher"] = _teacher_digest(table.teacher)
         found |= {
             f"{prefix}.{key}": rows_digest(key, rows) for key, rows in table if key in ROW_KEYS and rows is not None
         }
@@ -139,6 +144,12 @@ def file_digest(path: Path) -> str:
     with suppress(OSError), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
     return ""
+
+
+def _teacher_digest(name: str) -> str | None:
+    if not ((run := RunFolder(Path(name))).exists() and (paths := run.checkpoints.all())):
+        return weights_digest(name) or file_digest(Path(name, "adapter_model.safetensors"))
+    return "".join(map(file_digest, sorted(paths[-1].glob("*.safetensors"))))
 
 
 def weights_digest(model: str) -> str | None:

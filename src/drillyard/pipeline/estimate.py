@@ -20,7 +20,7 @@ from drillyard.pipeline.probe import Costs, distinct_tokens, measure_costs
 from drillyard.pipeline.stages import Plan
 from drillyard.training.draws import draw_tasks
 from drillyard.training.samples import sample_of
-from drillyard.training.settings import DpoSettings, GrpoSettings, OptimizerSettings
+from drillyard.training.settings import DistillSettings, DpoSettings, GrpoSettings, OptimizerSettings
 
 # What a probe of the untrained model cannot measure. After a warm-up, siblings differ in this share of their tokens.
 _DIFFERING = 0.25
@@ -160,6 +160,11 @@ def _played_step(run: Context, settings: OptimizerSettings, shape: _Shape, costs
         pairs = replace(shape, differing=1.0).tokens(tasks, 2)
         seconds = shape.seconds(costs, concurrency, tasks, size) + pairs * (costs.trained + costs.read)
         return _Work(seconds=seconds, held=min(pairs, budget.tokens), cached=shape.tokens(tasks, size))
+    if isinstance(settings, DistillSettings):  # The teacher is not loaded yet, so it counts as one more student.
+        tasks, size = settings.tasks_per_step, settings.group_size
+        tokens = shape.tokens(tasks, size)
+        seconds = shape.seconds(costs, concurrency, tasks, size) + tokens * (costs.trained + costs.read)
+        return _Work(seconds=seconds, held=min(tokens, budget.tokens), cached=tokens)
     assert isinstance(settings, GrpoSettings)
     tasks, size = settings.tasks_per_step, settings.group_size
     tokens, rounds = shape.tokens(tasks, size), 2 - 0.5**settings.max_redraws  # Each round replaces about half.

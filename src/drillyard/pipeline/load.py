@@ -162,6 +162,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     paths: list[tuple[Any, str]] = [(table, "model") for table in (values, *tables("judges"), *tables("user"))]
     paths += [(table, key) for table in sources for key in ("chat_template", "train_dataset", "eval_dataset")]
     paths += [(table, key) for table in (*tables("dpo"), *tables("phases")) for key in ROW_KEYS]
+    paths += [(table, "teacher") for table in (*tables("distill"), *tables("phases"))]
     warmup = values.get("warmup")
     if isinstance(warmup, dict) and warmup.get("teacher") not in (*SCRIPTED, SELF, SEARCH, AUTO):
         paths.append((warmup, "teacher"))

@@ -28,6 +28,7 @@ class Parts:
     evaluation: EvalSettings
     seed: int
     group_size: int
+    grpo: GrpoSettings
     concurrency: int
     max_turns: int | None
 
@@ -67,6 +68,7 @@ def resolve(recipe: Recipe, run: RunFolder | None = None) -> Parts:
         evaluation=recipe.eval,
         seed=recipe.seed,
         group_size=grpo.group_size,
+        grpo=grpo,
         concurrency=recipe.concurrency,
         max_turns=grpo.max_turns,
     )

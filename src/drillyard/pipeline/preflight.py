@@ -25,7 +25,7 @@ from drillyard.pipeline.judge_models import add_judges_and_user
 from drillyard.pipeline.provenance import Provenance, checked_provenance, fingerprints_in, has_begun, trained_by
 from drillyard.pipeline.recipe import Recipe
 from drillyard.pipeline.rescoring import check_stored_episodes
-from drillyard.pipeline.tables import DpoPhase
+from drillyard.pipeline.tables import DistillPhase, DpoPhase
 from drillyard.report.terminal import Terminal
 from drillyard.rollout.policy import Policy
 from drillyard.rollout.scripted import SCRIPTED, ScriptedPolicy
@@ -33,7 +33,7 @@ from drillyard.runs.answers import Answers
 from drillyard.runs.folder import RunFolder
 from drillyard.training.demonstrations import Demonstration, read_demonstrations
 from drillyard.training.pairs import Pair, read_pairs, split_pairs
-from drillyard.training.settings import AUTO, SEARCH, SELF, DpoSettings, GrpoSettings, WarmupSettings
+from drillyard.training.settings import AUTO, SEARCH, SELF, GrpoSettings, WarmupSettings
 
 # For playing, over all of a recipe's phases. Playing the same actions again takes about as long.
 _SURVEY_SECONDS = 3.0
@@ -87,6 +87,9 @@ class Inputs:
 def check_inputs(recipe: Recipe, run: RunFolder | None = None) -> Inputs:
     """Refuse what cannot be trained on, or resumed in `run`. Warnings are printed only if nothing is refused."""
     provenance, notes = checked_provenance(recipe, run), list(_idle_stages(recipe))
+    for phase in recipe.training_phases():
+        if isinstance(phase, DistillPhase):
+            _check_distill_teacher(str(phase.teacher), run)
     # A run that has begun keeps its held-out tasks, even if the run that it started from is gone.
     earlier = set[str]() if has_begun(run) else trained_by(recipe.model)
     inputs = (_played_inputs if recipe.plays else _data_inputs)(recipe, provenance, earlier, notes)
@@ -181,11 +184,12 @@ def _pairs(recipe: Recipe, tools: Sequence[ToolSchema]) -> dict[str, list[Pair]]
 
 def _idle_stages(recipe: Recipe) -> Iterator[str]:
     """A table that was filled in, for a stage that will not run."""
-    warmup, dpo, phases = recipe.warmup, recipe.dpo, recipe.training_phases()
+    warmup, phases = recipe.warmup, recipe.training_phases()
     if not recipe.warms_up and "steps" not in warmup.model_fields_set and warmup != WarmupSettings():
         yield "[warmup] has no effect, because there is nothing to play. Give an env or warmup.data."
-    if not any(p.kind == "dpo" for p in phases) and "steps" not in dpo.model_fields_set and dpo != DpoSettings():
-        yield "[dpo] has no effect, because dpo.steps is 0 unless it is given."
+    for kind, table in {"distill": recipe.distill, "dpo": recipe.dpo}.items():
+        if not any(p.kind == kind for p in phases) and "steps" not in table.model_fields_set and table != type(table)():
+            yield f"[{kind}] has no effect, because {kind}.steps is 0 unless it is given."
     if not recipe.plays and recipe.grpo.steps not in (0, GrpoSettings().steps):
         yield "grpo.steps has no effect, because there is nothing to play. Give an env."
     if recipe.plays and any(getattr(phase, "eval_data", None) is not None for phase in phases):
@@ -209,6 +213,18 @@ def _heed(finding: Finding, warnings: dict[str, Finding], way_out: str = "") -> 
         raise InputError(finding.text() + way_out)
     if finding.status == Status.FAIL or (finding.status == Status.WARNING and finding.check not in warnings):
         warnings[finding.check] = finding
+
+
+def _check_distill_teacher(name: str, run: RunFolder | None) -> None:
+    instead = "Give a model's name or folder, or a run folder. To imitate its episodes, give it as warmup.teacher."
+    if is_endpoint(name):
+        raise InputError(
+            f"distill.teacher cannot be a URL: it is loaded here, to score the student's tokens. {instead}"
+        )
+    if name in (*SCRIPTED, SELF, SEARCH, AUTO):
+        raise InputError(f"distill.teacher: {name!r} is not a model or a run. {instead}")
+    if run and Path(name).resolve() == run.path.resolve():
+        raise InputError(f"distill.teacher cannot be the run's own folder, {run.path}. Give another --out.")
 
 
 def _teacher(name: str, source: Source, max_turn_tokens: int) -> Policy | str | None:

@@ -20,9 +20,18 @@ from drillyard.interop.mixture import Mixture
 from drillyard.interop.sources import Source
 from drillyard.interop.trl.inputs import TrlInputs, names_model
 from drillyard.interop.trl.rewards import TrainerState
-from drillyard.pipeline.tables import ENV_KEYS, DpoPhase, EnvTable, Phase, one_or_many, with_rows_named
+from drillyard.pipeline.tables import (
+    ENV_KEYS,
+    AnyPhase,
+    DistillPhase,
+    DpoPhase,
+    EnvTable,
+    Phase,
+    one_or_many,
+    with_rows_named,
+)
 from drillyard.runs.checkpoints import CheckpointSettings
-from drillyard.training.settings import DpoSettings, GrpoSettings, OptimizerSettings, WarmupSettings
+from drillyard.training.settings import DistillSettings, DpoSettings, GrpoSettings, OptimizerSettings, WarmupSettings
 
 
 class Recipe(Settings):
@@ -58,9 +67,10 @@ class Recipe(Settings):
     compute: ComputeSettings = ComputeSettings()
     vllm: VllmSettings = VllmSettings()
     warmup: WarmupSettings = WarmupSettings()
+    distill: DistillSettings = DistillSettings()
     grpo: GrpoSettings = GrpoSettings()
     dpo: DpoSettings = DpoSettings()
-    phases: tuple[Annotated[Phase | DpoPhase, Field(discriminator="kind")], ...] = ()
+    phases: tuple[Annotated[AnyPhase, Field(discriminator="kind")], ...] = ()
     envs: tuple[EnvTable, ...] = ()
     judges: tuple[JudgeSettings, ...] = ()
     user: UserSettings | None = None
@@ -70,7 +80,7 @@ class Recipe(Settings):
     @model_validator(mode="before")
     @classmethod
     def _inherit(cls, values: Any) -> Any:
-        tables, phases = {kind: values.get(kind, {}) for kind in ("grpo", "dpo")}, values.get("phases")
+        tables, phases = {kind: values.get(kind, {}) for kind in ("grpo", "distill", "dpo")}, values.get("phases")
         if isinstance(phases, list | tuple) and all(isinstance(p, dict) for p in (*phases, *tables.values())):
             if values.get("train_dataset") is None and phases:
                 values = values | {"train_dataset": phases[0].get("train_dataset")}
@@ -96,6 +106,8 @@ class Recipe(Settings):
             )
         if self.dpo.data is not None and not any(isinstance(phase, DpoPhase) for phase in phases):
             raise ValueError("dpo.data has no use unless dpo.steps is above 0")
+        if any(isinstance(phase, DistillPhase) and not phase.teacher for phase in phases):
+            raise ValueError("distill.teacher is required: a model or a run folder")
         if not self.plays and self.warmup.steps and not self.warmup.data:
             raise ValueError("with no env, a warm-up needs warmup.data")
         if self.eval_dataset is not None and self.train_dataset is None:
@@ -149,11 +161,15 @@ class Recipe(Settings):
         phases = {phase.name: phase for phase in self.training_phases()}
         return {"warmup": self.warmup, **phases} if self.warmup.steps else {**phases}
 
-    def training_phases(self) -> list[Phase | DpoPhase]:
-        """Those after the warm-up. `[dpo]` comes first, unless it holds the defaults of phases."""
-        dpo = [] if any(phase.kind == "dpo" for phase in self.phases) else [DpoPhase(name="dpo", **dict(self.dpo))]
+    def training_phases(self) -> list[AnyPhase]:
+        """Those after the warm-up. `[distill]` and `[dpo]` come first, each unless it holds the defaults of phases."""
+        tables: list[AnyPhase] = [
+            DistillPhase(name="distill", **dict(self.distill)),
+            DpoPhase(name="dpo", **dict(self.dpo)),
+        ]
+        first = [table for table in tables if not any(phase.kind == table.kind for phase in self.phases)]
         grpo = [Phase(name="grpo", **dict(self.grpo))] if self.plays else []
-        return [phase for phase in (*dpo, *(self.phases or grpo)) if phase.steps]
+        return [phase for phase in (*first, *(self.phases or grpo)) if phase.steps]
 
     def grpo_phases(self) -> list[Phase]:
         return [phase for phase in self.training_phases() if isinstance(phase, Phase)]
@@ -164,7 +180,7 @@ class Recipe(Settings):
             return Mixture(members, {table.name: table.weight for table in self.envs})
         return Source(self.env, self.env_args, self.trl_inputs(), self.solved_at, bool(self.judges))
 
-    def phase_source(self, phase: Phase | DpoPhase, evaluated: Source) -> Source:
+    def phase_source(self, phase: AnyPhase, evaluated: Source) -> Source:
         """`evaluated` is the recipe's own source."""
         trl = self.trl_inputs()
         if (

@@ -28,6 +28,7 @@ from drillyard.training.warmup import rendered
 
 _NO_GRADIENT = {
     "warmup": "no demonstration that was drawn had a token to train on",
+    "distill": "the student already predicts what the teacher does, or no episode was scored",
     "grpo": "in every group the episodes had the same reward, or none was scored",
     "dpo": "no pair had two different replies, or in every group the episodes had the same reward",
 }

@@ -12,10 +12,10 @@ from drillyard.runs.folder import RunFolder
 from drillyard.training.checkpoint import read_weights
 
 
-def trained_agent(run: RunFolder, checkpoint: Path | None = None) -> Agent:
-    """At a checkpoint, by default the newest, on whatever device this machine has, without vLLM."""
+def trained_agent(run: RunFolder, checkpoint: Path | None = None, device: str = "auto") -> Agent:
+    """At a checkpoint, by default the newest, without vLLM."""
     weights = read_weights(checkpoint or run.checkpoint())
-    recipe = stored_recipe(run, {"compute.device": "auto", "vllm.mode": "off"})
+    recipe = stored_recipe(run, {"compute.device": device, "vllm.mode": "off"})
     agent = Agent.load(resolve(recipe, run).agent)
     now = weights_digest(recipe.model) if recipe.lora.rank and not run.start.exists() else None
     if now and now != stored_digests(run).get("model", now):

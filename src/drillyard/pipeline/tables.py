@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from drillyard.core.settings import NAME, Settings
 from drillyard.interop.trl.inputs import stored_name
-from drillyard.training.settings import DpoSettings, GrpoSettings
+from drillyard.training.settings import DistillSettings, DpoSettings, GrpoSettings
 
 ENV_KEYS = ("env", "env_args", "train_dataset", "eval_dataset", "reward_funcs", "reward_weights", "solved_at")
 ROW_KEYS = ("train_dataset", "data", "eval_data")
@@ -23,7 +23,9 @@ class Phase(GrpoSettings):
     """A GRPO stage. Keys it leaves out come from `[grpo]`."""
 
     name: str = _NAME
-    kind: Literal["grpo"] = Field("grpo", description="With `dpo`, the phase takes the keys of `[dpo]` instead.")
+    kind: Literal["grpo"] = Field(
+        "grpo", description="With `distill` or `dpo`, the phase takes that table's keys instead."
+    )
     env_args: dict[str, Any] = Field({}, description="Laid over the recipe's, for this phase's training tasks.")
     train_dataset: Any = Field(None, description="This phase's rows. Any that repeat a held-out row are left out.")
 
@@ -34,6 +36,17 @@ class DpoPhase(DpoSettings):
     name: str = _NAME
     kind: Literal["dpo"] = "dpo"
     env_args: dict[str, Any] = Field({})
+
+
+class DistillPhase(DistillSettings):
+    """A distillation stage. Keys it leaves out come from `[distill]`."""
+
+    name: str = _NAME
+    kind: Literal["distill"] = "distill"
+    env_args: dict[str, Any] = Field({})
+
+
+AnyPhase = Phase | DistillPhase | DpoPhase
 
 
 class EnvTable(Settings):

@@ -14,7 +14,7 @@ from statistics import fmean
 
 from drillyard.report.history import History, Row, bins
 from drillyard.report.terminal import printable
-from drillyard.report.wording import excluded_text, moment, rate_text, reward_text
+from drillyard.report.wording import ON_POLICY, excluded_text, moment, rate_text, reward_text
 
 MOST_POINTS = 120  # For a stage. Beyond that, neighbouring steps are averaged.
 
@@ -99,13 +99,14 @@ def charts(history: History) -> list[Chart]:
     by_env: dict[str, Read] = {name: partial(_env_reward, name) for name in envs}
     flat = _reads({"flat": "flat_groups", "all solved": "flat_all_solved", "all failed": "flat_all_failed"})
     health = _reads({"well-formed": "well_formed", "out of tokens": "out_of_tokens", "out of turns": "out_of_turns"})
-    health["excluded"] = lambda row: row["errors"] / row["episodes"] if row["kind"] == "grpo" else None
-    loss: dict[str, Read] = {"loss": lambda row: row["loss"] if row["kind"] != "grpo" else None}
+    health["excluded"] = lambda row: row["errors"] / row["episodes"] if row["kind"] in ON_POLICY else None
+    loss: dict[str, Read] = {"loss": lambda row: row["loss"] if row["kind"] not in ON_POLICY else None}
     loss |= _reads({"held out": "held_out_loss"})
     gap = _reads({"gap": "logprob_gap"})
     found = [
         chart("reward", "Reward", "This, not the loss, shows learning.", _reads({"training": "reward"})),
         chart("solved", "Solved", "It should rise with the reward.", _reads({"training": "solved"}), share=True),
+        chart("kl", "KL to the teacher", "In nats for each token. It should fall.", _reads({"KL": "teacher_kl"})),
         chart("envs", "Reward by environment", "In training.", by_env),
         chart("parts", "Reward parts", "What the reward is paid for.", parts),
         chart("flat", "Flat groups", "A group whose rewards are all equal teaches nothing.", flat, share=True),
@@ -185,9 +186,9 @@ def _chart(
 
 
 def _bands(stages: Mapping[str, Sequence[Row]]) -> dict[str, Band]:
-    grpo = sum(len(rows) for rows in stages.values() if rows[0]["kind"] == "grpo")
+    grpo = sum(len(rows) for rows in stages.values() if rows[0]["kind"] in ON_POLICY)
     weights = {
-        stage: len(rows) if rows[0]["kind"] == "grpo" else _WARMUP_WEIGHT * max(grpo, 1)
+        stage: len(rows) if rows[0]["kind"] in ON_POLICY else _WARMUP_WEIGHT * max(grpo, 1)
         for stage, rows in stages.items()
     }
     bands, start = {}, 0.0

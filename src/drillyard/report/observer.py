@@ -15,7 +15,7 @@ from drillyard.report.live import Status, panel, sample_lines
 from drillyard.report.notebook import NotebookView
 from drillyard.report.terminal import Pace, Terminal
 from drillyard.report.trackers import Trackers
-from drillyard.report.wording import moment, result_text, stage_line, step_line
+from drillyard.report.wording import ON_POLICY, moment, result_text, stage_line, step_line
 from drillyard.runs.files import to_json
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.records import Record
@@ -75,7 +75,7 @@ class Observer:
         self._advance(status.training, step_line(metrics))
         for topic, text in (step_warnings(metrics) | dict(status.faults)).items():
             self.terminal.warn_once((stage, topic), text)
-        if metrics["kind"] == "grpo" and records and monotonic() >= self._next_sample:
+        if metrics["kind"] in ON_POLICY and records and monotonic() >= self._next_sample:
             self._sample(_as_logged(records[metrics["step"] % len(records)]))
         self._trackers.log("warmup" if metrics["kind"] == "warmup" else "train", logged, status.history.step_count())
         if monotonic() >= self._next_report:

@@ -9,6 +9,8 @@ from drillyard.runs.results import MOST_EXCLUDED
 
 Interval = Mapping[str, Any]
 
+# The kinds of stage in which the model learns from its own episodes, token by token.
+ON_POLICY = ("distill", "grpo")
 ENDINGS = ("solved", "not solved", "finished", "out of turns", "out of tokens", "excluded")
 
 _MOST_VALUES = 40  # Lines in a terminal for one key. The summary has them all.
@@ -168,7 +170,8 @@ def step_line(metrics: Mapping[str, Any]) -> str:
     if metrics["reward"] is None:
         return "every episode failed"
     shares = {"solved": "solved", "flat groups": "flat_groups", "well-formed": "well_formed"}
-    figures = [f"{name} {metrics[key]:.0%}" for name, key in shares.items() if metrics[key] is not None]
+    figures = [f"{name} {metrics[key]:.0%}" for name, key in shares.items() if metrics.get(key) is not None]
+    figures += [f"KL {metrics['teacher_kl']:.3f}"] if metrics.get("teacher_kl") is not None else []
     errors = [f"errors {metrics['errors']}"] if metrics["errors"] else []
     return "  ".join([f"reward {metrics['reward']:.3f}", *figures, *errors])
 

@@ -16,7 +16,7 @@ from drillyard.engine.model.passes import Scores, score
 from drillyard.engine.model.sample import Sample
 from drillyard.training.groups import GroupPlayer
 from drillyard.training.grpo_metrics import agreement, flat_shares, policy_lag
-from drillyard.training.losses import format_losses, token_losses
+from drillyard.training.losses import episode_losses
 from drillyard.training.optimizer import Optimizer
 from drillyard.training.samples import samples_by_group
 from drillyard.training.settings import GrpoSettings
@@ -54,14 +54,9 @@ class Grpo:
 
         # 3. The loss of one episode: the clipped policy ratio times the advantage, and the KL term.
         def loss(index: int, scores: Scores) -> dict[str, Tensor]:
-            sample, logprobs = samples[index], scores.logprobs
-            old = old_logprobs.setdefault(index, logprobs.detach())
-            advantages, weights = logprobs.new_tensor([sample.advantages, sample.weights])
+            old = old_logprobs.setdefault(index, scores.logprobs.detach())
             sampled = None if own[index].episode.turns[0].exact else sampler_logprobs[index]
-            terms = token_losses(logprobs, old, reference_logprobs.get(index), advantages, settings, sampled)
-            if scores.grammar_log_mass is not None:
-                terms["format"] = format_losses(scores.grammar_log_mass, advantages)
-            return {name: losses @ weights for name, losses in terms.items()}
+            return episode_losses(samples[index], scores, old, reference_logprobs.get(index), settings, sampled)
 
         # 4. Update the weights.
         updates = [

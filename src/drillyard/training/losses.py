@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from drillyard.engine.model.passes import Scores
 from drillyard.engine.model.sample import Sample
 from drillyard.training.settings import GrpoSettings
 
@@ -30,6 +31,22 @@ def format_losses(grammar_log_mass: Tensor, advantages: Tensor) -> Tensor:
     the model comes to make the same calls unaided.
     """
     return -grammar_log_mass * (_FORMAT_WEIGHT + advantages.clamp(min=0))
+
+
+def episode_losses(
+    sample: Sample,
+    scores: Scores,
+    old_logprobs: Tensor,
+    reference_logprobs: Tensor | None,
+    settings: GrpoSettings,
+    sampler_logprobs: Tensor | None,
+) -> dict[str, Tensor]:
+    """An episode's share of each term of GRPO's loss."""
+    advantages, weights = scores.logprobs.new_tensor([sample.advantages, sample.weights])
+    terms = token_losses(scores.logprobs, old_logprobs, reference_logprobs, advantages, settings, sampler_logprobs)
+    if scores.grammar_log_mass is not None:
+        terms["format"] = format_losses(scores.grammar_log_mass, advantages)
+    return {name: losses @ weights for name, losses in terms.items()}
 
 
 def episode_weights(lengths: Sequence[int], settings: GrpoSettings) -> list[float]:

@@ -105,7 +105,7 @@ class Optimizer:
         found = []
         for part in passes(self._model, samples, temperature, together):
             terms = _added(loss(index, scores) for index, scores in part.items())
-            self._scaler.scale(sum(terms.values())).backward()
+            self._scaler.scale(torch.stack(list(terms.values())).sum()).backward()
             found.append({name: term.item() for name, term in terms.items()})
         return _added(found)
 

@@ -23,8 +23,13 @@ class EpisodeSample:
         return torch.tensor([logprob for turn in self.episode.turns for logprob in turn.sampler_logprobs])
 
 
-def samples_by_group(groups: Sequence[Group], settings: GrpoSettings) -> list[list[EpisodeSample]]:
-    """The episodes that have a gradient, for each group that has any. Weights count every scored episode."""
+def samples_by_group(
+    groups: Sequence[Group], settings: GrpoSettings, *, keep_flat: bool = False
+) -> list[list[EpisodeSample]]:
+    """The episodes that have a gradient, for each group that has any. Weights count every scored episode.
+
+    With `keep_flat`, an episode with no advantage has a gradient too.
+    """
     scored = [[episode for episode in group.episodes if episode.score] for group in groups]
     rewards = [[episode.score.reward for episode in episodes if episode.score] for episodes in scored]
     lengths = [_trained_tokens(episode, settings) for episodes in scored for episode in episodes]
@@ -41,7 +46,7 @@ def samples_by_group(groups: Sequence[Group], settings: GrpoSettings) -> list[li
             for episode, turns, weight in zip(episodes, by_turn, weights, strict=False)
             if _trained_tokens(episode, settings)
         ]
-        useful = [item for item in trained if any(item[1]) or settings.beta]
+        useful = [item for item in trained if any(item[1]) or settings.beta or keep_flat]
         if not useful:  # A flat group still shows the syntax, and one episode of it is enough for that.
             useful = [(e, turns, weight * len(trained)) for e, turns, weight in trained if _calls_by_grammar(e)][:1]
         result.append([sample for item in useful for sample in _branch_samples(*item)])

@@ -1,4 +1,4 @@
-"""The recipe's `[warmup]` and `[grpo]` tables. A key that means the same as one of TRL's has its name."""
+"""The recipe's tables of the stages that train. A key that means the same as one of TRL's has its name."""
 
 from typing import Any, Literal
 
@@ -28,7 +28,8 @@ class OptimizerSettings(Settings):
     learning_rate: float | None = Field(
         None,
         gt=0,
-        description="Default with LoRA: 2e-4 in warm-up, 5e-5 in GRPO and DPO. With all weights: 2e-5 and 2e-6.",
+        description="Default with LoRA: 2e-4 in warm-up and distillation, 5e-5 in GRPO and DPO. "
+        "With all weights: 2e-5 and 2e-6.",
     )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the learning rate falls after `warmup_steps`."
@@ -115,6 +116,27 @@ class GrpoSettings(OptimizerSettings):
         if size < 2:
             raise ValueError(f"the minimum is 2, because episodes are compared within their group (got {size})")
         return size
+
+
+class DistillSettings(OptimizerSettings):
+    teacher: str | None = Field(None, description="A model or a run folder, with the student's tokenizer and template.")
+    tasks_per_step: int = Field(8, ge=1, description="Groups in one step. They play under `[grpo]`'s limits.")
+    group_size: int = Field(4, ge=1, description="Episodes of each task.")
+    teacher_top_k: int = Field(
+        0, ge=0, description="The KL covers this many of the teacher's likeliest tokens, and the rest as one. 0 is all."
+    )
+    grpo_weight: float = Field(0.0, ge=0, description="Weight of GRPO's loss on the same episodes.")
+
+    @model_validator(mode="after")
+    def _comparable(self) -> "DistillSettings":
+        if self.grpo_weight and self.group_size < 2:
+            raise ValueError("grpo_weight needs a group_size of at least 2, as episodes are compared within a group")
+        return self
+
+    def as_grpo(self, grpo: GrpoSettings) -> GrpoSettings:
+        """`grpo`, as it holds in this stage."""
+        own = {key: getattr(self, key) for key in ("steps", "tasks_per_step", "group_size")}
+        return grpo.model_copy(update=own | {"max_redraws": 0, "task_sampling": "uniform"})
 
 
 class DpoSettings(OptimizerSettings):

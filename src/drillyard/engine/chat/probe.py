@@ -36,6 +36,12 @@ def works(boundaries: TurnBoundaries, syntax: Syntax) -> bool:
     return True
 
 
+def chat_tokens(dialogue_for: Callable[[Sequence[ToolSchema]], Dialogue]) -> list[int]:
+    """The tokens of two exchanges with no tools, with a system message and without."""
+    exchange = [_OPENING[1], Reply(text="Reply-text").message()]
+    return [t for start in (_OPENING[:1], []) for t in dialogue_for([]).demonstration([*start, *exchange * 2])[0]]
+
+
 def episode_tokens(dialogue_for: Callable[[Sequence[ToolSchema]], Dialogue]) -> list[int]:
     """The tokens of an episode with a call, its result and a reply: all that a template writes around them."""
     conversation = [*_OPENING, Reply(calls=(_CALL,)).message(), _RESULTS[0], Reply(text="Reply-text").message()]

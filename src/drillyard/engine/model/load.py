@@ -139,6 +139,10 @@ def _pretrained(loader: Any, name: str, **options: Any) -> Any:
     return module
 
 
+def load_config(name: str) -> Any:
+    return _configured(name)[1].get_text_config()
+
+
 def stop_ids(model: LanguageModel) -> list[int]:
     """The tokens that the checkpoint says end a reply. Nothing else in its generation config is used."""
     ids = model.module.generation_config.eos_token_id

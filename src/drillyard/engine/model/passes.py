@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from drillyard.core.tokenset import TokenSet
 from drillyard.engine.model.backends.base import Backend, Hidden
 from drillyard.engine.model.backends.plain import PlainBackend
+from drillyard.engine.model.divergence import Distribution, distribution, reverse_kl
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
 
@@ -24,10 +26,18 @@ class Scores:
     """Of each target, among the tokens that were allowed."""
     grammar_log_mass: Tensor | None = None
     """If the sample has a grammar: the log of the probability that the model gives to the grammar's set."""
+    teacher_kl: Tensor | None = None
+    """If the sample has a teacher: the reverse KL from it."""
+    distribution: Distribution | None = None
+    """If a `top_k` was asked for: what the model predicts, over that many tokens, or with 0 over all."""
 
 
 def passes(
-    model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0, together: int = 1
+    model: LanguageModel,
+    samples: Sequence[Sample],
+    temperature: float = 1.0,
+    together: int = 1,
+    top_k: int | None = None,
 ) -> Iterator[dict[int, Scores]]:
     """Yield, a pass at a time, {index of a sample: its scores}. Run `backward` before taking the next.
 
@@ -41,7 +51,7 @@ def passes(
     for group in groups:
         indices = [run * together + place for run in group for place in range(together)]
         own = [samples[index] for index in indices]
-        scores = _scores(model, backend, own, backend.hidden(model, own, prefix), temperature)
+        scores = _scores(model, backend, own, backend.hidden(model, own, prefix), temperature, top_k)
         yield dict(zip(indices, scores, strict=True))
     if prefix:
         prefix.backward()
@@ -49,9 +59,11 @@ def passes(
 
 
 @torch.no_grad()
-def score(model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0) -> list[Scores]:
+def score(
+    model: LanguageModel, samples: Sequence[Sample], temperature: float = 1.0, top_k: int | None = None
+) -> list[Scores]:
     """Without gradients."""
-    parts = model.within_memory(lambda: list(passes(model, samples, temperature)))
+    parts = model.within_memory(lambda: list(passes(model, samples, temperature, top_k=top_k)))
     found = {index: scores for part in parts for index, scores in part.items()}
     return [found[index] for index in range(len(samples))]
 
@@ -73,6 +85,34 @@ def plain_logprobs(model: LanguageModel, samples: Sequence[Sample], temperature:
 
 
 def _scores(
+    model: LanguageModel,
+    backend: Backend,
+    samples: Sequence[Sample],
+    hidden: Hidden,
+    temperature: float,
+    top_k: int | None = None,
+) -> list[Scores]:
+    """What depends only on a node is computed once, for all the samples that pass through it."""
+    scores, chunk = _target_scores(model, backend, samples, hidden, temperature), model.budget.head_chunk
+    teachers = [sample.teacher for sample in samples if sample.teacher]
+    if top_k is None and not teachers:
+        return scores
+    rows = [torch.tensor(own, device=model.device) for own in hidden.rows]
+    with model.autocast():
+        if top_k is not None:
+            predicted = distribution(hidden.head, hidden.states, top_k, temperature, chunk)
+            scores = [replace(each, distribution=predicted.at(own)) for each, own in zip(scores, rows, strict=True)]
+        if teachers:
+            targets = {row: target for target, row in enumerate(chain(*hidden.rows))}
+            teacher = Distribution.join(teachers).at(
+                torch.tensor([targets[row] for row in sorted(targets)], device=model.device)
+            )
+            kl = reverse_kl(hidden.head, hidden.states, teacher, temperature, chunk)
+            scores = [replace(each, teacher_kl=kl.index_select(0, own)) for each, own in zip(scores, rows, strict=True)]
+    return scores
+
+
+def _target_scores(
     model: LanguageModel, backend: Backend, samples: Sequence[Sample], hidden: Hidden, temperature: float
 ) -> list[Scores]:
     """The grammar's mass is a target's probability in the whole vocabulary, over its probability in the grammar."""

@@ -1,11 +1,15 @@
 """The one record that every kind of training hands to the model, and how a step's are divided into passes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from drillyard.core.tokenset import TokenSet
 from drillyard.engine.tree import shared_length
+
+if TYPE_CHECKING:
+    from drillyard.engine.model.divergence import Distribution
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +18,7 @@ class Sample:
 
     The other fields have an entry for each target, or none. `allowed` is the set that it was drawn from, where that
     was not the whole vocabulary. `weights` is its share of the step's loss. Imitation has `advantages` of 1.
-    `grammar` is the set on which the format loss puts the model's probability.
+    `grammar` is the set on which the format loss puts the model's probability. `teacher` is what a teacher predicts.
     """
 
     tokens: tuple[int, ...]
@@ -23,6 +27,7 @@ class Sample:
     advantages: tuple[float, ...] = ()
     weights: tuple[float, ...] = ()
     grammar: tuple[TokenSet | None, ...] = ()
+    teacher: "Distribution | None" = field(default=None, compare=False)
 
     @property
     def inputs(self) -> tuple[int, ...]:

@@ -1,0 +1,84 @@
+"""The teacher of a distillation stage. It reads the student's own tokens, so they must mean the same to it."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from drillyard.core.errors import InputError
+from drillyard.engine.agent import Agent
+from drillyard.engine.chat.format import ChatFormat
+from drillyard.engine.chat.probe import chat_tokens, episode_tokens
+from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.load import load_config, load_tokenizer
+from drillyard.engine.spec import AgentSpec
+from drillyard.engine.tree import shared_length
+from drillyard.pipeline.load import stored_recipe
+from drillyard.pipeline.parts import resolve
+from drillyard.pipeline.stored_model import trained_agent
+from drillyard.runs.folder import RunFolder
+
+_INSTEAD = "To learn from its episodes instead, give it as warmup.teacher."
+
+
+def checked_teacher(student: Agent, name: str, *, has_tools: bool) -> Callable[[], LanguageModel]:
+    """Refuse it now, from its tokenizer and config. Return what loads its weights, once the stage's turn comes."""
+    device = str(student.model.device)
+    try:
+        if (run := RunFolder(Path(name))).exists():
+            spec, load = resolve(stored_recipe(run), run).agent, partial(trained_agent, run, run.checkpoint(), device)
+        else:
+            spec = _model_spec(student, name, device)
+            load = partial(Agent.load, spec)
+        source = str(spec.folder or spec.name)
+        tokenizer = load_tokenizer(source)
+        _check_tokens(student, tokenizer, load_config(source))
+        _check_format(student, ChatFormat(tokenizer, stop_ids=student.chat.stop_ids, **spec.chat), has_tools)
+    except InputError as error:
+        raise InputError(f"distill.teacher {name}: {error}") from error
+
+    def load_weights() -> LanguageModel:
+        model = load().model
+        gc.collect()  # The rest of the agent refers to itself, and would keep the weights alive past the stage.
+        return model
+
+    return load_weights
+
+
+def _model_spec(student: Agent, name: str, device: str) -> AgentSpec:
+    """A model with no call syntax of its own was trained in none, and is shown the student's."""
+    own = student.spec
+    compute = own.compute.model_copy(update={"device": device, "fsdp": False, "gradient_checkpointing": False})
+    fallback = "auto-compact" if student.chat.tool_format == "compact" else "auto"
+    chat = {**own.chat, "template": None, "tool_format": fallback}
+    held_out = replace(own.held_out, max_episode_tokens=own.longest)
+    return AgentSpec(name=name, held_out=held_out, compute=compute, chat=chat)
+
+
+def _check_tokens(student: Agent, tokenizer: Any, config: Any) -> None:
+    if tokenizer.get_vocab() != student.tokenizer.get_vocab():
+        raise InputError(f"Its tokenizer is not the student's, so it cannot score the student's tokens. {_INSTEAD}")
+    if config.vocab_size < (wanted := student.model.config.vocab_size):
+        raise InputError(f"It has {config.vocab_size} embeddings, fewer than the student's {wanted}. {_INSTEAD}")
+    context = getattr(config, "max_position_embeddings", None)
+    if context and context < (limit := student.reported().max_episode_tokens):
+        raise InputError(
+            f"It reads at most {context} tokens, and an episode may have {limit}. Lower grpo.max_episode_tokens."
+        )
+
+
+def _check_format(student: Agent, chat: ChatFormat, has_tools: bool) -> None:
+    for render in (chat_tokens, episode_tokens) if has_tools else (chat_tokens,):
+        ours, theirs = (render(each.dialogue) for each in (student.chat, chat))
+        if ours == theirs:
+            continue
+        start = shared_length(ours, theirs)
+        has, expects = (student.tokenizer.decode(tokens[start:])[:40] for tokens in (ours, theirs))
+        what = "chat template" if render is chat_tokens else "way of writing tools and calls"
+        raise InputError(
+            f"It was trained in another {what}: where the student has {has!r}, it expects {expects!r}. Give the "
+            f"student the teacher's chat_template, chat_template_kwargs and tool_format ({chat.tool_format}). "
+            f"{_INSTEAD}"
+        )
