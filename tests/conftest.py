@@ -3,6 +3,7 @@ import os
 import signal
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 # OpenMP reads these as torch loads. Where a test asks for more threads, one that spun while it waited would take the
 # core of another worker.
@@ -33,14 +34,13 @@ def pytest_collection():
         gc.enable()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _own_trackio_store(tmp_path_factory):
-    """trackio reads these when it is first imported, which other libraries may do in any test."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRACKIO_DIR", str(tmp_path_factory.mktemp("trackio")))
-        for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL"):
-            patch.delenv(name, raising=False)
-        yield
+def pytest_configure(config):
+    """trackio reads these when it is first imported, which TRL may do while tests are collected."""
+    store = TemporaryDirectory(ignore_cleanup_errors=True)
+    config.add_cleanup(store.cleanup)
+    os.environ["TRACKIO_DIR"] = store.name
+    for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL"):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session", autouse=True)

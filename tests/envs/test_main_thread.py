@@ -9,6 +9,7 @@ from itertools import count
 import pytest
 
 from drillyard import Env, tool
+from drillyard.envs.worker import off_the_clock
 from drillyard.interop.openenv.server.catalogue import Catalogue
 from drillyard.interop.openenv.server.session import ServerSession
 from drillyard.interop.openenv.wire import Reset
@@ -110,6 +111,12 @@ def test_with_the_main_thread_busy_the_episode_is_excluded_and_not_scored_as_a_f
     (thread := threading.Thread(target=lambda: episodes.extend(play(graded_in("reward", grader()))))).start()
     thread.join()
     assert len(episodes) == 4 and all(not e.score and "main thread is not free" in e.error for e in episodes)
+
+
+def test_a_call_on_the_main_thread_leaves_no_clock_behind():
+    assert asyncio.run(served(graded_in("reward", grader())))["reward"] == 0.75
+    with off_the_clock():  # It would reach for that call's event loop, which has closed.
+        pass
 
 
 def test_later_episodes_reuse_the_threads_of_earlier_ones():

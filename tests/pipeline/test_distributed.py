@@ -133,7 +133,7 @@ def test_fsdp_trains_all_weights_as_one_process_does_and_resumes_with_or_without
 
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_two_processes_distil_as_one_does(recipe, tiny, tmp_path, fsdp):
-    distill = {"steps": 2, "teacher": tiny("qwen2"), "tasks_per_step": 1 if fsdp else 3, "group_size": 2} | ADAMW
+    distill = {"steps": 2, "teacher": tiny("gemma2"), "tasks_per_step": 1 if fsdp else 3, "group_size": 2} | ADAMW
     changed = {"distill": distill, "grpo": RECIPE["grpo"] | {"steps": 1}, "compute": RECIPE["compute"] | {"fsdp": fsdp}}
     wanted = drillyard.train(recipe | changed, out=tmp_path / "alone").folder
     assert train_on(2, recipe | changed, tmp_path / "run") == [0, 0]

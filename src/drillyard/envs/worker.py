@@ -61,11 +61,14 @@ class Worker:
 
         def job() -> Any:
             _current.set_clock = lambda running: loop.call_soon_threadsafe(set_clock, running)
-            if self._on_main:
-                _current.set_clock(True)
-            if threading.current_thread() is threading.main_thread():
-                return bound()
-            return self._main_thread.attempt(bound)
+            try:
+                if self._on_main:
+                    _current.set_clock(True)
+                if threading.current_thread() is threading.main_thread():
+                    return bound()
+                return self._main_thread.attempt(bound)
+            finally:
+                vars(_current).clear()  # The thread outlives this call's event loop.
 
         # A server's environment has no limit here, and reports its own waits.
         limited = seconds is not None and seconds < math.inf
