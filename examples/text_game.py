@@ -40,6 +40,7 @@ class TextGame(Env):
 
     game: str
     max_turns = 20
+    solved = False
 
     def __init__(self, held_out: Literal["dev", "test"] = "test") -> None:
         self.held_out = held_out
@@ -61,6 +62,9 @@ class TextGame(Env):
         self.state = play(*self.start, self.commands)
         self.done, self.solved = self.state["done"], self.state["tasksuccess"]
         return self.state["observation"].strip()
+
+    def malformed(self, error: str) -> None:
+        self.done = True  # An untrained model would otherwise ramble through all of its turns.
 
     def reward(self) -> float:
         return self.state["score"]
