@@ -55,7 +55,7 @@ def matrix_rate() -> dict[str, float]:
 
     size = 2048
     left, right = torch.randn(2, size, size)
-    ours = checked_kernels(built_library()).products.matrix(right)
+    ours = checked_kernels(built_library()).products.weights(right)
     products = [partial(torch.mm, left, right), partial(ours.multiply, left, torch.empty(size, size))]
     if torch.backends.mkldnn.is_available():
         products.append(partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))

@@ -13,7 +13,6 @@ from drillyard.engine.chat.probe import episode_tokens
 from drillyard.engine.cluster import ALONE, Cluster
 from drillyard.engine.grammar.grammars import Grammars
 from drillyard.engine.kernels.threads import dismiss_team
-from drillyard.engine.model.backends.fused import FusedBackend
 from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.embeddings import repair_untrained
 from drillyard.engine.model.language_model import LanguageModel
@@ -113,8 +112,8 @@ class Agent:
         if isinstance(backend := model.backend, PlainBackend):
             shares = " It still computes a shared prefix once." * (backend.forks_sampling or backend.forks_update)
             notes.append(f"This model takes the plain path, which is slower: {backend.reason}.{shares}")
-        if isinstance(backend, FusedBackend) and model.trainable() and model.budget.checkpointing:
-            notes.append("Gradient checkpointing is on, so the update runs in the model's own layers, which is slower.")
+        if model.trainable() and model.budget.checkpointing:
+            notes.append("Gradient checkpointing is on, which saves memory and makes the update slower.")
         if self.repaired:
             notes.append(
                 f"This model never learned the template's tokens {', '.join(self.repaired)}, so they were given new "

@@ -33,10 +33,11 @@ def test_the_c_kernels_agree_with_torchs(native, kind):
 def test_a_kernel_that_disagrees_turns_off_only_its_own_kind(tiny, monkeypatch, function, kind):
     call = Library.__call__
     monkeypatch.setattr(Library, "__call__", lambda own, name, *given: name == function or call(own, name, *given))
-    monkeypatch.setattr("drillyard.engine.model.fused.decoder.checked_kernels", checked_kernels.__wrapped__)
+    for module in ("fused.decoder", "frozen_weights"):
+        monkeypatch.setattr(f"drillyard.engine.model.{module}.checked_kernels", checked_kernels.__wrapped__)
     with pytest.warns(UserWarning, match=f"without its C kernels for {kind}"):
         model = load(tiny())
-    assert model.backend.trains(model) and set(model.backend.decoder(model).kernels.native) == set(TRIALS) - {kind}
+    assert model.backend.backward and set(model.backend.decoder(model).kernels.native) == set(TRIALS) - {kind}
     assert_passes_agree(model, random_tree(0))
 
 
@@ -49,7 +50,7 @@ def test_a_library_that_does_not_load_leaves_torchs_kernels(tmp_path):
 @pytest.mark.filterwarnings("error:This model")
 def test_a_head_too_wide_for_the_c_kernel_attends_with_torchs(tmp_path):
     model = load(save_tiny(tmp_path, head_dim=160))
-    assert model.backend.trains(model) and "attention" not in model.backend.decoder(model).kernels.native
+    assert model.backend.backward and "attention" not in model.backend.decoder(model).kernels.native
 
 
 def test_with_no_library_torchs_kernels_serve_and_the_doctor_says_so(monkeypatch):

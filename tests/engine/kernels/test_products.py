@@ -1,18 +1,32 @@
 import pytest
 import torch
 
+from drillyard.engine.kernels.products import NF4_BLOCK, Nf4
 from tests.tiny import relative, torch_threads
 
+FORMS = [(32, False), (32, True), (16, False), (16, True), (4, False)]
 
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize(("depth", "outputs"), [(1, 1), (37, 101), (9000, 64)])
-def test_a_packed_matrix_is_a_linear_layer_and_no_row_depends_on_the_others(native, depth, outputs, bf16):
+
+def random_matrix(rows, columns, bits):
+    if bits != 4 or columns % 2:  # A row of 4-bit numbers is whole bytes.
+        return torch.randn(rows, columns + 3).to(torch.bfloat16 if bits == 16 else torch.float32)[:, :columns]
+    codes, scales = torch.randint(256, (rows * columns // 2,)).byte(), torch.rand(rows * columns // NF4_BLOCK + 1)
+    return Nf4(codes=codes, pairs=torch.randn(256, 2), scales=scales, shape=(rows, columns))
+
+
+def maybe_packed(native, matrix, packed):
+    return native.products.pack(matrix.clone(memory_format=torch.contiguous_format)) if packed else matrix
+
+
+@pytest.mark.parametrize(("bits", "packed"), FORMS)
+@pytest.mark.parametrize(("depth", "widths"), [(1, [1]), (37, [51, 50]), (398, [7, 32, 16]), (9000, [64])])
+def test_weights_are_linear_layers_and_no_row_depends_on_the_others(native, depth, widths, bits, packed):
     torch.manual_seed(0)
-    weight, up = torch.randn(outputs, depth), torch.randn(outputs, 5)
-    weight = weight.bfloat16().float() if bf16 else weight
-    inputs, low, base = (torch.randn(131, width + 3)[:, :width] for width in (depth, 5, outputs))
-    matrix, ups = native.products.weights(*weight.tensor_split(2), frozen=True), native.products.weights(up)
-    assert matrix._packed.contents.bf16 == bf16
+    parts, outputs = [random_matrix(width, depth, bits) for width in widths], sum(widths)
+    weight, up = torch.cat([part.float() for part in parts]), torch.randn(outputs, 5)
+    inputs, low, base = (torch.randn(231, width + 3)[:, :width] for width in (depth, 5, outputs))
+    matrix = native.products.weights(*(maybe_packed(native, part, packed) for part in parts))
+    ups = native.products.weights(maybe_packed(native, up, packed))
 
     def first(rows):
         out = torch.full((rows, outputs + 40), 7.0)
@@ -21,23 +35,26 @@ def test_a_packed_matrix_is_a_linear_layer_and_no_row_depends_on_the_others(nati
         return out[:, :outputs]
 
     with torch_threads(1):
-        whole = first(131)
+        whole = first(231)
     assert relative(whole, inputs.double() @ weight.double().T + low @ up.T + base) < 1e-5
     with torch_threads(3):
-        assert all(torch.equal(first(rows), whole[:rows]) for rows in (*range(18), 49, 131))
+        assert all(torch.equal(first(rows), whole[:rows]) for rows in (*range(18), 49, 231))
 
 
+@pytest.mark.parametrize(("bits", "packed"), FORMS)
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(0, 5, 32), (1, 1, 32), (13, 500, 96), (7, 40, 33)])
-def test_a_product_is_added_to_its_output(native, rows, depth, columns, transposed, threads):
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(0, 5, 32), (1, 1, 32), (13, 500, 96), (7, 224, 33), (7, 64, 34)]
+)
+def test_a_product_is_added_to_its_output(native, rows, depth, columns, transposed, threads, bits, packed):
     torch.manual_seed(0)
     a = torch.randn(depth, rows).T if transposed else torch.randn(rows, depth + 3)[:, :depth]
-    b, out = torch.randn(depth, columns), torch.randn(rows, columns + 5)
+    b, out = random_matrix(depth, columns, bits), torch.randn(rows, columns + 5)
     wanted = out.double()
-    wanted[:, :columns] += a.double() @ b.double()
+    wanted[:, :columns] += a.double() @ b.float().double()
     with torch_threads(threads):
-        native.products.add_product(out[:, :columns], a, b)
+        native.products.add_product(out[:, :columns], a, maybe_packed(native, b, packed))
     assert torch.allclose(out.double(), wanted, atol=1e-4)
 
 

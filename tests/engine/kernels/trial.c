@@ -21,25 +21,26 @@ static Rows filled(void) {
     return (Rows){data, COLUMNS};
 }
 
-static Packed packed(Rows from, int depth, int columns, int bf16) {
-    uint32_t *words = calloc(PARTS(columns, STRIP) * depth, sizeof(float[STRIP])), bits;
-    for (int k = 0; k < depth; k++)
-        for (int j = 0; j < columns; j++) {
-            memcpy(&bits, ROW(from, k) + j, 4);
-            if (bf16)
-                words[(j / STRIP * depth + k) * LANES + j % LANES] |= j % STRIP < LANES ? bits >> 16 : bits;
-            else
-                words[(j / STRIP * depth + k) * STRIP + j % STRIP] = bits;
+/* 64 rows and 70 columns. In 4 bits, any bytes will do. */
+static Matrix stored(Rows from, int bits, int packed) {
+    uint8_t *data = malloc(sizeof(float[64][70]));
+    for (int row = 0; row < 64; row++)
+        for (int column = 0, size = bits == 32 ? 4 : 2; column < 70; column++) {
+            int lane = bits == 16 ? row % LANES * 2 + row % STRIP / LANES : row % STRIP;
+            int place = packed ? (row / STRIP * 70 + column) * STRIP + lane : row * 70 + column;
+            memcpy(data + place * size, (char *)(ROW(from, row) + column) + 4 - size, size);
         }
-    return (Packed){(float *)words, depth, columns, bf16};
+    return (Matrix){64, 70, 70, bits, packed, data, from.data, from.data};
 }
 
 int main(void) {
     Rows x = filled(), y = filled(), z = filled(), none = {0};
-    Packed wide = packed(y, 70, 45, 0), half = packed(y, 70, 45, 1), ups = packed(z, 5, 45, 0);
-    multiply(2, ROWS, x, &wide, y, &ups, z, filled());
-    multiply(2, ROWS, x, &half, none, 0, none, filled());
-    add_product(2, 13, 200, 45, (Rows){x.data, 1}, COLUMNS, y, filled());
+    Matrix forms[] = {stored(y, 32, 0), stored(y, 32, 1), stored(y, 16, 0), stored(y, 16, 1), stored(y, 4, 0)};
+    Matrix ups = {64, 5, COLUMNS, 32, 0, (uint8_t *)z.data};
+    for (int i = 0; i < 5; i++) {
+        multiply(2, ROWS, x, 1, forms + i, y, i % 2 ? &ups : 0, i % 2 ? z : none, filled());
+        add_product(2, 13, (Rows){x.data, 1}, COLUMNS, forms[i], filled());
+    }
 
     norm(2, ROWS, 90, 30, x, y.data, 1e-5f, filled());
     norm_back(2, ROWS, 90, 30, x, y.data, 1e-5f, z, 1, filled());

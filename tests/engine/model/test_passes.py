@@ -70,7 +70,7 @@ def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family, rank, native,
         if weight.ndim == 1:
             weight.data += 0.3 * torch.randn(weight.shape, generator=generator)
     model.backend.drop_copies()
-    assert model.backend.trains(model)
+    assert model.backend.backward
     for seed in range(3):
         assert_passes_agree(model, random_tree(seed), temperature=(1.0, 0.7, 1.3)[seed])
     assert_passes_agree(model, random_tree(3, count=4, longest=450))
@@ -79,7 +79,7 @@ def test_fused_and_plain_agree_on_loss_and_gradients(tiny, family, rank, native,
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], [f"{name}_proj" for name in NAMES] + ["lm_head"]])
 def test_an_adapter_on_fewer_or_more_layers_trains_fused(tiny, targets):
     model = load(tiny(), target_modules=targets)
-    assert model.backend.trains(model)
+    assert model.backend.backward
     assert_passes_agree(model, random_tree(0))
 
 

@@ -77,7 +77,7 @@ def test_the_tree_gives_the_models_own_logprobs_and_gradients_and_sees_each_imag
     for way in (joined_logprobs, plain_logprobs):
         (found := way(model, samples, 1.0)).sum().backward()
         assert torch.allclose(found, own, atol=1e-4) and relative(take_gradient(model), wanted) < 1e-3
-    assert model.backend.trains(model) and len(seen) == 3 and not torch.allclose(own[:2], own[2:4], atol=1e-4)
+    assert model.backend.backward and len(seen) == 3 and not torch.allclose(own[:2], own[2:4], atol=1e-4)
     stray = replace(samples[0], tokens=(model.module.config.image_token_id, *rows[0][1:]))
     assert joined_logprobs(model, [stray], 1.0).isfinite().all()
 

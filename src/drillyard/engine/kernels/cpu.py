@@ -16,7 +16,7 @@ from drillyard.engine.kernels.attention_shapes import Layer
 from drillyard.engine.kernels.build import library_path
 from drillyard.engine.kernels.elementwise import Elementwise, NativeElementwise
 from drillyard.engine.kernels.library import Library, usable_instructions
-from drillyard.engine.kernels.products import NativeProducts, Products
+from drillyard.engine.kernels.products import NativeProducts, Nf4, Products
 from drillyard.engine.tree import Span
 
 _TOLERANCE = 1e-4
@@ -92,11 +92,13 @@ def _joined(*tensors: Tensor) -> Tensor:
 
 
 def _products(kernels: Kernels) -> Tensor:
-    inputs, weight, low, up, base, first, second = _random((13, 70), (45, 70), (13, 5), (45, 5), *[(13, 45)] * 3)
-    products = kernels.products
-    products.weights(weight).multiply(inputs, first, base, (low, products.weights(up)))
-    products.weights(weight.bfloat16().float(), frozen=True).multiply(inputs, second)
-    return _joined(first, second, products.add_product(weight, base.T, inputs))
+    inputs, weight, low, up, base, out = _random((13, 70), (64, 70), (13, 5), (237, 5), *[(13, 237)] * 2)
+    (pairs, scales), codes = _random((256, 2), (50,)), torch.arange(45 * 35).byte()
+    products, four_bit = kernels.products, Nf4(codes=codes, pairs=pairs, scales=scales / 4, shape=(45, 70))
+    weights = products.weights(four_bit, weight, products.pack(weight.clone()), products.pack(weight.bfloat16()))
+    weights.multiply(inputs, out, base, (low, products.weights(up)))
+    weights.add_back(base, inputs)
+    return _joined(out, inputs, products.add_product(up, base.T, low))
 
 
 def _elementwise(kernels: Kernels) -> Tensor:

@@ -1,18 +1,87 @@
-/* Matrix products. products.py calls them, and holds their twins. */
+/* Matrix products. products.py calls them, and holds their twins.
+ *
+ * A tile reads a strip of a matrix's rows, column by column. Where the matrix does not lie in that order in memory, a
+ * small piece at a time is copied to the stack.
+ */
 #include "tile.h"
 
 /* The rows that meet each strip together hold about this many floats, and so stay in the cache. */
 #define HELD (1 << 17)
-/* This much of a strip stays in the first cache while every row meets it. */
+/* A piece of a strip is this deep, and stays in the first cache while every row meets it. */
 #define DEPTH 192
+#define NF4_BLOCK 64
 
 const int strip = STRIP;
 
-/* A matrix [depth, columns], as [strips, depth, STRIP]. */
+/* Its rows are `step` numbers apart, unless it is `packed`. A number has 32, 16 or 4 `bits`. See products.py. */
 typedef struct {
-    const float *strips;
-    int64_t depth, columns, bf16;
-} Packed;
+    int64_t rows, columns, step, bits, packed;
+    const uint8_t *data;
+    const float *pairs, *scales;
+} Matrix;
+
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+typedef uint16_t Half __attribute__((aligned(1), may_alias));
+typedef float Two __attribute__((vector_size(8), aligned(4), may_alias));
+
+INLINE const uint8_t *place(const Matrix *matrix, int64_t row, int64_t column) {
+    return matrix->data + (row * matrix->step + column) * matrix->bits / 8;
+}
+
+/* Some numbers of a row, in fp32. In 4 bits, `column`, `count` and the step are even. */
+INLINE void widen(const Matrix *matrix, int64_t row, int64_t column, int64_t count, float *restrict to) {
+    const uint8_t *from = place(matrix, row, column);
+    if (matrix->bits == 32)
+        memcpy(to, from, count * sizeof(float));
+    else if (matrix->bits == 16)
+        for (int64_t i = 0; i < count; i++)
+            memcpy(to + i, &(uint32_t){(uint32_t)((const Half *)from)[i] << 16}, sizeof(float));
+    else
+        for (uint64_t i = 0, first = row * matrix->step + column; i < (uint64_t)count; i += 2)
+            *(Two *)(to + i) = ((const Two *)matrix->pairs)[from[i / 2]] * matrix->scales[(first + i) / NF4_BLOCK];
+}
+
+/* Four rows of `count` floats become four adjacent columns of a piece. */
+INLINE void transpose(int64_t count, float from[4][DEPTH], float *to) {
+    for (int64_t k = 0; k < count; k += 4, to += 4 * STRIP) {
+        Four a = *(Four *)(from[0] + k), b = *(Four *)(from[1] + k), c = *(Four *)(from[2] + k), d = *(Four *)(from[3] + k);
+        Four e = {a[0], b[0], a[1], b[1]}, f = {c[0], d[0], c[1], d[1]};
+        Four g = {a[2], b[2], a[3], b[3]}, h = {c[2], d[2], c[3], d[3]};
+        *(Four *)to = (Four){e[0], e[1], f[0], f[1]};
+        *(Four *)(to + STRIP) = (Four){e[2], e[3], f[2], f[3]};
+        *(Four *)(to + 2 * STRIP) = (Four){g[0], g[1], h[0], h[1]};
+        *(Four *)(to + 3 * STRIP) = (Four){g[2], g[3], h[2], h[3]};
+    }
+}
+
+/* `count` columns of a strip of rows, each as a line of the piece. The matrix is not packed. Its last row is repeated. */
+static void cut_columns(const Matrix *matrix, int64_t row, int64_t column, int64_t count, float *piece) {
+    float wide[4][DEPTH];
+    for (int64_t j = 0; j < (matrix->rows - row > LANES ? STRIP : LANES); j += 4) {
+        for (int i = 0; i < 4; i++)
+            widen(matrix, LEAST(row + j + i, matrix->rows - 1), column, count, wide[i]);
+        transpose(count, wide, piece + j);
+    }
+}
+
+/* `count` rows of a strip of columns, each as a line of the piece. */
+static void cut_rows(const Matrix *matrix, int64_t row, int64_t column, int64_t count, float *piece) {
+    float wide[4][DEPTH];
+    for (int64_t j = 0; matrix->packed && j < STRIP; j += 4) {
+        for (int64_t k = 0; k < count; k += STRIP)
+            for (int i = 0; i < 4; i++) {
+                const uint8_t *line = place(matrix, row + k, STRIP * LEAST(column + j + i, matrix->columns - 1));
+                AT(wide[i] + k) = matrix->bits == 16 ? (Vector)((Bits)AT(line) << 16) : AT(line);
+                AT(wide[i] + k + LANES) = matrix->bits == 16 ? (Vector)((Bits)AT(line) & 0xffff0000) : AT(line + 4 * LANES);
+            }
+        transpose(count, wide, piece + j);
+    }
+    for (int64_t k = 0; !matrix->packed && k < count; k++, piece += STRIP)
+        if (matrix->columns - column >= STRIP)
+            widen(matrix, row + k, column, STRIP, piece);
+        else
+            widen(matrix, row + k, column, matrix->columns - column, memset(piece, 0, sizeof(float[STRIP])));
+}
 
 /* The first `columns` of out = base + sums. There may be no base. */
 INLINE void put(int height, Sums sums, int64_t columns, Rows base, Rows out, int64_t row, int64_t column) {
@@ -31,71 +100,81 @@ INLINE void put(int height, Sums sums, int64_t columns, Rows base, Rows out, int
     }
 }
 
-/* out = base + inputs x weights + low x ups. There may be no `ups`.
+/* Rows `start` to `end`, and `columns` from `column` on, of out = base + inputs x the weights' rows from `first` on.
  *
- * With few rows, reading the weights takes as long as multiplying them. So the two overlap: while a band of rows meets
- * one strip, the next is fetched.
+ * With few rows, reading the weights takes as long as multiplying them. So the two overlap: while the rows meet one
+ * strip, the next is fetched.
  */
-void multiply(int64_t threads, int64_t rows, Rows inputs, const Packed *weights, Rows low, const Packed *ups, Rows base,
-              Rows out) {
-    int64_t depth = weights->depth, strips = PARTS(weights->columns, STRIP), line = weights->bf16 ? LANES : STRIP;
-    int64_t tiles = PARTS(rows, HEIGHT), bands = PARTS(tiles, MOST(HELD / HEIGHT / depth, 4));
+static void multiply_strip(int64_t start, int64_t end, Rows inputs, const Matrix *weights, int64_t first, Rows base,
+                           Rows out, int64_t column, int64_t columns) {
+    float cut[DEPTH][STRIP] __attribute__((aligned(64)));
+    int64_t rows = end - start, tiles = PARTS(rows, HEIGHT), pace = PARTS(STRIP * weights->bits / 8, tiles);
+    const float *piece = weights->packed ? (const float *)place(weights, first, 0) : cut[0];
+    const char *ahead = (const char *)place(weights, first + STRIP, 0);
+    for (int64_t k = 0, depth; k < weights->columns; k += depth, base = out) {
+        depth = weights->packed ? weights->columns : LEAST(weights->columns - k, DEPTH);
+        if (!weights->packed)
+            cut_columns(weights, first, k, depth, cut[0]);
+        for (int64_t t = 0; t < tiles; t++, ahead += depth * pace) {
+            int64_t row = start + rows * t / tiles, height = start + rows * (t + 1) / tiles - row;
+            const float *a = ROW(inputs, row) + k;
+            UNROLLED for (int known = 1; known <= HEIGHT; known++) { /* A tile is compiled for each height. */
+                if (height != known)
+                    continue;
+                Sums sums = {0};
+                if (weights->packed && weights->bits == 16)
+                    accumulate(known, 2, 1, sums, depth, a, inputs.step, 1, piece, LANES, ahead, pace);
+                else if (columns > LANES)
+                    accumulate(known, 2, 0, sums, depth, a, inputs.step, 1, piece, STRIP, ahead, pace);
+                else
+                    accumulate(known, 1, 0, sums, depth, a, inputs.step, 1, piece, STRIP, 0, 0);
+                put(known, sums, columns, base, out, row, column);
+            }
+        }
+    }
+}
+
+/* out = base + inputs x the transposed `parts`, side by side, + low x the transposed `ups`. There may be no `ups`. */
+void multiply(int64_t threads, int64_t rows, Rows inputs, int64_t count, const Matrix *parts, Rows low, const Matrix *ups,
+              Rows base, Rows out) {
+    int64_t strips = 0, tiles = PARTS(rows, HEIGHT), bands = PARTS(tiles, MOST(HELD / HEIGHT / parts->columns, 8));
+    for (int64_t number = 0; number < count; number++)
+        strips += PARTS(parts[number].rows, STRIP);
     bands = LEAST(tiles, MOST(bands, PARTS(threads, strips)));
 #pragma omp parallel for collapse(2) schedule(static) num_threads(threads)
     for (int64_t band = 0; band < bands; band++)
-        for (int64_t s = 0; s < strips; s++) {
-            int64_t first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
-            int64_t pace = PARTS(line * (int64_t)sizeof(float), count), left = weights->columns - s * STRIP;
-            const float *own = weights->strips + s * depth * line;
-            for (int64_t t = 0; t < count; t++) {
-                int64_t row = rows * (first + t) / tiles, height = rows * (first + t + 1) / tiles - row;
-                const char *ahead = (const char *)(own + depth * line) + t * depth * pace;
-                const float *a = ROW(inputs, row);
-                UNROLLED for (int known = 1; known <= HEIGHT; known++) { /* A tile is compiled for each height. */
-                    if (height != known)
-                        continue;
-                    Sums sums = {0};
-                    if (weights->bf16)
-                        accumulate(known, 2, 1, sums, depth, a, inputs.step, 1, own, LANES, ahead, pace);
-                    else if (left > LANES)
-                        accumulate(known, 2, 0, sums, depth, a, inputs.step, 1, own, STRIP, ahead, pace);
-                    else
-                        accumulate(known, 1, 0, sums, depth, a, inputs.step, 1, own, STRIP, 0, 0);
-                    if (ups) {
-                        const float *up = ups->strips + s * ups->depth * STRIP;
-                        accumulate(known, 2, 0, sums, ups->depth, ROW(low, row), low.step, 1, up, STRIP,
-                                   (const char *)(up + ups->depth * STRIP) + t % 2 * 64, sizeof(float[STRIP]));
-                    }
-                    put(known, sums, left, base, out, row, s * STRIP);
-                }
-            }
+        for (int64_t strip = 0; strip < strips; strip++) {
+            const Matrix *part = parts;
+            int64_t first = strip * STRIP, column = first;
+            for (; first >= part->rows; part++)
+                first -= PARTS(part->rows, STRIP) * STRIP, column -= PARTS(part->rows, STRIP) * STRIP - part->rows;
+            int64_t start = rows * band / bands, end = rows * (band + 1) / bands;
+            multiply_strip(start, end, inputs, part, first, base, out, column, part->rows - first);
+            if (ups)
+                multiply_strip(start, end, low, ups, column, out, out, column, part->rows - first);
         }
 }
 
-/* out [rows, columns] += a [rows, depth] x b [depth, columns]. The floats of a row of `a` are `along` apart. */
-void add_product(int64_t threads, int64_t rows, int64_t depth, int64_t columns, Rows a, int64_t along, Rows b,
-                 Rows out) {
+/* out += a x b, where `a` has so many `rows`, whose floats are `along` apart. */
+void add_product(int64_t threads, int64_t rows, Rows a, int64_t along, Matrix b, Rows out) {
 #pragma omp parallel num_threads(threads)
-    for (int64_t k = 0; k < depth; k += DEPTH) {
-        int64_t count = LEAST(depth - k, DEPTH), tiles = PARTS(rows, HEIGHT);
+    for (int64_t k = 0; k < b.rows; k += DEPTH) {
+        int64_t count = LEAST(b.rows - k, DEPTH), tiles = PARTS(rows, HEIGHT);
 #pragma omp for schedule(static) nowait
-        for (int64_t column = 0; column < columns; column += STRIP) {
-            float packed[DEPTH][STRIP] __attribute__((aligned(64)));
-            for (int64_t i = 0; i < count; i++)
-                if (columns - column >= STRIP)
-                    memcpy(packed[i], ROW(b, k + i) + column, sizeof packed[i]);
-                else
-                    memcpy(memset(packed[i], 0, sizeof packed[i]), ROW(b, k + i) + column, 4 * (columns - column));
+        for (int64_t column = 0; column < b.columns; column += STRIP) {
+            float piece[DEPTH][STRIP] __attribute__((aligned(64)));
+            cut_rows(&b, k, column, count, piece[0]);
             for (int64_t t = 0; t < tiles; t++) {
                 int64_t row = rows * t / tiles, height = rows * (t + 1) / tiles - row;
-                const char *ahead = (const char *)(ROW(b, k) + column + STRIP + t % 2 * LANES);
+                int64_t next = b.packed ? STRIP * (column + STRIP) : column + STRIP + t % 2 * LANES;
+                const char *ahead = (const char *)place(&b, k + t * STRIP * b.packed, next);
+                int64_t pace = b.packed ? PARTS(STRIP * STRIP * b.bits / 8, count) : t < 2 ? b.step * b.bits / 8 : 0;
                 UNROLLED for (int known = 1; known <= HEIGHT; known++) {
                     if (height != known)
                         continue;
                     Sums sums = {0};
-                    accumulate(known, 2, 0, sums, count, ROW(a, row) + k * along, a.step, along, packed[0], STRIP, ahead,
-                               t < 2 ? 4 * b.step : 0);
-                    put(known, sums, columns - column, out, out, row, column);
+                    accumulate(known, 2, 0, sums, count, ROW(a, row) + k * along, a.step, along, piece[0], STRIP, ahead, pace);
+                    put(known, sums, b.columns - column, out, out, row, column);
                 }
             }
         }

@@ -1,116 +1,165 @@
-"""Weights products in fp32, without gradients: by torch, and by products.c."""
+"""Matrix products in fp32, without gradients: by torch, and by products.c."""
 
 import ctypes
 from collections.abc import Sequence
-from copy import copy
 from ctypes import c_int64, c_void_p
-from functools import cached_property
-from typing import Any, Self
+from dataclasses import dataclass
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from drillyard.engine.kernels.buffers import fresh
 from drillyard.engine.kernels.library import Library, rows
+
+NF4_BLOCK = 64
+_STRIPS_MOVED = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nf4:
+    """A matrix in 4 bits, row after row. A byte of `codes` picks two numbers from `pairs` [256, 2].
+
+    Each block of `NF4_BLOCK` numbers is multiplied by its own of the `scales`.
+    """
+
+    codes: Tensor
+    pairs: Tensor
+    scales: Tensor
+    shape: tuple[int, int]
+
+    def float(self) -> Tensor:
+        scales = self.scales.repeat_interleave(NF4_BLOCK)[: 2 * len(self.codes)]
+        return (self.pairs[self.codes.long()].flatten() * scales).view(self.shape)
+
+
+# A tensor is in fp32 or bf16. It is [rows, columns], or as `Products.pack` left it.
+Stored = Tensor | Nf4
+
+
+def _packed(matrix: Tensor, strip: int) -> Tensor:
+    """The matrix as [strips, 2, strip / 2, columns], rearranged in its own memory.
+
+    A strip of rows lies there column by column, as the C kernels read it. In bf16 the two halves of a strip are
+    interleaved, so that a shift and a mask widen them.
+    """
+    strips, half, columns = len(matrix) // strip, strip // 2, matrix.shape[1]
+    if matrix.dtype == torch.bfloat16:
+        result = matrix.view(strips, columns, half, 2).permute(0, 3, 2, 1)
+    else:
+        result = matrix.view(strips, columns, 2, half).permute(0, 2, 3, 1)
+    for to, part in zip(result.split(_STRIPS_MOVED), matrix.reshape(result.shape).split(_STRIPS_MOVED), strict=True):
+        to.copy_(part.clone())
+    return result
+
+
+def shape_of(stored: Stored) -> tuple[int, int]:
+    return prod(stored.shape[:-1]), stored.shape[-1]
+
+
+def rows_of(matrix: Tensor, numbers: Tensor) -> Tensor:
+    """In fp32, whether or not the matrix is packed."""
+    if matrix.ndim == 2:
+        return matrix[numbers].float()
+    half = matrix.shape[2]
+    return matrix[numbers // (2 * half), numbers // half % 2, numbers % half].float()
 
 
 class Weights:
     """The matrices of linear layers that read the same input, each [its outputs, inputs], and both their products.
 
-    Nothing else in the fused decoder knows the form in which a matrix is held.
+    They are read in place. Nothing else in the fused decoder knows their form.
     """
 
-    def __init__(self, products: "Products", parts: Sequence[Tensor]) -> None:
-        self._products, self._parts = products, [part.detach() for part in parts]
-        self.outputs = sum(map(len, parts))
-
-    @cached_property
-    def _weight(self) -> Tensor:
-        return _joined(self._parts)
+    def __init__(self, products: "Products", parts: Sequence[Stored]) -> None:
+        self._products, self._parts = products, parts
+        self._widths = [shape_of(part)[0] for part in parts]
+        self.outputs = sum(self._widths)
 
     def slice(self, start: int, stop: int) -> "Weights":
         """Of the outputs of one matrix. `start` is a multiple of 32."""
-        return Weights(self._products, [self._parts[0][start:stop]])
+        strip = prod((matrix := self._tensor()).shape[1:-1])
+        return self._products.weights(matrix[start // strip : stop // strip])
 
     def rows(self, outputs: Tensor) -> Tensor:
-        """Of one matrix."""
-        return self._parts[0][outputs]
+        return rows_of(self._tensor(), outputs)
 
     def add_back(self, of_out: Tensor, of_inputs: Tensor) -> None:
         """From the gradient of the outputs, add to that of the inputs."""
-        for part, own in zip(self._parts, of_out.split([len(part) for part in self._parts], 1), strict=True):
+        for part, own in zip(self._parts, of_out.split(self._widths, 1), strict=True):
             self._products.add_product(of_inputs, own, part)
 
     def multiply(self, inputs: Tensor, out: Tensor, base: Tensor | None = None, lora: Any = None) -> Tensor:
-        """Fill `out` with the product, plus `base`, plus that of `lora`, which is more inputs and their matrix."""
-        torch.mm(inputs, self._weight.T, out=out)
+        """Fill `out` with the product, plus `base`, plus that of `lora`, which is more inputs and their weights."""
+        for part, own in zip(self._parts, out.split(self._widths, 1), strict=True):
+            torch.mm(inputs, part.float().flatten(0, -2).T, out=own)
         if lora:
-            out.addmm_(lora[0], lora[1]._weight.T)
+            out.addmm_(lora[0], lora[1]._tensor().T)
         return out if base is None else out.add_(base)
+
+    def _tensor(self) -> Tensor:
+        (part,) = self._parts
+        assert isinstance(part, Tensor)
+        return part
 
 
 class Products:
-    def weights(self, *parts: Tensor, frozen: bool = False) -> Weights:
+    def pack(self, matrix: Tensor) -> Tensor:
+        """The matrix in the order that is fastest to read. It may be rearranged in its own memory."""
+        return matrix
+
+    def weights(self, *parts: Stored) -> Weights:
         return Weights(self, parts)
 
-    def add_product(self, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return out.addmm_(a, b)
+    def add_product(self, out: Tensor, a: Tensor, b: Stored) -> Tensor:
+        return out.addmm_(a, b.float().flatten(0, -2))
 
 
-class _Packed(ctypes.Structure):
-    _fields_ = (("strips", c_void_p), ("depth", c_int64), ("columns", c_int64), ("bf16", c_int64))
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("rows", "columns", "step", "bits", "packed")),
+        *((name, c_void_p) for name in ("data", "pairs", "scales")),
+    )
 
 
-class PackedWeights(Weights):
-    """A copy, cut into strips of its outputs. Most checkpoints are in bf16, so `frozen` weights often fit in that.
+def _matrix(stored: Stored) -> _Matrix:
+    height, width = shape_of(stored)
+    if isinstance(stored, Nf4):
+        return _Matrix(
+            height, width, width, 4, False, *(t.data_ptr() for t in (stored.codes, stored.pairs, stored.scales))
+        )
+    down, along = stored.stride() if stored.ndim == 2 else (width, 1)
+    if stored.dtype not in (torch.float32, torch.bfloat16) or not stored.is_cpu or (along != 1 and width > 1):
+        raise ValueError("The kernels take bf16 or fp32 matrices on the CPU, with adjacent columns.")
+    return _Matrix(height, width, down, 8 * stored.itemsize, stored.ndim > 2, stored.data_ptr())
 
-    If they do so exactly they are held in it, and the product, still in fp32, has half as much to read.
-    """
 
-    def __init__(self, products: "NativeProducts", parts: Sequence[Tensor], *, frozen: bool) -> None:
+class NativeWeights(Weights):
+    def __init__(self, products: "NativeProducts", parts: Sequence[Stored]) -> None:
         super().__init__(products, parts)
-        self._library = library = products.library
-        weight = _joined(self._parts)
-        (outputs, depth), half = weight.shape, library.strip // 2
-        bf16 = frozen and not (weight.view(torch.int32) & 0xFFFF).any()
-        if spare := -outputs % library.strip:
-            weight = functional.pad(weight, (0, 0, 0, spare))
-        strips = weight.unflatten(0, (-1, library.strip)).mT
-        if bf16:
-            low, high = strips.view(torch.int32).split(half, -1)
-            strips = (low >> 16).bitwise_and_(0xFFFF).bitwise_or_(high).view(torch.float32)
-        self._hold(fresh(*strips.shape).copy_(strips), depth, bf16)
-
-    def slice(self, start: int, stop: int) -> Self:
-        part, whole = copy(self), self._packed.contents
-        Weights.__init__(part, self._products, [self._parts[0][start:stop]])
-        part._hold(self._strips[start // self._library.strip :], whole.depth, whole.bf16)
-        return part
+        self._library, self._shape = products.library, (shape_of(parts[0])[1], self.outputs)
+        self._matrices = (_Matrix * len(parts))(*map(_matrix, parts))
 
     def multiply(self, inputs: Tensor, out: Tensor, base: Tensor | None = None, lora: Any = None) -> Tensor:
         if (inputs.shape[1], out.shape[1]) != self._shape or inputs.shape[0] != out.shape[0]:
             raise ValueError(f"A matrix of {self._shape} cannot take {inputs.shape} to {out.shape}.")
-        low, ups = (lora[0], lora[1]._packed) if lora else (None, None)
-        self._library("multiply", out.shape[0], inputs, self._packed, rows(low), ups, rows(base), out)
+        low, ups = (lora[0], lora[1]._matrices) if lora else (None, None)
+        parts = self._matrices
+        self._library("multiply", out.shape[0], inputs, len(parts), parts, rows(low), ups, rows(base), out)
         return out
-
-    def _hold(self, strips: Tensor, depth: int, bf16: bool) -> None:
-        self._strips, self._shape = strips, (depth, self.outputs)
-        self._packed = ctypes.pointer(_Packed(strips.data_ptr(), depth, self.outputs, bf16))
 
 
 class NativeProducts(Products):
     def __init__(self, library: Library) -> None:
         self.library = library
 
-    def weights(self, *parts: Tensor, frozen: bool = False) -> Weights:
-        return PackedWeights(self, parts, frozen=frozen)
+    def pack(self, matrix: Tensor) -> Tensor:
+        fits = matrix.ndim == 2 and len(matrix) % self.library.strip == 0 and matrix.is_contiguous()
+        return _packed(matrix, self.library.strip) if fits else matrix
 
-    def add_product(self, out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        self.library("add_product", *a.shape, b.shape[1], rows(a, a.stride(0)), a.stride(1), b, out)
+    def weights(self, *parts: Stored) -> Weights:
+        return NativeWeights(self, parts)
+
+    def add_product(self, out: Tensor, a: Tensor, b: Stored) -> Tensor:
+        self.library("add_product", a.shape[0], rows(a, a.stride(0)), a.stride(1), _matrix(b), out)
         return out
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)

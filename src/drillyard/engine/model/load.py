@@ -24,6 +24,8 @@ from drillyard.core.waiting import waiting_for
 from drillyard.engine.cluster import ALONE, Cluster
 from drillyard.engine.model.adapters import add_adapter, base_of, with_saved_adapter
 from drillyard.engine.model.backends.choose import choose_backend, failed_check
+from drillyard.engine.model.frozen_weights import kernels_widen, pack, saved_in_bf16
+from drillyard.engine.model.fused.decoder import is_llama_like
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import choose_budget
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
@@ -90,14 +92,15 @@ def _load(
         raise InputError(
             f"Rounding to 4 bits would undo much of the adapter {name}. Set compute.load_in_4bit to false."
         )
+    on_kernels = (device.type, dtype, compute.path) == ("cpu", torch.float32, "auto") and is_llama_like(text_config)
+    packs = on_kernels and not (all_weights or sharded) and kernels_widen()
     try:
         _no_dropout(text_config)
-        module = _pretrained(
+        pretrained = partial(
+            _pretrained,
             _model_class(name, config),
             base,
             config=config,
-            # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
-            dtype=torch.float32 if all_weights else dtype,
             # transformers' threads crash when they convert weights straight onto MPS.
             device_map={"": "cpu" if sharded or (device.type == "mps" and not quantization) else device},
             # SDPA has no soft-cap.
@@ -105,6 +108,11 @@ def _load(
             trust_remote_code=False,
             **quantization,
         )
+        as_saved = packs and base == name and not quantization and not hasattr(config, "quantization_config")
+        module = pretrained(dtype=torch.bfloat16) if as_saved and config.dtype == torch.bfloat16 else None
+        if module is None or not saved_in_bf16(base):
+            # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
+            module = pretrained(dtype=torch.float32 if all_weights else dtype)
         module = module if base == name else with_saved_adapter(module, name)
     except InputError:
         raise
@@ -121,6 +129,8 @@ def _load(
     if not all_weights or base != name:
         module.requires_grad_(all_weights)
     adapter = add_adapter(module, lora, seed) if lora is not None and lora.rank else None
+    if packs:
+        pack(module)
     if sharded:
         shard(module, device, cluster, all_weights=all_weights)
     budget = choose_budget(text_config, device, dtype, compute)

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from drillyard.engine.model.adapters import merged
+from drillyard.engine.model.frozen_weights import unpack
 from drillyard.engine.model.language_model import LanguageModel
 
 
@@ -16,14 +17,16 @@ def save_model(
 ) -> None:
     """A PEFT adapter, with the `embeddings` too if they were changed; or whole weights, which uses the model up."""
     generation = GenerationConfig(eos_token_id=sorted(stop_ids), pad_token_id=min(stop_ids), do_sample=True, top_k=0)
+    model.backend.drop_copies()
+    unpack(model.module)
     try:
         if model.adapter is not None and not merge:
             model.adapter.save_pretrained(folder, save_embedding_layers=embeddings)
             generation.save_pretrained(folder)
             return
         module = model.module
-        model.backend.drop_copies()
-        wanted = getattr(torch, dtype) if dtype else module.get_input_embeddings().weight.dtype
+        own = torch.promote_types(model.dtype, module.get_input_embeddings().weight.dtype)
+        wanted = getattr(torch, dtype) if dtype else own
         if getattr(module, "is_quantized", False):
             module.dequantize()  # The adapter was trained against the 4-bit values, so those are what it joins.
         module.to("cpu", torch.float32)

@@ -22,7 +22,7 @@ def in_passes(model, samples):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
 def test_many_tiles_agree_with_the_plain_pass(tiny, family, threads, monkeypatch):
     model = load(tiny(family))
-    assert model.backend.trains(model)
+    assert model.backend.backward
     monkeypatch.setattr(frozen_head, "_SLICE", 64)
     with torch_threads(threads):
         assert_passes_agree(model, random_tree(1, count=6, longest=260))
@@ -45,6 +45,17 @@ def test_tiles_on_threads_give_the_same_bits_each_time_over_several_passes(tiny,
     assert (first[0] - plain).abs().max() < 1e-4 and relative(first[1], wanted) < 1e-4
 
 
+@pytest.mark.parametrize("rank", [0, 4])
+def test_recomputing_activations_keeps_only_each_layers_input_and_changes_no_bit(tiny, rank):
+    samples, found = with_system_prompt(random_tree(1, 8, 200), length=400), []
+    for recomputes in (False, True):
+        model = load(tiny("qwen3"), rank, token_budget=1000, gradient_checkpointing=recomputes)
+        assert (model.backend.decoder(model).kept == model.config.hidden_size) == recomputes
+        with torch_threads(2):
+            found.append((in_passes(model, samples), take_gradient(model)))
+    assert all(map(torch.equal, *found))
+
+
 def test_a_tile_with_no_target_still_passes_its_gradient_on(tiny):
     tokens = tuple(number % 200 for number in range(1200))
     assert_passes_agree(load(tiny()), [Sample(tokens=tokens, targets=(1198, 1199))])
@@ -62,7 +73,7 @@ def test_two_passes_may_wait_for_their_backward_pass_together(tiny):
 @pytest.mark.filterwarnings("error:This model")
 def test_a_token_budget_beyond_any_memory_reserves_none_of_it(tiny):
     model = load(tiny(), token_budget=10**12)
-    assert model.backend.trains(model)
+    assert model.backend.backward
 
 
 def test_leases_never_overlap_and_their_rows_are_used_again():

@@ -31,6 +31,7 @@ from drillyard.engine.model.backends.trials import (
     small_tree,
 )
 from drillyard.engine.model.forks import going_on_from, prefilled
+from drillyard.engine.model.frozen_weights import kernels_read
 from drillyard.engine.model.fused.decoder import is_llama_like
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.sample import Sample
@@ -171,8 +172,8 @@ def _with_forks(model: LanguageModel, backend: PlainBackend) -> PlainBackend:
 
 
 def _fused(model: LanguageModel) -> FusedBackend | None:
-    plain_weights = model.dtype == torch.float32 and not (model.sharded or getattr(model.module, "is_quantized", False))
-    if not (model.device.type == "cpu" and plain_weights and is_llama_like(model.config)):
+    in_fp32 = model.device.type == "cpu" and model.dtype == torch.float32 and not model.sharded
+    if not (in_fp32 and is_llama_like(model.config) and kernels_read(model.module)):
         return None
 
     def both_passes(backend: TreeBackend) -> Tensor:
@@ -184,7 +185,7 @@ def _fused(model: LanguageModel) -> FusedBackend | None:
         return None
     if why := why_no_kernels():
         warnings.warn(f"No C kernels were built, so this runs at about half speed. {why}", stacklevel=1)
-    if fused.trains(model) and model.trainable() and (fault := gradient_fault(model, fused)):
+    if model.trainable() and (fault := gradient_fault(model, fused)):
         warnings.warn(f"This model trains in its own layers, which is slower: the fused {fault}.", stacklevel=1)
         return replace(fused, backward=False)
     return fused

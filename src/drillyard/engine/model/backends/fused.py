@@ -16,12 +16,13 @@ from drillyard.engine.model.fused.frozen_head import frozen_logprobs
 from drillyard.engine.model.fused.kept import KeptActivations
 from drillyard.engine.model.fused.trainer import fused_hidden
 from drillyard.engine.model.language_model import LanguageModel
+from drillyard.engine.model.packed_layers import PackedLinear
 from drillyard.engine.model.prefix import SharedPrefix
 from drillyard.engine.tree import Span, TokenTree, new_nodes
 
 
 class Workspace:
-    """Memory that can be dropped at any time: the decoder's copies of the weights, and what sampling has `kept`."""
+    """Memory that can be dropped at any time: the decoder with its buffers, and what sampling has `kept`."""
 
     def __init__(self) -> None:
         self.keeps = False
@@ -31,7 +32,7 @@ class Workspace:
 
 @dataclass(frozen=True, kw_only=True)
 class FusedBackend(TreeBackend):
-    """The update falls back to the model's own layers without `backward`, and under gradient checkpointing."""
+    """Without `backward`, the update falls back to the model's own layers."""
 
     name = "fused"
     backward: bool = True
@@ -39,17 +40,18 @@ class FusedBackend(TreeBackend):
 
     def decoder(self, model: LanguageModel) -> FusedDecoder:
         """With the weights as they are now."""
-        decoder = self.workspace.decoder = self.workspace.decoder or FusedDecoder(model.module)
+        recomputes = model.budget.checkpointing
+        decoder = self.workspace.decoder = self.workspace.decoder or FusedDecoder(model.module, recomputes=recomputes)
         decoder.refresh(model.weights_id)
         return decoder
 
-    def trains(self, model: LanguageModel) -> bool:
-        return self.backward and not model.budget.checkpointing
+    def can_share_prefix(self, model: LanguageModel) -> bool:
+        return self.backward or super().can_share_prefix(model)
 
     def compute(
         self, model: LanguageModel, tree: TokenTree, spans: list[Span], prefix: SharedPrefix | None, wanted: Tensor
     ) -> Tensor:
-        if not self.trains(model):
+        if not self.backward:
             return super().compute(model, tree, spans, prefix, wanted)
         (tokens, _), decoder = model.inputs(tree, new_nodes(spans).tolist()), self.decoder(model)
         kept = kept if (kept := self.workspace.kept) and kept.weights_id is model.weights_id else None
@@ -60,17 +62,19 @@ class FusedBackend(TreeBackend):
         return super().cache(model) if bursts else _FusedCache(model, self)
 
     def fast_paths(self, model: LanguageModel) -> list[str]:
-        layers = "fused layers" if self.trains(model) else "fused layers in sampling only"
+        layers = "fused layers" if self.backward else "fused layers in sampling only"
         return [*super().fast_paths(model), layers, *["C kernels"] * bool(self.decoder(model).kernels.native)]
 
     def head_kernel(self, model: LanguageModel) -> Callable[..., Tensor] | None:
-        frozen = self.trains(model) and model.head.is_plain and not model.head.linear.weight.requires_grad
+        linear = model.head.linear
+        plain = model.head.is_plain or (isinstance(linear, PackedLinear) and linear.bias is None)
+        frozen = self.backward and plain and not linear.weight.requires_grad
         return partial(frozen_logprobs, self.decoder(model).head.linears.weights) if frozen else None
 
     @contextmanager
     def keeping(self, model: LanguageModel) -> Iterator[None]:
         """Only if that gives the update the bits that it would compute itself."""
-        self.workspace.keeps = self.trains(model) and self.decoder(model).kernels.batch_invariant
+        self.workspace.keeps = self.backward and self.decoder(model).kernels.batch_invariant
         try:
             yield
         finally:

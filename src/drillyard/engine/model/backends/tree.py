@@ -59,12 +59,15 @@ class TreeBackend(Backend):
         on = {"FlexAttention": self.flex, "Triton attention": self.triton_attention, "Triton head": self.triton_head}
         return ["token tree", *(name for name, used in on.items() if used)]
 
+    def can_share_prefix(self, model: LanguageModel) -> bool:
+        """Checkpointing would write it twice, FlexAttention takes only whole trees, and FSDP counts passes."""
+        return not (model.budget.checkpointing or self.flex or model.sharded)
+
     def shared_prefix(self, model: LanguageModel, samples: Sequence[Sample]) -> SharedPrefix | None:
         """It stops short of any node that predicts a target."""
         prompts = [sample.tokens[: sample.targets[0] - 1] for sample in samples]
         length = shared_length(min(prompts), max(prompts))
-        # Checkpointing would write the prefix twice, FlexAttention takes only whole trees, and FSDP counts passes.
-        if not length or model.budget.checkpointing or self.flex or model.sharded:
+        if not (length and self.can_share_prefix(model)):
             return None
         tree, prefix = TokenTree(), SharedPrefix(length)
         tree.extend([], prompts[0][:length])

@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from drillyard.engine.kernels.attention import WIDEST_HEAD, Attention
 from drillyard.engine.kernels.buffers import ActivationBuffer, fresh
 from drillyard.engine.kernels.cpu import Kernels, built_library, checked_kernels
-from drillyard.engine.kernels.products import Products
 from drillyard.engine.model.fused.layer import Activations, FusedLayer, Tile
 from drillyard.engine.model.fused.linears import Linears
 from drillyard.engine.model.fused.wavefront import sweep, tile_count
-from drillyard.engine.model.memory import free_bytes
 from drillyard.engine.tree import Span, deal
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -25,14 +23,16 @@ def is_llama_like(config: Any) -> bool:
 
 
 class FusedDecoder:
-    """It holds copies of the weights. `refresh` takes up those that train."""
+    """It reads the model's own matrices, but holds copies of adapters and biases, which `refresh` takes up.
 
-    def __init__(self, module: Any) -> None:
+    The backward pass is left the first `kept` columns of each layer's activations. If it `recomputes` the rest, that is
+    only the layer's input.
+    """
+
+    def __init__(self, module: Any, *, recomputes: bool) -> None:
         kernels, self.own = checked_kernels(built_library()), module.get_decoder()
         if self.own.layers[0].self_attn.head_dim > WIDEST_HEAD:
             kernels = replace(kernels, attention=Attention)
-        if 3 * sum(weight.nbytes for weight in module.parameters()) > free_bytes(module.device):
-            kernels = replace(kernels, products=Products())  # These copy fewer of the weights.
         self.kernels = kernels
         self._weights_id: object = None
         self.layers = [FusedLayer(layer, kernels) for layer in self.own.layers]
@@ -40,7 +40,8 @@ class FusedDecoder:
         if any(layer.layout.columns != self.layout.columns for layer in self.layers):
             raise NotImplementedError("its layers are not adapted alike")
         self.kv_width = self.layout.columns["kv"][1]
-        self.activations = ActivationBuffer(len(self.layers), self.layout.kept)
+        self.recomputes, self.kept = recomputes, self.layout.columns["entering" if recomputes else "kept"][1]
+        self.activations = ActivationBuffer(len(self.layers), self.kept)
         self.head = FusedHead(module.get_output_embeddings(), kernels)
 
     @torch.no_grad()
@@ -76,7 +77,9 @@ class FusedDecoder:
             buffer.entering.copy_(buffer.leaving)
             self.layers[depth].forward(tiles[number], buffer, kv[depth])
             if keep:
-                self.kernels.elementwise.scatter(buffer.kept, places[number], layers[depth])
+                self.kernels.elementwise.scatter(
+                    buffer.entering if self.recomputes else buffer.kept, places[number], layers[depth]
+                )
 
         sweep(len(tiles), len(self.layers), work)
         return torch.cat([buffer.leaving for buffer in buffers])

@@ -4,10 +4,11 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from drillyard.engine.kernels.products import Products
+from drillyard.engine.kernels.products import Products, Weights
+from drillyard.engine.model.frozen_weights import stored
 
 _FACTORS = ("lora_A", "lora_B")
 
@@ -17,12 +18,12 @@ class Linears:
 
     def __init__(self, *layers: Any, products: Products) -> None:
         self._products = products
-        self._bases = [layer.get_base_layer() if isinstance(layer, LoraLinear) else layer for layer in layers]
+        self._bases = [layer.get_base_layer() if isinstance(layer, LoraLayer) else layer for layer in layers]
         self._widths = [layer.out_features for layer in layers]
         self._biases = [base.bias for base in self._bases if base.bias is not None]
         self._all_train = self._bases[0].weight.requires_grad
         columns = (slice(*ends) for ends in pairwise([0, *accumulate(self._widths)]))
-        adapted = [(layer, own) for layer, own in zip(layers, columns, strict=True) if isinstance(layer, LoraLinear)]
+        adapted = [(layer, own) for layer, own in zip(layers, columns, strict=True) if isinstance(layer, LoraLayer)]
         self._downs, self._ups = ([getattr(a, name)["default"].weight for a, _ in adapted] for name in _FACTORS)
         self._scales, self._columns = [a.scaling["default"] for a, _ in adapted], [own for _, own in adapted]
         self._ranks = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, self._downs))])]
@@ -30,21 +31,19 @@ class Linears:
         own = [*(base.weight for base in self._bases), *self._biases]
         self.trainable: list[nn.Parameter] = own if self._all_train else [*self._downs, *self._ups]
         self._sums: list[Tensor] = []
-        self._pack()
+        self.weights = products.weights(*(stored(base.weight) for base in self._bases))
 
     def refresh(self) -> None:
         """Take up the trainable weights as they are now."""
-        if self._all_train:
-            self._pack()
         self._bias = torch.cat(self._biases) if self._biases else None
         if self.rank:
             ups = self._ups[0].new_zeros(self.width, self.rank)
             for up, columns, ranks in zip(self._ups, self._columns, self._ranks, strict=True):
                 ups[columns, ranks] = up
             downs = torch.cat([down * scale for down, scale in zip(self._downs, self._scales, strict=True)])
-            self._down, self._up, self._down_back, self._up_back = map(
-                self._products.weights, (downs, ups, downs.T, ups.T)
-            )
+            self._down, self._down_back, self._up_back = map(self._copy, (downs, downs.T, ups.T))
+            # A packed matrix is read from the start of a strip, so each layer's outputs must begin at one.
+            self._up = self._products.weights(ups) if any(width % 32 for width in self._widths) else self._copy(ups)
 
     def forward(self, inputs: Tensor, out: Tensor, low: Tensor, base: Tensor | None = None) -> Tensor:
         """Fill `low`, and `out` with the outputs plus `base`."""
@@ -83,5 +82,5 @@ class Linears:
     def forget_gradients(self) -> None:
         self._sums = []
 
-    def _pack(self) -> None:
-        self.weights = self._products.weights(*(base.weight for base in self._bases), frozen=not self._all_train)
+    def _copy(self, matrix: Tensor) -> Weights:
+        return self._products.weights(self._products.pack(matrix.clone(memory_format=torch.contiguous_format)))

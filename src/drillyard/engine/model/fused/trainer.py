@@ -92,9 +92,12 @@ class _Pass:
             if from_last == 0:
                 of_kv[depth] = 0 if of_prefix is None else of_prefix[depth]
             if not hasattr(scratch, "rows"):
-                scratch.rows = fresh(max(sizes), decoder.layout.kept)
-            own = torch.index_select(rows[depth], 0, places[number], out=scratch.rows[: sizes[number]])
+                scratch.rows = fresh(max(sizes), decoder.layout.width if decoder.recomputes else decoder.kept)
+            own = scratch.rows[: sizes[number]]
+            torch.index_select(rows[depth], 0, places[number], out=own[:, : decoder.kept])
             tile, at, to_inputs = self._tiles[number], Activations(decoder.layout, own), embeds or depth > 0
+            if decoder.recomputes:
+                decoder.layers[depth].forward(tile, at, kv[depth].data)  # It writes the keys that are there already.
             decoder.layers[depth].backward(tile, at, buffers[number], kv[depth], of_kv[depth], to_inputs=to_inputs)
 
         sweep(len(buffers), len(decoder.layers), work)

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from drillyard.core.errors import InputError
+from drillyard.engine.model.frozen_weights import packed_weights
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.samplers.vllm.backend import LARGEST_RANK
 
@@ -44,11 +45,11 @@ def base_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
 
     A tied head is given under its own name too. Where vLLM packs the head for its kernels, it would keep the old one.
     """
-    stored = model.module.state_dict(keep_vars=True).keys()
+    stored, packed = model.module.state_dict(keep_vars=True).keys(), packed_weights(model.module)
     for name, weight in (*model.module.named_parameters(remove_duplicate=False), *model.module.named_buffers()):
         if ".lora_" in name or name not in stored:
             continue
-        values = weight.detach()
+        values = weight.detach().flatten(0, -2) if weight in packed else weight.detach()
         if (state := getattr(weight, "quant_state", None)) is not None:
             from bitsandbytes.functional import dequantize_4bit
 
