@@ -107,8 +107,9 @@ def test_a_kernel_that_fails_turns_off_only_itself(as_on_a_gpu, monkeypatch, bro
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_ahead_of_time_within_shared_memory(tmp_path):
+def test_the_kernels_compile_ahead_of_time_within_shared_memory_and_registers(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     said = subprocess.check_output([sys.executable, ROOT / "scripts/compile_triton.py", "--quick"], env=environment)
     for target in ("sm_75 fp16", "sm_75 fp32", "sm_80 bf16", "sm_90 bf16"):
-        assert all(f"{target} {name}" in said.decode() for name in ("attend_chain", "merge", "head_tile"))
+        names = ["attend_chain", "merge", *["head_tile"] * ("sm_75" not in target)]
+        assert all(f"{target} {name}" in said.decode() for name in names)

@@ -3,9 +3,12 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Qwen3Config
 
 from drillyard.core.errors import InputError
 from drillyard.engine.model import load as loading
+from drillyard.engine.model.memory import choose_budget
+from drillyard.engine.model.settings import ComputeSettings
 from tests.tiny import load, save_tiny
 
 
@@ -64,3 +67,11 @@ def test_a_load_without_the_c_kernels_says_so_in_one_line(tiny, tmp_path, monkey
     load(tiny())
     (said,) = [str(warning.message) for warning in recwarn if "C kernels" in str(warning.message)]
     assert advice in said and "\n" not in said
+
+
+@pytest.mark.parametrize(("free_gib", "checkpointing"), [(75, False), (11, True)])
+def test_qwen3_at_1_7b_recomputes_activations_on_a_t4_and_not_on_an_h100(monkeypatch, free_gib, checkpointing):
+    monkeypatch.setattr("drillyard.engine.model.memory.free_bytes", lambda _: free_gib << 30)
+    config = Qwen3Config(num_hidden_layers=28, hidden_size=2048, intermediate_size=6144)
+    budget = choose_budget(config, torch.device("cuda"), torch.bfloat16, ComputeSettings())
+    assert budget.checkpointing == checkpointing and budget.tokens >= 4096

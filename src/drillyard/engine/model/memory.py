@@ -53,7 +53,8 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
     room = free // 2
     checkpointing = settings.gradient_checkpointing
     if checkpointing is None:
-        checkpointing = room < layers * layer_bytes * ample // 2
+        # It costs a second forward pass, so it is only for where a pass could not hold a few ordinary episodes.
+        checkpointing = room < layers * layer_bytes * (1024 if device.type == "cpu" else 4096)
     token_bytes = 2 * layer_bytes + 4 * layers * width if checkpointing else layers * layer_bytes
     return Budget(
         tokens=settings.token_budget or min(most_tokens, _round_down(room // token_bytes, least=128)),

@@ -44,7 +44,8 @@ def attend(layer: Layer, query: Tensor, kv: Tensor, positions: Tensor, *tables: 
     partials = query.new_empty((len(order), heads, width), dtype=torch.float32)
     log_sums, out = partials.new_empty((len(order), heads)), query.new_empty(query.shape)
     numbers = layer.scale, layer.softcap or 0.0, layer.window or _NO_WINDOW
-    chosen = chain_options(heads, kv_heads, width, kv.element_size(), capped=bool(layer.softcap))
+    t4 = kv.is_cuda and torch.cuda.get_device_capability(kv.device) < (8, 0)
+    chosen = chain_options(heads, kv_heads, width, kv.element_size(), capped=bool(layer.softcap), t4=t4)
     with torch.cuda.device_of(kv):
         given = query.contiguous(), kv, positions, chains, keys
         attend_chain[len(chains), kv_heads](*given, partials, log_sums, *numbers, **chosen)
@@ -56,10 +57,10 @@ def merge_options(heads: int, width: int) -> dict[str, Any]:
     return {"HEADS": heads, "WIDTH": width, "COLUMNS": max(16, triton.next_power_of_2(width))}
 
 
-def chain_options(heads: int, kv_heads: int, width: int, size: int, *, capped: bool) -> dict[str, Any]:
-    """For numbers of `size` bytes. The tiles fit a T4's 64 KiB of shared memory."""
-    side = 32 if width * size <= 256 else 16
-    tiles = {"ROWS": side, "KEYS": side, "num_stages": 2}
+def chain_options(heads: int, kv_heads: int, width: int, size: int, *, capped: bool, t4: bool) -> dict[str, Any]:
+    """For numbers of `size` bytes. A `t4`, or any card before sm_80, multiplies in registers and takes small tiles."""
+    side = 32 if width * size <= 256 and not t4 else 16
+    tiles = {"ROWS": side, "KEYS": side, "num_stages": 2, "num_warps": 8 if width > 128 else 4}
     return merge_options(heads, width) | {"KV_HEADS": kv_heads, "CAPPED": capped} | tiles
 
 

@@ -29,7 +29,7 @@ def logprobs(
 
 
 def options(width: int, size: int, *, masked: bool, capped: bool, back: bool) -> dict[str, Any]:
-    """For numbers of `size` bytes. The tiles fit a T4's 64 KiB of shared memory."""
+    """For numbers of `size` bytes."""
     tiles = {"ROWS": _ROWS, "TOKENS": _TOKENS, "DEPTH": 64 // size, "num_stages": 3, "num_warps": 8}
     return {"WIDTH": width, "MASKED": masked, "CAPPED": capped, "BACK": back} | tiles
 
