@@ -68,7 +68,7 @@ def test_by_default_the_oracle_is_imitated_until_nothing_is_left_to_learn(train,
 
 
 def test_another_machine_gets_no_more_episodes_than_training_plays(train, monkeypatch, capsys):
-    monkeypatch.setattr("drillyard.interop.sources.Source.is_remote", True)
+    monkeypatch.setattr("drillyard.interop.sources.Source.is_costly", True)
     train(worlds.Phrases, grpo={"steps": 2})
     assert "in at most 4 episodes" in capsys.readouterr().err
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from drillyard.core.episode import Split, Task
@@ -26,6 +27,7 @@ BUILT_IN = {
     "code": "drillyard.envs.code.env:Code",
     "calls": "drillyard.envs.calls.env:Calls",
 }
+MCP = "mcp"
 
 
 class Source:
@@ -42,9 +44,14 @@ class Source:
         trl = trl or TrlInputs()
         self.name = "train_dataset" if env is None else env if isinstance(env, str) else env.__name__
         self.arguments = arguments
-        self.only_prompts = env is None
+        self.only_prompts = env in (None, MCP)
         self.trainer_state = trl.state
         self.built_in = env in BUILT_IN
+        if env == MCP and (trl.train_dataset is None or not (trl.reward_funcs or has_judges)):
+            raise InputError(
+                "An MCP server has only tools. Name it in a recipe that has its tasks as train_dataset, "
+                "and reward_funcs or [[judges]]."
+            )
         make, cls = _factory(self.name, env, arguments, trl), class_of(env)
         self.make_env = Configured(
             make=make,
@@ -65,11 +72,14 @@ class Source:
                 raise InputError(f"Environment {self.name} needs a `{needed}` method.")
 
     @property
-    def is_remote(self) -> bool:
-        """Whether it is a server on another machine."""
+    def is_costly(self) -> bool:
+        """Whether each episode goes to another machine, or starts a process."""
         from drillyard.interop.openenv.address import Address
 
-        return is_url(self.name) and not Address.parse(self.name).local
+        url = (self.arguments.get("url") or "") if self.name == MCP else self.name
+        if is_url(url):
+            return not Address.parse(url).local
+        return self.name == MCP and bool(self.arguments.get("isolate"))
 
     def tasks(self, split: Split) -> Sequence[Task]:
         """At least one, each with an id of its own."""
@@ -123,8 +133,8 @@ def is_url(env: str) -> bool:
 
 
 def class_of(env: str | type | None) -> Any:
-    """None for a URL."""
-    return env if not isinstance(env, str) else None if is_url(env) else _find(env)
+    """None for a server."""
+    return env if not isinstance(env, str) else None if is_url(env) or env == MCP else _find(env)
 
 
 def leaked_task(
@@ -166,6 +176,12 @@ def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], tr
         if arguments:
             raise InputError("env_args has no use without env. Remove it, or name the class that takes it.")
         return trl.factory(None, {})
+    if env == MCP:
+        if not find_spec("mcp"):
+            raise InputError("An MCP server needs the mcp extra: pip install 'drillyard[mcp]'.")
+        from drillyard.interop.mcp.env import factory
+
+        return factory(arguments, trl)
     if isinstance(env, str) and is_url(env):
         _refuse_data(name, trl)
         from drillyard.interop.openenv.client.connect import connect  # Its libraries are slow to load.
@@ -200,13 +216,14 @@ def _refuse_data(name: str, trl: TrlInputs) -> None:
     if trl.given():
         raise InputError(
             f"Environment {name} has its own tasks and reward. Remove train_dataset and reward_funcs, "
-            "or use them with no env or with a TRL-style class."
+            'or use them with no env, with a TRL-style class, or with env = "mcp" for an MCP server.'
         )
 
 
 def _find(name: str) -> Any:
     if not (full_name := BUILT_IN.get(name, name)).rpartition(":")[0]:
         raise InputError(
-            f"No environment {name!r}. {suggest(name, BUILT_IN)} Your own is file.py:Name or package.module:Name."
+            f"No environment {name!r}. {suggest(name, [*BUILT_IN, MCP])} "
+            "Your own is file.py:Name or package.module:Name."
         )
     return load_named(full_name, f"Environment {name}")

@@ -117,7 +117,9 @@ def _spelled_as_path(key: str, value: Any) -> bool:
 def _existing(name: Any, folder: Path) -> str | None:
     with suppress(TypeError, ValueError, OSError):  # Not a path at all, which validation will say.
         if name and (path := folder / user_path(name)).exists():
-            return str(path.resolve())
+            # A virtual environment's Python is a link, and finds its packages only when it is run by that name.
+            is_python = re.fullmatch(r"python[\d.]*", path.name)
+            return str(path.parent.resolve() / path.name if is_python else path.resolve())
     return None
 
 

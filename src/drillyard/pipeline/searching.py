@@ -56,7 +56,7 @@ def _search(
     if recipe.has_reward_model():
         return Found(why_none="the reward comes from a model, which search never asks")
     budget = recipe.warmup.search_episodes
-    if source.is_remote:
+    if source.is_costly:
         training = sum(phase.steps * phase.tasks_per_step * phase.group_size for phase in recipe.grpo_phases())
         budget = min(budget, int(training * (share if inputs.source is not source else 1)))
     _check_model(recipe.model)

@@ -96,7 +96,7 @@ def test_a_trl_class_is_searched_and_its_episodes_are_closed_with_a_reply():
 
 def test_a_server_is_searched_through_its_url():
     with serve(worlds.Phrases) as host:
-        assert not Source(host.url, {}).is_remote
+        assert not Source(host.url, {}).is_costly
         assert calls(searched(host.url, tasks=8)) == {"where_is fetch"}
 
 

@@ -9,7 +9,7 @@ from drillyard.core.episode import Episode, Reply, text_of
 from drillyard.evaluation.audit.findings import Finding, Status
 from drillyard.evaluation.audit.probes import Crowded, Limited, Saying, replies_of
 from drillyard.evaluation.audit.survey import PLAYERS, Survey, play
-from drillyard.interop.sources import Source, is_url
+from drillyard.interop.sources import MCP, Source, is_url
 
 Pair = tuple[Episode, Episode]
 
@@ -27,6 +27,10 @@ _KEEP_APART = (
     "Episodes that run at once seem to share state. Keep it on `self`, not in the class, the module, "
     "the global generator or a shared file."
 )
+_ISOLATE = (
+    "If episodes change the server's state, set env_args.isolate = true to give each its own session, "
+    "or leave the tools that do so out of env_args.tools."
+)
 _ONLY_YIELD = "A scripted player seems to change the environment itself. Let it act only through what it yields."
 _STEADY_THE_JUDGE = (
     "Noise in the reward is taken for an advantage. Make a judge greedy, and draw secrets from the seed."
@@ -41,7 +45,7 @@ _CLOCKS = re.compile(r"time|elapsed|duration|latency|seconds|_ms$|_at$")
 def repeatable(survey: Survey) -> Finding:
     """Each episode was played alone. Its actions are now sent again, with the other tasks in play at the same time."""
     compared, source = 0, survey.source
-    doubt = None
+    doubt, for_mcp = None, _ISOLATE if source.name == MCP else None
     for player, episodes in survey.played.items():
         originals = [episode for episode in episodes if episode.opening]
         script = Crowded(Saying({episode.task.id: replies_of(episode) for episode in originals}), len(originals))
@@ -56,7 +60,7 @@ def repeatable(survey: Survey) -> Finding:
         trials = list(islice(cycle(differing), _TRIALS))
         if all(_repeats_with(player, source, original) for original, _ in trials):
             if all(_replays_as(source, original, original) for original, _ in trials):
-                return Finding("repeatable", Status.FAIL, message, _KEEP_APART, fatal=True)
+                return Finding("repeatable", Status.FAIL, message, for_mcp or _KEEP_APART, fatal=True)
             if all(_replays_as(source, original, replay) for original, replay in trials):
                 doubt = Finding("repeatable", Status.WARNING, message, _ONLY_YIELD)
                 continue
@@ -71,7 +75,7 @@ def repeatable(survey: Survey) -> Finding:
                 continue
             return Finding("repeatable", Status.FAIL, message, f"{advice} Otherwise: {_SEED_THE_SERVER}", fatal=True)
         advice = _SEED_THE_SERVER if is_url(source.name) else _SEED_IT
-        return Finding("repeatable", Status.FAIL, message, advice, fatal=True)
+        return Finding("repeatable", Status.FAIL, message, for_mcp or advice, fatal=True)
     if doubt:
         return doubt
     if not compared:

@@ -21,7 +21,7 @@ def searched(source: Source) -> Finding:
         if monotonic() > deadline:
             raise OutOfEpisodes
 
-    budget = _REMOTE_EPISODES if source.is_remote else _EPISODES
+    budget = _REMOTE_EPISODES if source.is_costly else _EPISODES
     found = search(source.make_env, sample(source, _TASKS), budget=budget, seed=0, on_episode=watch)
     # A demonstration has its look-ups, so it stands in for a lucky guess that was paid no better.
     scored = [

@@ -49,11 +49,7 @@ class TrlInputs:
 
     def factory(self, cls: type | None, arguments: Mapping[str, Any]) -> EnvFactory:
         """For a TRL-style class and its constructor's arguments, or for the prompts alone."""
-        for key, value in [*self._data_sets().items(), *(("reward_funcs", item) for item in self.reward_funcs)]:
-            if _is_placeholder(value):
-                raise InputError(f"{key} was a Python object in this run. Repeat the Python call, or set {key}.")
-        functions = self.functions()
-        rewards = Rewards(functions, self.reward_weights or [1.0] * len(functions), self.state)
+        rewards = self._rewards()
         offers_tools = not (cls and takes_tools(cls))
         rows = self._rows(need_prompt=cls is None, offers_tools=offers_tools)
         offered = [tool for found in rows.values() for row in found if offers_tools for tool in row.get("tools") or ()]
@@ -69,6 +65,13 @@ class TrlInputs:
                 + suggest(unknown, tool_names(cls))
             )
         return partial(env_class(cls), Pool(partial(cls, **arguments)), self._tasks(rows, has_class=True), rewards)
+
+    def graded_prompts(self) -> tuple[Tasks, Rewards]:
+        """For an environment that brings only tools."""
+        rewards, rows = self._rewards(), self._rows(need_prompt=True, offers_tools=False)
+        for key, found in rows.items():
+            rewards.check(key, [*found[0], "environments"])
+        return self._tasks(rows, has_class=False), rewards
 
     def agent_tasks(self) -> Tasks:
         """For a function agent, which gives its own reward."""
@@ -88,6 +91,13 @@ class TrlInputs:
         if self.reward_funcs and not any(map(_is_placeholder, self.reward_funcs)):
             digests["reward_funcs"] = digest(canonical([_code(_function(f)) for f in self.reward_funcs]).encode())
         return digests
+
+    def _rewards(self) -> Rewards:
+        for key, value in [*self._data_sets().items(), *(("reward_funcs", item) for item in self.reward_funcs)]:
+            if _is_placeholder(value):
+                raise InputError(f"{key} was a Python object in this run. Repeat the Python call, or set {key}.")
+        functions = self.functions()
+        return Rewards(functions, self.reward_weights or [1.0] * len(functions), self.state)
 
     def _data_sets(self) -> dict[str, Any]:
         sources = {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}

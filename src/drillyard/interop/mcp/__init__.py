@@ -1,0 +1,1 @@
+"""A Model Context Protocol server as an environment, through the official client."""
