@@ -2,8 +2,6 @@
 
 import json
 import re
-import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -59,17 +57,6 @@ def test_openai_agents():
     price = played(source, asking, charging).turns[0].results[0]["content"]
     right = played(source, asking, call("charge", f'{{"cents": {price}}}'))
     assert (wrong.score.reward, right.score.reward, len(right.branches())) == (0, 1, 1)
-
-
-@pytest.mark.slow
-def test_verifiers(monkeypatch):
-    verifiers, datasets = pytest.importorskip("verifiers"), pytest.importorskip("datasets")
-    rows = datasets.Dataset.from_list([{"question": f"Say {n}.", "answer": str(n)} for n in range(10)])
-    rubric = verifiers.Rubric(funcs=[lambda completion, answer: float(completion[-1]["content"] == answer)])
-    module = SimpleNamespace(load_environment=lambda: verifiers.SingleTurnEnv(dataset=rows, rubric=rubric))
-    monkeypatch.setitem(sys.modules, "saying", module)
-    monkeypatch.setenv("VERIFIERS_ENV", "saying")
-    assert [played(example("prime.py:rollout"), said).score.reward for said in "01"] == [1, 0]
 
 
 @pytest.mark.parametrize("name", ["lookup.py:Directory", "lookup.py:Helpdesk", "returns.py:Returns", "lake.py:Lake"])

@@ -24,11 +24,11 @@ def command(
     from drillyard.interop.openenv.server.app import create_app, create_server, listen
     from drillyard.interop.openenv.server.catalogue import Catalogue
     from drillyard.interop.openenv.server.sessions import SessionPool
-    from drillyard.interop.sources import Source, class_of
+    from drillyard.interop.sources import VERIFIERS, Source, class_of
 
     if "://" in env:
         raise InputError(f"{env} is served already. Give a built-in's name, file.py:Name or package.module:Name.")
-    if inspect.isfunction(class_of(env)):
+    if env.startswith(VERIFIERS) or inspect.isfunction(class_of(env)):
         raise InputError(f"{env} is an agent with a loop of its own, so it cannot be served as an environment.")
     source = Source(env, env_arguments(env_args))
     source.tasks("train")  # Bad data is refused now, and not at the first reset.

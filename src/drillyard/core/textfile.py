@@ -5,6 +5,7 @@ import json
 import os
 import zlib
 from pathlib import Path
+from typing import IO
 
 from drillyard.core.errors import InputError
 
@@ -39,6 +40,13 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
     # Files that were joined keep the byte order mark of each.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+
+
+def last_printed(log: IO[bytes]) -> str:
+    """A sentence with the end of a program's output, if it has any."""
+    log.seek(max(log.seek(0, os.SEEK_END) - 300, 0))
+    words = log.read().decode(errors="replace").split()
+    return f"It last printed: {' '.join(words)}" if words else ""
 
 
 def stamp(path: Path) -> tuple[int, ...]:

@@ -28,6 +28,7 @@ BUILT_IN = {
     "calls": "drillyard.envs.calls.env:Calls",
 }
 MCP = "mcp"
+VERIFIERS = "verifiers:"
 
 
 class Source:
@@ -79,7 +80,7 @@ class Source:
         url = (self.arguments.get("url") or "") if self.name == MCP else self.name
         if is_url(url):
             return not Address.parse(url).local
-        return self.name == MCP and bool(self.arguments.get("isolate"))
+        return self.name.startswith(VERIFIERS) or (self.name == MCP and bool(self.arguments.get("isolate")))
 
     def tasks(self, split: Split) -> Sequence[Task]:
         """At least one, each with an id of its own."""
@@ -133,8 +134,10 @@ def is_url(env: str) -> bool:
 
 
 def class_of(env: str | type | None) -> Any:
-    """None for a server."""
-    return env if not isinstance(env, str) else None if is_url(env) or env == MCP else _find(env)
+    """None for one that runs in another process."""
+    if not isinstance(env, str):
+        return env
+    return None if is_url(env) or env == MCP or env.startswith(VERIFIERS) else _find(env)
 
 
 def leaked_task(
@@ -182,6 +185,11 @@ def _factory(name: str, env: str | type | None, arguments: Mapping[str, Any], tr
         from drillyard.interop.mcp.env import factory
 
         return factory(arguments, trl)
+    if name.startswith(VERIFIERS):
+        _refuse_data(name, trl)
+        from drillyard.interop.verifiers.env import factory as verifiers_factory
+
+        return verifiers_factory(name.removeprefix(VERIFIERS), arguments, trl)
     if isinstance(env, str) and is_url(env):
         _refuse_data(name, trl)
         from drillyard.interop.openenv.client.connect import connect  # Its libraries are slow to load.

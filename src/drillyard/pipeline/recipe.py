@@ -38,7 +38,8 @@ class Recipe(Settings):
     model: str = Field(min_length=1, description="A name on the Hugging Face Hub, or a model, adapter or run folder.")
     env: Any = Field(
         None,
-        description="A built-in's name, `file.py:Name`, `module:Name`, a URL or `mcp`. In Python, also the object.",
+        description="A built-in's name, `file.py:Name`, `module:Name`, a URL, `mcp` or `verifiers:NAME`. "
+        "In Python, also the object.",
     )
     seed: int = Field(0, description="Fixes the tasks, the samples and the adapter's first weights.")
     env_args: dict[str, Any] = Field({}, description="Keyword arguments of the environment.")

@@ -9,6 +9,7 @@ from openai import AsyncOpenAI, BadRequestError, OpenAI
 import drillyard
 from drillyard.core.episode import Group, Outcome, Reply
 from drillyard.core.errors import InputError
+from drillyard.interop.openai.agent import reusable_url
 from drillyard.interop.sources import Source
 from drillyard.pipeline.policies import rollout_for
 from drillyard.report.terminal import Terminal
@@ -67,6 +68,18 @@ def test_an_agents_failure_is_excluded_and_a_wrong_signature_refused():
     assert "without calling the model" in play(lambda task, base_url: 1, Reply())[0].error
     with pytest.raises(InputError, match=r"must take \(task, base_url\)"):
         Source(lambda task: 1, {})
+
+
+def test_a_reusable_url_leads_to_the_episode_that_has_it_now():
+    urls = []
+
+    def borrowing(task, base_url):
+        with reusable_url(base_url) as url:
+            urls.append(url)
+            return asking(task, url, returns=task.seed)
+
+    rounds = [play(borrowing, Reply(text="a"), Reply(text="b"), seeds=seeds) for seeds in ((1, 2), (3, 4))]
+    assert [episode.score.reward for episodes in rounds for episode in episodes] == [1, 2, 3, 4] and len({*urls}) <= 2
 
 
 def asking(task, base_url, returns=1, **keys):

@@ -20,6 +20,7 @@ from mcp.types import INVALID_PARAMS, PaginatedRequestParams
 from drillyard.core.background import event_loop
 from drillyard.core.errors import RunError, describe
 from drillyard.core.keys import key_for
+from drillyard.core.textfile import last_printed
 from drillyard.envs.tools import BadCall
 from drillyard.interop.mcp.settings import McpSettings
 from drillyard.interop.openenv.address import Address
@@ -135,14 +136,8 @@ class Connection:
 
     def _over_stdio(self, stack: AsyncExitStack) -> Any:
         """Servers log every request, so what one prints is shown only if it fails."""
-
-        def note_last_words() -> None:
-            log.seek(max(log.seek(0, os.SEEK_END) - 300, 0))
-            if words := log.read().decode(errors="replace").split():
-                self._advice = f"It last printed: {' '.join(words)}"
-
         log: Any = stack.enter_context(TemporaryFile())  # noqa: SIM115
-        stack.callback(note_last_words)
+        stack.callback(lambda: setattr(self, "_advice", last_printed(log)))
         program, *arguments = self._settings.command
         variables = {name: os.environ[name] for name in self._settings.variables}
         program = sys.executable if program == "python" else program

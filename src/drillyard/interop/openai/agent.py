@@ -9,9 +9,9 @@ import json
 import secrets
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -37,6 +37,7 @@ _EMPTY_ANSWERS = 25
 _Call = tuple[ChatRequest, asyncio.Future[Turn]]
 
 _playing: dict[str, "FunctionAgent"] = {}
+_spare_places: list[str] = []
 
 
 class FunctionAgent(Requester):
@@ -146,6 +147,22 @@ class FunctionAgent(Requester):
     def _answer(self, turn: Turn) -> None:
         if self._call and not self._call[1].done():
             self._call[1].set_result(turn)
+
+
+@contextmanager
+def reusable_url(base_url: str) -> Iterator[str]:
+    """Another URL of the same episode, which later episodes get too once this block has ended."""
+    place = base_url.split("/")[-2]
+    try:
+        spare = _spare_places.pop()
+    except IndexError:
+        spare = secrets.token_urlsafe(16)
+    _playing[spare] = _playing[place]
+    try:
+        yield base_url.replace(place, spare)
+    finally:
+        del _playing[spare]
+        _spare_places.append(spare)
 
 
 def _gist(messages: Sequence[Message]) -> list[object]:
