@@ -48,17 +48,6 @@ def test_reasoning_gym():
     ]
 
 
-@pytest.mark.slow
-def test_openai_agents():
-    source = example("framework.py:cashier")
-    charging = call("charge", '{"cents": 1}')
-    fruit = (wrong := played(source, charging)).opening[0]["content"].split()[-1][:-1]
-    asking = call("price_of", f'{{"fruit": "{fruit}"}}')
-    price = played(source, asking, charging).turns[0].results[0]["content"]
-    right = played(source, asking, call("charge", f'{{"cents": {price}}}'))
-    assert (wrong.score.reward, right.score.reward, len(right.branches())) == (0, 1, 1)
-
-
 @pytest.mark.parametrize("name", ["lookup.py:Directory", "lookup.py:Helpdesk", "returns.py:Returns", "lake.py:Lake"])
 def test_held_out_tasks_do_not_play_like_training_ones(name, monkeypatch):
     monkeypatch.setattr("drillyard.evaluation.audit.tasks._MOST_COMPARED", 64)

@@ -81,6 +81,16 @@ def test_a_format_and_a_tool_choice_are_held_by_the_grammar(connect, random_mode
     assert (made.name, made.arguments) == ("finish", "{}")
 
 
+@pytest.mark.parametrize(("said", "flag"), [("Hello", None), (call("finish"), None), (call("fly"), True)])
+def test_both_apis_say_that_a_turn_was_malformed(connect, said, flag):
+    client = connect(scripted(said))
+    chat = {"model": "any", "messages": [user("Hi")], "tools": TOOLS}
+    *_, last_chunk = client.chat.completions.create(**chat, stream=True)
+    *_, last_event = client.responses.create(model="any", input="Hi", tools=FLAT, stream=True)
+    whole = client.chat.completions.create(**chat).choices[0], ask(client, tools=FLAT)
+    assert {getattr(each, "malformed", None) for each in (*whole, last_chunk.choices[0], last_event.response)} == {flag}
+
+
 def test_what_we_lack_is_refused_by_name(connect):
     client = connect(scripted("a"))
     lacking = ResponseCreateParamsBase.__annotations__.keys() - responses.ResponsesRequest.model_fields.keys()

@@ -44,6 +44,11 @@ def assistant_message(turn: Turn, request: ChatRequest) -> Message:
     return message
 
 
+def flagged(turn: Turn, request: ChatRequest) -> dict[str, bool]:
+    """A key that OpenAI's answers lack, so that a client can tell such a turn from a plain reply."""
+    return {} if is_runnable(turn, request) else {"malformed": True}
+
+
 def usage_of(turns: Sequence[Turn]) -> tuple[int, int]:
     """The tokens of the prompt, which all choices share, and of the replies. A scripted player has none."""
     answers = [turn for turn in turns if isinstance(turn, Answer)]
@@ -76,7 +81,7 @@ def events(answer: dict[str, Any], request: ChatRequest) -> Iterator[str]:
             delta["tool_calls"] = [{"index": place} | call for place, call in enumerate(delta["tool_calls"])]
         chunks += [
             {"choices": [{"index": index, "delta": delta, "logprobs": choice["logprobs"], "finish_reason": None}]},
-            {"choices": [{"index": index, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+            {"choices": [{"delta": {}} | {key: choice[key] for key in choice if key not in ("message", "logprobs")}]},
         ]
     if request.stream_options.include_usage:
         chunks.append({"choices": [], "usage": answer["usage"]})
@@ -89,7 +94,8 @@ def _choice(turn: Turn, request: ChatRequest) -> dict[str, Any]:
     if request.functions and "tool_calls" in message:
         message["function_call"] = message.pop("tool_calls")[0]["function"]
     reason = "length" if turn.cut else next((key for key in ("tool_calls", "function_call") if key in message), "stop")
-    return {"message": message, "finish_reason": reason, "logprobs": _logprobs(turn) if request.logprobs else None}
+    logprobs = _logprobs(turn) if request.logprobs else None
+    return {"message": message, "finish_reason": reason, "logprobs": logprobs} | flagged(turn, request)
 
 
 def _logprobs(turn: Turn) -> dict[str, Any]:

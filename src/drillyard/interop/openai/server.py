@@ -85,6 +85,7 @@ class _Api:
         request = await asyncio.to_thread(given.as_chat, self._conversations.get(place, given.previous_response_id))
         (turn,) = await self._turns(place, request)
         answer = responses.response(turn, message := chat.assistant_message(turn, request), given)
+        answer |= chat.flagged(turn, request)
         if given.store:
             self._conversations.add(place, answer["id"], [*request.messages[bool(given.instructions) :], message])
         return _stream(responses.events(answer)) if given.stream else _json(answer)
