@@ -27,6 +27,11 @@ def table(*rows):
         ("1200.5", ("Find it", "tax $3, total $1,200.50"), ("Find it", "tax $4, total $88.10"), "88.10"),
         ("#a-b", ("Find it", "Post in #a-b."), ("Find it", "Post in #c."), "#c"),
         ("a, b", ("Find it", '{"title": "a, b"}'), ("Find it", '{"title": "c; d, e"}'), "c; d, e"),
+        ("25", ("Find it", "weight=25kg"), ("Find it", "weight=1,300kg"), "1,300kg"),
+        ("+4471", ("Find it", "Call +4471 now"), ("Find it", "Call +1-555 now"), "+1-555"),
+        ("./a/b.py", ("Find it", "See ./a/b.py."), ("Find it", "See ~/.c/d.toml."), "~/.c/d.toml"),
+        ("a:1.2", ("Find it", "Runs a:1.2, since May"), ("Find it", "Runs b/c?d=4#e, since June"), "b/c?d=4#e"),
+        ("Ada Li", ("Ada Li wants it", ""), ("Bo de Wit wants it", ""), "Bo de Wit"),
     ],
 )
 def test_the_likeliest_place_holds_another_tasks_value(value, here, there, wanted):

@@ -33,6 +33,7 @@ def calls(found):
         (CHAIN, {"look_ups": 3, "listed": True}, "find_order find_parcel locate send_courier"),
         (worlds.Refund, {}, "open_invoice refund"),
         (worlds.Phrases, {}, "where_is fetch"),
+        (worlds.Images, {}, "inspect reserve"),
         (worlds.Rows, {}, "list_users renew"),
         (worlds.Bill, {}, "price multiply answer"),
         (worlds.Asks, {}, "address (reply)"),

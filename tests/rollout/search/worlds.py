@@ -116,6 +116,25 @@ class Phrases(World):
         return self.finish(source == self.place)
 
 
+class Images(World):
+    """A name with colons in it, and a number with its unit."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.image, self.size = f"hub:{rng.choice(FRUITS)}:v{rng.randrange(99)}", rng.randrange(100, 999)
+        return f"Make room for {self.image} on the disk."
+
+    @tool
+    def inspect(self, image: str) -> str:
+        """Give an image's size."""
+        return f"size={self.size}MB" if image == self.image else "Unknown."
+
+    @tool
+    def reserve(self, megabytes: int) -> str:
+        """Reserve room."""
+        return self.finish(megabytes == self.size)
+
+
 class Rows(World):
     """A JSON list, in which the row that matches the task has the answer. One argument is an enum."""
 

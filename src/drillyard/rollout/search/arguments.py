@@ -165,6 +165,8 @@ def _spans(row: Row, usual: frozenset[str]) -> Iterator[tuple[int, int, float]]:
             whole |= named
             hint = _STRONG_HINT if whole_run or named else _WEAK_HINT if end <= run else 1.0
             yield start, end, hint * (1.0 if whole else _PHRASE)
+        if glued := row.glued_end(start):
+            yield start, glued, _STRONG_HINT if any(varies[start:glued]) else 1.0
 
 
 @lru_cache(maxsize=4096)

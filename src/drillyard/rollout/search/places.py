@@ -3,6 +3,7 @@
 For example: in the last result of `read_runbook`, on the row that matches the task, the word after "owner".
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ OPENING: Origin = ("", 0)
 REPLY = "(reply)"
 
 _RECORD_ROWS = (0, 1, 2, 3, -1)  # A record may go on for some rows after the one that matches.
+_UNIT = re.compile(r"(?<=\d)[A-Za-z]{1,3}$")
 
 
 @dataclass(frozen=True)
@@ -133,11 +135,12 @@ def same(read: str | None, value: str) -> bool:
     """Whether two texts are one value, as `1,200.50` and `1200.5` are."""
     if read is None or read.casefold() == value.casefold():
         return read is not None
-    return (number := as_number(read)) is not None and number == as_number(value)
+    return value[-1:].isdecimal() and (number := as_number(read)) is not None and number == as_number(value)
 
 
 def as_number(text: str) -> float | None:
-    digits = unmarked(text).replace(",", "")
+    """It may have a unit, as `25kg` has."""
+    digits = _UNIT.sub("", unmarked(text)).replace(",", "")
     if len(digits) > 100 or not digits.removeprefix("-").replace(".", "", 1).isdecimal():
         return None
     return float(digits) if "." in digits else int(digits)
@@ -162,6 +165,8 @@ def _descriptions(shown: Shown, origin: Origin, number: int, start: int, end: in
         place = Place(origin=origin, like=like, row=row, anchor="start", offset=start, length=length)
         if start:
             yield replace(place, anchor="label", label=words[start - 1], offset=1)
+        elif row is None and isinstance(length, str) and end > 1:  # Another task's phrase may have more words.
+            yield place
         if like and row == 0:
             yield replace(place, anchor="match", offset=start - matches[like][1])
         if row is not None:

@@ -8,7 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 # Ids, paths, addresses, times and amounts are one word each.
-_WORD = re.compile(r"(?:(?<!\w)[#@$/-])?\w+(?:(?:[-./@+]|://|(?<=\d)[:,](?=\d))\w+)*")
+_WORD = re.compile(r"(?:(?<!\w)(?:[#@$+-]|(?:~|\.\.?)?/\.?))?\w+(?:(?:[-.@+]|/\.?|://|(?<=\d)[:,](?=\d))\w+)*")
+# Words with only these between them may be a label and its value, or one name such as `nginx:1.25`.
+_GLUE = re.compile(r"[:?#=&%]+")
 _ROW_END = re.compile(r"\n|; |(?<=[^\W_]{3}[.?!]) (?=[A-Z])")
 _MOST_CHARACTERS = 8000  # Of one message. The rest is not read.
 
@@ -38,8 +40,21 @@ class Row:
     def begins_clause(self, index: int) -> bool:
         return index == 0 or not self._joins(index)
 
+    def glued_end(self, start: int) -> int | None:
+        """Where a name of several words ends, if one that is written with no space begins at `start`."""
+        end = start + 1
+        while self._is_glued(end):
+            end += 1
+        return end if end > start + 1 and not self._is_glued(start) else None
+
     def _joins(self, index: int) -> bool:
-        return self.text[self.bounds[index - 1][1] : self.bounds[index][0]] in (" ", "'", " & ")
+        return self._gap(index) in (" ", "'", " & ") or self._is_glued(index)
+
+    def _is_glued(self, index: int) -> bool:
+        return 0 < index < len(self.words) and bool(_GLUE.fullmatch(self._gap(index)))
+
+    def _gap(self, index: int) -> str:
+        return self.text[self.bounds[index - 1][1] : self.bounds[index][0]]
 
 
 @lru_cache(maxsize=4096)
@@ -77,7 +92,7 @@ def _shape(text: str) -> str:
 
 def unmarked(word: str) -> str:
     """Without a leading sign that may or may not belong to the value, as in `#12` or `$40`."""
-    return word.lstrip("#@$")
+    return word.lstrip("#@$+")
 
 
 def _json_lines(value: Any, name: str = "") -> Iterator[str]:
