@@ -7,6 +7,7 @@ import pytest
 from drillyard import Task
 from drillyard.core.errors import InputError
 from drillyard.evaluation.audit.policy import policy_findings
+from drillyard.evaluation.audit.searched import searched
 from drillyard.evaluation.audit.suites import audit, quick_audit
 from drillyard.evaluation.audit.tasks import splits
 from drillyard.interop.sources import Source
@@ -17,6 +18,7 @@ from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from tests.cli.kit import drillyard
 from tests.evaluation import broken
+from tests.rollout.search import worlds
 
 
 @pytest.fixture(autouse=True)
@@ -272,3 +274,10 @@ def test_a_pass_exits_0_and_never_imports_torch():
     shown = subprocess.check_output([sys.executable, "-c", code, "check", "ops"], text=True)
     assert "episodes played with no model" in shown and "Triage this bug" in shown
     assert shown.endswith("fail: 0, skipped: 0\nFalse\n")
+
+
+def test_searchs_best_episode_is_printed_with_its_calls_and_their_results():
+    found = searched(Source(worlds.Phrases, {}))
+    verdict, task, look_up, result, action, _ = map(str.strip, found.message.splitlines())
+    assert "(solved, reward 1)" in verdict and task.startswith("Fetch the") and result.startswith("We keep that in")
+    assert look_up.startswith('> where_is {"thing": ') and action.startswith("> fetch")
