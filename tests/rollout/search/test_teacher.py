@@ -59,6 +59,26 @@ def test_an_answer_that_is_no_copy_comes_after_the_look_up_that_it_follows_from(
     assert len(found.demonstrations) == TASKS and calls(found) == {"read_ticket assign"}
 
 
+def test_a_look_up_is_made_rightly_however_the_task_is_worded():
+    found = searched(worlds.Credit)
+    assert len(found.demonstrations) == TASKS and calls(found) == {"balance decide"}
+    assert all("euros" in episode.turns[0].results[0]["content"] for episode in found.demonstrations)
+
+
+def test_several_values_are_copied_from_tasks_of_two_wordings():
+    assert searched(worlds.Booking, tasks=40).by_plan == 40
+
+
+def test_a_look_up_that_costs_reward_is_taught_though_a_guess_is_paid_better():
+    found = searched(worlds.Toll)
+    assert calls(found) == {"who_has ask"} and found.by_plan == TASKS
+
+
+def test_a_budget_that_runs_out_leaves_no_guess_behind():
+    found = searched(worlds.Credit, budget=280)
+    assert found.best.score.solved and not found.demonstrations and found.why_none == "its budget ran out"
+
+
 def test_a_calculator_is_called_as_each_problem_says_though_a_guess_would_do():
     found = searched(worlds.Riddle)
     assert calls(found) == {"take read calculate take put"} and found.by_plan == TASKS

@@ -196,6 +196,69 @@ class PaysForAnything(Unjudged):
         return min(self.paid, 0.1)
 
 
+class Toll(Env):
+    """It never says `solved`, and its look-up costs reward, so a lucky guess among the listed names is paid best."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.key, names, self.paid = rng.randrange(100, 999), rng.sample(NAMES, 3), 0.0
+        self.name = rng.choice(names)
+        return f"One of {', '.join(names)} has key {self.key}."
+
+    @tool
+    def who_has(self, key: int) -> str:
+        """Read the log."""
+        self.paid -= 0.1
+        return f"Signed out to {self.name}." if key == self.key else "Unknown."
+
+    @tool
+    def ask(self, name: str) -> str:
+        """Ask for the key."""
+        self.done, self.paid = True, self.paid + (name == self.name)
+        return "Asked."
+
+    def reward(self) -> float:
+        return self.paid
+
+
+class Booking(World):
+    """Nothing to look up, but three values to copy from a request that is worded in two ways."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.wanted = " ".join(rng.sample(NAMES, 2)), rng.randrange(2, 40), f"{rng.randrange(10, 23)}:30"
+        wordings = [
+            "Table for {1} at {2}, if you can, under {0} please.",
+            "This is {0} and we are {1}, due by {2} or so.",
+        ]
+        return rng.choice(wordings).format(*self.wanted)
+
+    @tool
+    def book(self, who: str, guests: int, time: str) -> str:
+        """Book a table."""
+        return self.finish((who, guests, time) == self.wanted)
+
+
+class Credit(World):
+    """A yes or no that follows from a look-up, whose argument stands in another place in each wording."""
+
+    def reset(self, task: Task) -> str:
+        rng = Random(task.seed)
+        self.name, self.has, self.asks = rng.choice(NAMES), rng.randrange(100, 999), rng.randrange(100, 999)
+        wordings = ["{0} wants to draw {1}.", "Can we pay {1} to {0} today?", "Request from {0}: cash, {1}."]
+        return wordings[task.seed // 10].format(self.name, self.asks)  # The first tasks show only one.
+
+    @tool
+    def balance(self, customer: str) -> str:
+        """Look up a balance."""
+        return f"{self.has} euros" if customer == self.name else "Unknown."
+
+    @tool
+    def decide(self, approve: bool) -> str:
+        """Decide."""
+        return self.finish(approve == (self.has >= self.asks))
+
+
 class Asks(World):
     """The answer is a plain reply."""
 

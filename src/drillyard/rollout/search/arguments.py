@@ -18,6 +18,8 @@ from drillyard.rollout.search.text import Row, rows_of, unmarked, words_of
 Schema = Mapping[str, Any]
 # By tool, the words that its results have in every task. The opening's are under "".
 Usual = Mapping[str, frozenset[str]]
+# Where tasks are worded in several ways, this key has the words of them all.
+WORDINGS = "(wordings)"
 
 _STRONG_HINT, _WEAK_HINT = 12.0, 4.0
 _PHRASE = 0.15  # The weight of some words in a row, against one word.
@@ -73,6 +75,8 @@ class Draws:
         self._function, self._usual, self._rng, self._latest = function, usual, rng, latest
         self._shown = replace(shown, messages=shown.messages[-1:]) if latest else shown
         self._given = {} if latest else given
+        if WORDINGS in usual and rng.random() < 0.5:  # Not always, since a long phrase that recurs may be a value.
+            self._usual = {**usual, "": usual[WORDINGS]}
 
     def value(self, name: str, schema: Schema, depth: int = 0) -> Any:
         schema, rng = resolved(schema, self._function.get("parameters", {})), self._rng

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
-from drillyard.core.episode import Episode, Outcome, Task, text_of
+from drillyard.core.episode import Episode, Outcome, Task
 from drillyard.rollout.search.arguments import options_in
 from drillyard.rollout.search.computed import Computed
 from drillyard.rollout.search.places import REPLY, Shown
 from drillyard.rollout.search.plans import DRAW, Plan, Step, fields_of, joined, parameters_of, steps_of
 from drillyard.rollout.search.states import State, handed_on, way_back, with_like_arguments
-from drillyard.rollout.search.text import words_of
+from drillyard.rollout.search.text import words_in
 from drillyard.rollout.search.trials import Trials, is_sound, merit
 
 _ROUND = 8  # Episodes that are played at once.
@@ -94,7 +94,7 @@ class TaskSearch:
             ended = episode.outcome == Outcome.FINISHED and number == len(episode.turns)
             if ended or not turn.well_formed or not episode.score:
                 return
-            words = self.news(episode, number - 1)
+            words = self._trials.news(episode, number - 1)
             if (state := self.states.get((step.tool, words))) is None:
                 state = self.states[step.tool, words] = State(steps=steps[:number], words=words)
                 if sum(tool == step.tool for tool, _ in self.states) <= _NOTABLE:
@@ -106,22 +106,16 @@ class TaskSearch:
                     state.look_up = self._trials.generalised(replace(episode, turns=episode.turns[:number]))
             self._computed.note(episode, number - 1, words)
             state.calls.add(repr(step.arguments))
-            if _only_options(step, episode) or not words_of("\n".join(map(text_of, turn.results))) <= words:
+            if _only_options(step, episode) or not words_in(turn.results) <= words:
                 way = state.ways.setdefault(repr(step.arguments), steps[:number])
                 state.ways[repr(step.arguments)] = min(way, steps[:number], key=len)
-
-    def news(self, episode: Episode, turn: int) -> frozenset[str]:
-        """The words of a turn's result, less those that only repeat its call."""
-        step, results = steps_of(episode)[turn], episode.turns[turn].results
-        echoed = words_of(" ".join(map(str, step.arguments.values())))
-        return words_of("\n".join(map(text_of, results))) - (echoed - self._trials.usual.get(step.tool or "", set()))
 
     def _trimmed(self, state: State, episode: Episode) -> Episode:
         """Drop from the way to a state each step that it does not need. `episode` goes that way."""
         for at in reversed(range(len(state.steps) - 1)):
             fewer = [*state.steps[:at], *state.steps[at + 1 :]]
             (played,) = self._trials.play([(self._task, fewer)])
-            if steps_of(played) == fewer and self.news(played, len(fewer) - 1) == state.words:
+            if steps_of(played) == fewer and self._trials.news(played, len(fewer) - 1) == state.words:
                 state.steps, episode = fewer, replace(played, turns=played.turns[: len(fewer)])
         return episode
 
@@ -129,7 +123,7 @@ class TaskSearch:
         """Take the same steps in other tasks, to learn which of the result's words are always there."""
         plan, tool, last = self._trials.generalised(episode), state.steps[-1].tool or "", len(state.steps) - 1
         played = self._trials.play([(task, plan) for task in self._others])
-        if results := [self.news(other, last) for other in played if len(steps_of(other)) > last]:
+        if results := [self._trials.news(other, last) for other in played if len(steps_of(other)) > last]:
             always = state.words.intersection(*results)
             self._trials.usual[tool] = self._trials.usual.get(tool, frozenset()) | always
             state.look_up = plan if always != state.words and len(results) == len(played) else None

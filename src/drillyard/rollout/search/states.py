@@ -12,6 +12,7 @@ from drillyard.rollout.search.plans import Plan, Step, joined
 from drillyard.rollout.search.text import shaped_like
 
 _FEW = 12  # More results of one tool than this, or calls with one result, are taken to have no end.
+_SAME_CALL = 2  # A result that more calls than this gave is taken for an error message.
 
 
 @dataclass(kw_only=True)
@@ -61,9 +62,14 @@ def look_ups(states: States, usual: Usual) -> list[Plan]:
     telling = (
         state.look_up
         for (tool, words), state in states.items()
-        if len(state.calls) <= 2 and results[tool] <= _FEW and words - usual.get(tool or "", frozenset())
+        if len(state.calls) <= _SAME_CALL and results[tool] <= _FEW and words - usual.get(tool or "", frozenset())
     )
     return sorted(filter(None, telling), key=len)
+
+
+def errors(states: States) -> set[tuple[str | None, frozenset[str]]]:
+    """The results that a wrong argument gets."""
+    return {result for result, state in states.items() if len(state.calls) > _SAME_CALL}
 
 
 def with_like_arguments(state: State, text: str) -> Iterator[Plan]:

@@ -22,15 +22,13 @@ _REPEATS = 12  # How often a plan that ends in a loop goes round again.
 
 
 class Study:
-    """`studied` has an episode of each task so far."""
-
     def __init__(self, trials: Trials, rng: Random) -> None:
-        self.studied: list[Episode] = []
+        self._studied: list[Episode] = []  # An episode of each task so far.
         self._trials, self._rng = trials, rng
         self._evidence: list[Episode] = []  # Successes, which say where else the same arguments stand.
 
     def recent_plans(self) -> list[Plan]:
-        return [self._trials.generalised(episode, self._evidence) for episode in self.studied[::-1][:3]]
+        return [self._trials.generalised(episode, self._evidence) for episode in self._studied[::-1][:3]]
 
     def plans(self, finder: TaskSearch, success: Episode, like: Sequence[Task]) -> list[Plan]:
         """A plan that solves the tasks `like` this one, or its variants if it takes those. Empty if there is none."""
@@ -55,7 +53,7 @@ class Study:
         return [plan for at, plan in enumerate(plans) if plan not in plans[:at]]
 
     def _keep(self, episode: Episode, candidates: Sequence[Episode], plans: list[Plan]) -> list[Plan]:
-        self.studied.append(episode)
+        self._studied.append(episode)
         self._evidence += [episode] if plans else candidates
         return plans
 
@@ -69,9 +67,9 @@ class Study:
         ways += [joined(first, second) for at, first in enumerate(ways) for second in ways[:at]]
         plans = sorted((plan for way in ways if len(plan := joined(way, steps)) > len(steps)), key=len)
         yield from filter(self._trials.succeeded, self._trials.play([(success.task, plan) for plan in plans]))
-        yield from self._explained(finder, success)
+        yield from self._explained(success)
 
-    def _explained(self, finder: TaskSearch, success: Episode) -> list[Episode]:
+    def _explained(self, success: Episode) -> list[Episode]:
         """Before an argument that no result has shown, seek a call on the latest message whose result does show it."""
         steps, usual = steps_of(success), self._trials.usual.get("", frozenset())
         for at, step in enumerate(steps):
@@ -91,7 +89,7 @@ class Study:
         found = {
             repr(steps_of(episode)[at]): episode
             for episode in filter(self._trials.succeeded, played)
-            if len(episode.turns) > len(steps) and _shows(finder.news(episode, at), unexplained)
+            if len(episode.turns) > len(steps) and _shows(self._trials.news(episode, at), unexplained)
         }
         return list(found.values())[:_TELLING]
 

@@ -12,21 +12,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
-from drillyard.core.episode import Episode, Task, text_of
+from drillyard.core.episode import Episode, Task
 from drillyard.core.seeds import derive
 from drillyard.envs.configured import Configured
 from drillyard.rollout.loop import Rollout
+from drillyard.rollout.search.arguments import WORDINGS
+from drillyard.rollout.search.look_ups import LookUps
 from drillyard.rollout.search.one_task import TaskSearch
-from drillyard.rollout.search.plans import Plan, PlanPolicy, joined, steps_of
-from drillyard.rollout.search.states import look_ups
+from drillyard.rollout.search.plans import Plan, PlanPolicy
 from drillyard.rollout.search.study import Study
-from drillyard.rollout.search.text import words_of
-from drillyard.rollout.search.trials import OutOfEpisodes, Trials, is_sound, merit
+from drillyard.rollout.search.text import words_in
+from drillyard.rollout.search.trials import OutOfEpisodes, Trials
 from drillyard.rollout.search.variants import in_shown_order, successes
 
 _OPENED = 48  # Tasks whose openings are read first.
 _PATIENCE, _POLISH = 1200, 160  # Episodes without progress: before a success (fewer once tasks have failed), and after.
 _STUDIED = 8  # Successes from which a plan is sought.
+_MISREAD = 16  # Further successes that are studied, because the look-ups known so far fail on their tasks.
 _FAILURES = 2  # Searching ends once this many more tasks have failed than a quarter of those it solved.
 _FEW = 0.05  # A share of the tasks that the plans may miss.
 
@@ -64,10 +66,11 @@ class _Search:
         self._trials, self._tasks, self._seed, self._has_judges = trials, tasks, seed, has_judges
         self._wording: dict[Task, frozenset[str]] = {}  # The words of its opening that many tasks have.
         self._common: frozenset[str] = frozenset()
-        self._look_ups: list[Plan] = []
+        self._look_ups = LookUps(trials)
         self._known: list[Plan] = []  # What is tried first on a new task.
         self._by_plan: dict[Task, Episode] = {}
         self._own: dict[Task, Episode] = {}
+        self._studied: dict[Task, Episode] = {}  # Successes with no look-ups put before them.
         self._failed: set[Task] = set()
         self._study = Study(trials, Random(derive(seed, "study")))
 
@@ -85,6 +88,8 @@ class _Search:
                     break
         except OutOfEpisodes:
             why_none = "its budget ran out"
+            if len(self._own) < _STUDIED:  # Too few to tell that no plan carries over, so they may be guesses.
+                self._own.clear()
         found = self._demonstrations()
         return Found(
             demonstrations=found,
@@ -102,6 +107,8 @@ class _Search:
         self._trials.usual[""] = frozenset(w for w, count in counts.items() if count >= max(2, 0.9 * len(opened)))
         self._common = frozenset(word for word, count in counts.items() if count >= 0.2 * len(opened))
         self._wording = {task: own & self._common for task, own in words.items()}
+        if wordings := _wordings(list(words.values())) - self._trials.usual[""]:
+            self._trials.usual[WORDINGS] = self._trials.usual[""] | wordings
         self._trials.idle_reward = max((e.score.reward for e in opened if e.score), default=0.0)
         return any(episode.tools for episode in opened)
 
@@ -110,7 +117,7 @@ class _Search:
         finder = TaskSearch(trials, task, like, Random(derive(self._seed, task.id)))
         patience = _PATIENCE // (1 + min(len(self._failed), 3))
         finder.solve(self._known, patience)
-        studies = len(self._study.studied) < _STUDIED
+        studies = len(self._studied) < _STUDIED
         if finder.solved and studies:
             finder.improve(_POLISH)
         if not trials.reports_solved:
@@ -120,10 +127,15 @@ class _Search:
             return
         finder.shorten()
         assert finder.best is not None
-        self._own[task] = finder.best
         if studies:
             self._learn_from(finder, finder.best, like)
-        self._own[task] = self._informed(finder.best)
+        elif len(self._studied) < _STUDIED + _MISREAD and self._look_ups.misread(finder.best):
+            self._studied[task] = success = finder.best
+            finder.improve(_POLISH)
+            self._look_ups.note(success, finder.states)
+            finder.shorten()
+        if task not in self._by_plan:
+            self._own[task] = self._look_ups.informed(finder.best)
 
     def _raise_the_bar(self, finder: TaskSearch) -> None:
         """With no `solved`, the best reward so far stands for it, unless a judge would have had a say."""
@@ -134,7 +146,8 @@ class _Search:
                 trials.best_reward = finder.best.score.reward
 
     def _learn_from(self, finder: TaskSearch, success: Episode, like: Sequence[Task]) -> None:
-        self._look_ups = max(self._look_ups, look_ups(finder.states, self._trials.usual), key=len)
+        self._studied[success.task] = success
+        self._look_ups.note(success, finder.states)
         if plans := self._study.plans(finder, success, like):
             self._demonstrate(plans)
         self._known = self._study.recent_plans()
@@ -145,18 +158,6 @@ class _Search:
             self._by_plan |= in_shown_order(self._trials, successes(self._trials, plans, left[start : start + 32]))
         self._own = {task: episode for task, episode in self._own.items() if task not in self._by_plan}
         self._failed -= self._by_plan.keys()
-
-    def _informed(self, success: Episode) -> Episode:
-        """The success after as many look-ups as cost it nothing. Those show what its answer may follow from."""
-        informed, steps, before = success, steps_of(success), list[Episode]()
-        for look_up in self._look_ups:
-            (looked,) = self._trials.play([(success.task, look_up)])
-            ahead = [*before, looked]
-            plan = joined(_all_steps(ahead), steps)
-            (episode,) = self._trials.play([(success.task, plan)])
-            if is_sound(episode) and self._trials.succeeded(episode) and merit(episode)[2] >= merit(success)[2]:
-                informed, before = episode, ahead
-        return informed
 
     def _most_like(self, task: Task) -> list[Task]:
         """The other tasks that were opened, those worded most like this one first."""
@@ -173,19 +174,20 @@ class _Search:
         found = dict(self._by_plan)
         if not self._is_nearly_explained() and len(self._own) >= 3 * len(self._failed):
             found |= self._own
-            with suppress(OutOfEpisodes):  # A model cannot tell beforehand which tasks need the look-ups.
-                for task in self._by_plan if self._own else ():
-                    found[task] = self._informed(found[task])
+            # Studied tasks came before all look-ups were known. Nor can a model tell beforehand which tasks need them.
+            with suppress(OutOfEpisodes):
+                for task, success in (self._studied | self._by_plan).items() if self._own else ():
+                    found[task] = self._look_ups.informed(success)
         return [found[task] for task in self._tasks if task in found and self._trials.succeeded(found[task])]
 
 
-def _all_steps(episodes: Sequence[Episode]) -> Plan:
-    plan: Plan = []
-    for episode in episodes:
-        plan = joined(plan, steps_of(episode))
-    return plan
+def _wordings(openings: Sequence[frozenset[str]]) -> frozenset[str]:
+    """The words of sentences that recur: a few tasks or more have the same three words, and no other task has those."""
+    having = Counter(tuple(own for own in openings if word in own) for word in frozenset().union(*openings))
+    alike = (group for group, words in having.items() if words >= 3 and len(group) >= max(4, 0.1 * len(openings)))
+    return frozenset().union(*(frozenset.intersection(*group) for group in alike))
 
 
 def _opening_words(episode: Episode) -> frozenset[str]:
     tools = (f"tool:{tool['function']['name']}" for tool in episode.tools)
-    return words_of("\n".join(map(text_of, episode.opening))).union(tools)
+    return words_in(episode.opening).union(tools)

@@ -2,10 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+
+from drillyard.core.episode import Message, text_of
 
 # Ids, paths, addresses, times and amounts are one word each.
 _WORD = re.compile(r"(?:(?<!\w)(?:[#@$+-]|(?:~|\.\.?)?/\.?))?\w+(?:(?:[-.@+]|/\.?|://|(?<=\d)[:,](?=\d))\w+)*")
@@ -74,6 +76,10 @@ def rows_of(text: str) -> tuple[Row, ...]:
 @lru_cache(maxsize=4096)
 def words_of(text: str) -> frozenset[str]:
     return frozenset(word for row in rows_of(text) for word in row.words)
+
+
+def words_in(messages: Iterable[Message]) -> frozenset[str]:
+    return words_of("\n".join(map(text_of, messages)))
 
 
 @lru_cache(maxsize=4096)

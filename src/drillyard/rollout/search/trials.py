@@ -6,7 +6,8 @@ from dataclasses import replace
 from drillyard.core.episode import Episode, Outcome, Task
 from drillyard.core.seeds import derive
 from drillyard.rollout.loop import Rollout
-from drillyard.rollout.search.plans import Plan, PlanPolicy, generalised
+from drillyard.rollout.search.plans import Plan, PlanPolicy, generalised, steps_of
+from drillyard.rollout.search.text import words_in, words_of
 
 # Where nothing reports `solved`, a success gets this far from the reward for doing nothing to the best one known.
 _NEARLY_BEST = 0.95
@@ -26,6 +27,7 @@ class Trials:
         self.reports_solved = False
         self.idle_reward = 0.0
         self.best_reward: float | None = None
+        self._look_ups_cost = 0.0
         self._rollout, self._budget, self._seed, self._on_episode = rollout, budget, seed, on_episode
 
     def play(self, plays: Sequence[tuple[Task, Plan]]) -> list[Episode]:
@@ -46,7 +48,21 @@ class Trials:
             return False
         if self.reports_solved or self.best_reward is None:
             return episode.score.solved
-        return episode.score.reward - self.idle_reward >= _NEARLY_BEST * (self.best_reward - self.idle_reward)
+        gain = episode.score.reward + self._look_ups_cost - self.idle_reward
+        return gain >= _NEARLY_BEST * (self.best_reward - self.idle_reward)
+
+    def allow_for(self, informed: Episode, guess: Episode) -> None:
+        """Where calls cost reward, a lucky guess is paid best. A success may spend a third of its gain on look-ups."""
+        if informed.score and guess.score and self.best_reward is not None:
+            cost = guess.score.reward - informed.score.reward
+            if self._look_ups_cost < cost <= (self.best_reward - self.idle_reward) / 3:
+                self._look_ups_cost = cost
+
+    def news(self, episode: Episode, turn: int) -> frozenset[str]:
+        """The words of a turn's result, less those that only repeat its call."""
+        step = steps_of(episode)[turn]
+        echoed = words_of(" ".join(map(str, step.arguments.values())))
+        return words_in(episode.turns[turn].results) - (echoed - self.usual.get(step.tool or "", set()))
 
     def generalised(self, episode: Episode, others: Sequence[Episode] = ()) -> Plan:
         return generalised(episode, others, self.usual.get("", frozenset()))
