@@ -92,3 +92,16 @@ def test_draws_use_every_item_before_any_repeats():
     drawn = [item for step in range(7) for item in draw(range(7), 3 * step, 3, seed=1)]
     epochs = [drawn[start : start + 7] for start in (0, 7, 14)]
     assert all(sorted(epoch) == list(range(7)) for epoch in epochs) and epochs[0] != epochs[1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_distinct_replies_come_in_their_true_shares_at_every_step(tmp_path, seed):
+    labels = "AAABBC" * 8
+    rows = [[{"role": "user", "content": str(n)}, {"role": "assistant", "content": a}] for n, a in enumerate(labels)]
+    (path := tmp_path / "demos.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (chat, tokenizer), settings = load("smollm2"), WarmupSettings(steps=8, episodes_per_step=6)
+    batches = file_batches(read_demonstrations(path, [], ""), chat, settings, 9999, seed)
+    steps = [batches(step).samples for step in range(1, 9)]
+    assert len({sample.tokens for samples in steps for sample in samples}) == len(labels)
+    for samples in steps:
+        assert sorted(tokenizer.decode(sample.tokens[sample.targets[0]]) for sample in samples) == list("AAABBC")

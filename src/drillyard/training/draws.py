@@ -1,5 +1,6 @@
 """Which items a step gets."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
@@ -15,10 +16,13 @@ T = TypeVar("T")
 _SIDE_BY_SIDE = 6
 
 
-def draw(items: Sequence[T], start: int, count: int, seed: int) -> list[T]:
-    """Positions `start` onward of an endless order that uses every item once, shuffled, before it repeats any."""
+def draw(items: Sequence[T], start: int, count: int, seed: int, classes: tuple[int, ...] = ()) -> list[T]:
+    """Positions `start` onward of an endless order that uses every item once, shuffled, before it repeats any.
+
+    Given each item's class, the order is stratified: any stretch of it has the classes in about their true shares.
+    """
     places = (divmod(position, len(items)) for position in range(start, start + count))
-    return [items[_order(len(items), derive(seed, epoch))[place]] for epoch, place in places]
+    return [items[_order(len(items), derive(seed, epoch), classes)[place]] for epoch, place in places]
 
 
 def draw_tasks(tasks: Sequence[Task], start: int, count: int, seed: int) -> list[Task]:
@@ -35,8 +39,15 @@ def draw_tasks(tasks: Sequence[Task], start: int, count: int, seed: int) -> list
 
 
 @lru_cache(maxsize=4)
-def _order(size: int, seed: int) -> list[int]:
-    return Random(seed).sample(range(size), size)
+def _order(size: int, seed: int, classes: tuple[int, ...]) -> list[int]:
+    order = Random(seed).sample(range(size), size)
+    if not classes:
+        return order
+    sizes, seen, places = Counter(classes), Counter[int](), {}
+    for index in order:
+        places[index] = (seen[classes[index]] + 0.5) / sizes[classes[index]]
+        seen[classes[index]] += 1
+    return sorted(order, key=places.__getitem__)
 
 
 @lru_cache(maxsize=4)

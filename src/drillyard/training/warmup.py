@@ -108,12 +108,24 @@ def file_batches(
     samples = [tokenize(item, chat, limit) for item in demonstrations]
     if not any(samples):
         raise _nothing_to_learn(demonstrations[0], limit)
+    count = settings.episodes_per_step
+    classes = _classes(samples, most=count)
 
     def batches(step: int) -> Batch:
-        drawn = draw(samples, (step - 1) * settings.episodes_per_step, settings.episodes_per_step, seed)
+        drawn = draw(samples, (step - 1) * count, count, seed, classes)
         return Batch(samples=[sample for sample in drawn if sample], metrics={"too_long": drawn.count(None)})
 
     return batches
+
+
+def _classes(samples: Sequence[Sample | None], most: int) -> tuple[int, ...]:
+    """Which reply each sample has, if there are only a few, as in sorting or labelling.
+
+    A small batch that happens to favour one of them teaches that bias, which drowns what tells them apart.
+    """
+    replies = [sample and tuple(sample.tokens[target] for target in sample.targets) for sample in samples]
+    numbers = {reply: number for number, reply in enumerate(dict.fromkeys(replies))}
+    return tuple(map(numbers.__getitem__, replies)) if len(numbers) <= most else ()
 
 
 def _successes(episodes: Sequence[Episode]) -> list[Episode]:
