@@ -120,7 +120,10 @@ class Database:
         )
         return [str(name) for (name,) in listed.rows]
 
-    def columns(self, table: str) -> list[str]:
+    def column_names(self, table: str) -> list[str]:
+        return [str(row[1]) for row in self.run(f"PRAGMA table_xinfo({quoted(table)})").rows]
+
+    def columns(self, table: str, *, types: bool = True) -> list[str]:
         """Each column's name and type, and the column that it refers to."""
         links = {
             str(source).lower(): f"-> {parent}.{target}" if target else f"-> {parent}"
@@ -129,7 +132,7 @@ class Database:
         return [
             " ".join(filter(None, (name if name.isidentifier() else quoted(name), kind, links.get(name.lower()))))
             for row in self.run(f"PRAGMA table_xinfo({quoted(table)})").rows
-            for name, kind in [(str(row[1]), str(row[2]).lower())]
+            for name, kind in [(str(row[1]), str(row[2]).lower() * types)]
         ]
 
     def close(self) -> None:
