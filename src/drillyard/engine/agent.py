@@ -12,7 +12,7 @@ from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.chat.probe import episode_tokens
 from drillyard.engine.cluster import ALONE, Cluster
 from drillyard.engine.grammar.grammars import Grammars
-from drillyard.engine.kernels.threads import dismiss_team
+from drillyard.engine.kernels.threads import stop_openmp_threads
 from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.embeddings import repair_untrained
 from drillyard.engine.model.language_model import LanguageModel
@@ -57,7 +57,7 @@ class Agent:
         added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
         repaired = repair_untrained(model, added.keys() & set(episode_tokens(chat.dialogue)), added)
         sampler = _sampler(spec, model)
-        dismiss_team()  # The sampler has its own.
+        stop_openmp_threads()  # The sampler has its own.
         agent = cls(
             spec=spec, model=model, vision=vision, tokenizer=tokenizer, chat=chat, sampler=sampler, repaired=repaired
         )

@@ -102,7 +102,7 @@ class Env:
                 yield _random_value({}, rng, {})
 
 
-class Adapter(Env):
+class WrapperEnv(Env):
     """An environment that stands for code or a server in another convention. Its tools are not its own methods."""
 
     tools: Mapping[str, Tool]
@@ -111,7 +111,7 @@ class Adapter(Env):
     """Read after `reward`."""
 
     def review(self, turns: Sequence[Turn]) -> None:
-        """Called before `reward`, for an adapter that grades what was written, token for token."""
+        """Called before `reward`, for a wrapper that grades what was written, token for token."""
 
     def grade(self, group: Sequence[Self]) -> None:
         """Called before `reward` on one member of a group, with all of them, if its factory says that it `compares`."""
@@ -126,8 +126,8 @@ class Response:
     restarts: bool = False
 
 
-class Conductor(Adapter):
-    """An adapter that runs the tools itself, and so takes each turn whole."""
+class WholeTurnEnv(WrapperEnv):
+    """A wrapper that runs the tools itself, and so takes each turn whole."""
 
     async def respond(self, turn: Turn) -> Response:
         raise NotImplementedError
@@ -143,7 +143,7 @@ def check_names(cls: type[Env]) -> None:
 
 
 def tools_of(env: Env) -> Mapping[str, Tool]:
-    return env.tools if isinstance(env, Adapter) else marked_tools(env) | vars(env).get("_offered_tools", {})
+    return env.tools if isinstance(env, WrapperEnv) else marked_tools(env) | vars(env).get("_offered_tools", {})
 
 
 def defines(env: Env, method: str) -> bool:

@@ -145,9 +145,9 @@ class Entry:
         own = 1 if turns and role_of(turns[0]) == "system" else 0
         if not alone:
             system = None if own else self.take(*SYSTEM, *(("instructions",) if "input" in self._read else ()))
-            lead = [{"role": "system", "content": system}] if system else turns[:own]
+            opening = [{"role": "system", "content": system}] if system else turns[:own]
             history, turns = self._history(), turns[own:]
-            turns = [*lead, *([] if history == turns[: len(history)] and turns[len(history) :] else history), *turns]
+            turns = [*opening, *([] if history == turns[: len(history)] and turns[len(history) :] else history), *turns]
         marks, expected = self.pictures(), self.column("images", "image") is not None
         messages = with_pictures(messages_of(turns, self.folder), marks, expected=expected)
         asked = list(takewhile(lambda message: message["role"] != "assistant", messages))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from drillyard.core.episode import Message, Reply, Stop, Turn
-from drillyard.envs.base import Conductor, Env
+from drillyard.envs.base import Env, WholeTurnEnv
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Refusal(Stop):
     """Raised by a player for a request that no model could be given. It is the fault of whoever made the request."""
 
 
-class Requester(Conductor):
+class Requester(WholeTurnEnv):
     """An environment each of whose turns is a request. A turn that is cut off does not end its episode."""
 
     options: TurnOptions = TurnOptions()

@@ -10,7 +10,7 @@ from typing import Any
 from drillyard.core.episode import Message, MixedTask, Reply, Score, Task, ToolCall, ToolSchema, Turn
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.verdict import as_solved
-from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response, defines, tools_of
+from drillyard.envs.base import Env, NoReward, Response, WholeTurnEnv, WrapperEnv, defines, tools_of
 from drillyard.envs.configured import EnvFactory, configured
 from drillyard.envs.content import as_opening, as_text
 from drillyard.envs.tools import BadCall, Tool, method
@@ -60,7 +60,7 @@ class Session:
     async def take(self, turn: Turn) -> Response:
         """`act`, for an environment that may want the whole turn."""
         self.transcript.append(turn.reply.message())
-        if isinstance(self.env, Conductor):
+        if isinstance(self.env, WholeTurnEnv):
             response = await self.call("the agent", self.env.respond, turn)
             self.tools = tools_of(self.env)
         else:
@@ -85,7 +85,7 @@ class Session:
         return Response(messages=tuple(messages), well_formed=well_formed)
 
     async def grade(self, group: "Sequence[Session]") -> None:
-        if isinstance(env := self.env, Adapter):
+        if isinstance(env := self.env, WrapperEnv):
             await self._worker.call("reward", env.timeout, env.grade, [member.env for member in group])
 
     async def score(self) -> Score:
@@ -106,7 +106,7 @@ class Session:
             parts=parts,
             solved=self._make_env.solved_at is None and self.env.solved is not None and as_solved(self.env.solved),
             judged=self._make_env.knows_solved or _reports_solved(self.env),
-            logged=self.env.logged if isinstance(self.env, Adapter) else {},
+            logged=self.env.logged if isinstance(self.env, WrapperEnv) else {},
         )
         return self._make_env.thresholded(score)
 

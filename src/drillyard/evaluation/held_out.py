@@ -23,10 +23,10 @@ class Played:
 class Evaluator(Protocol):
     def __len__(self) -> int: ...
 
-    def ways(self) -> list[str]:
-        """The ways of playing. The exported model's comes first, and has no name."""
+    def modes(self) -> list[str]:
+        """The evaluation modes. The exported model's comes first, and has no name."""
 
-    def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played: ...
+    def play(self, mode: str, on_episode: Callable[[Episode], None]) -> Played: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,24 +46,24 @@ class HeldOut:
     def __len__(self) -> int:
         return len(self.plays)
 
-    def ways(self) -> list[str]:
+    def modes(self) -> list[str]:
         """Less any that would repeat another."""
-        ways = [""]
-        for way in ("grammar", "sampled"):
-            if way in self.settings.also and _decoding(self._policy(way)) not in map(
-                _decoding, map(self._policy, ways)
+        modes = [""]
+        for mode in ("grammar", "sampled"):
+            if mode in self.settings.also and _decoding(self._policy(mode)) not in map(
+                _decoding, map(self._policy, modes)
             ):
-                ways.append(way)
-        return ways
+                modes.append(mode)
+        return modes
 
-    def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played:
-        policy = self._policy(way)
+    def play(self, mode: str, on_episode: Callable[[Episode], None]) -> Played:
+        policy = self._policy(mode)
         episodes = replace(self.rollout, policy=policy).episodes(self.plays, on_episode)
         return Played(episodes=episodes, decoding=_decoding(policy), by=self.settings.by)
 
-    def _policy(self, way: str) -> ModelPolicy:
-        grammars = self.as_trained.grammars if way and self.has_tools else None
-        return replace(self.as_trained if way == "sampled" else self.policy, grammars=grammars)
+    def _policy(self, mode: str) -> ModelPolicy:
+        grammars = self.as_trained.grammars if mode and self.has_tools else None
+        return replace(self.as_trained if mode == "sampled" else self.policy, grammars=grammars)
 
 
 def _decoding(policy: ModelPolicy) -> dict[str, Any]:

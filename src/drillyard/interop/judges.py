@@ -19,7 +19,7 @@ from drillyard.core.episode import Episode, Message, Outcome, Task, text_of
 from drillyard.core.errors import InputError, RunError, suggest
 from drillyard.core.seeds import derive
 from drillyard.core.settings import NAME, Settings
-from drillyard.envs.base import Adapter
+from drillyard.envs.base import WrapperEnv
 from drillyard.envs.tools import BadCall, Tool
 from drillyard.interop.scores import TOP, scores_in
 from drillyard.interop.trl.rewards import unused
@@ -52,7 +52,7 @@ class UserSettings(HelperSettings):
     instructions: str = Field(min_length=1, description="Whom it plays. `$column` is taken from the task.")
 
 
-class _Form(Adapter):
+class _Form(WrapperEnv):
     """One question. `read` makes the answer of a reply or of a call's arguments, or raises `BadCall`."""
 
     max_turns = TRIES

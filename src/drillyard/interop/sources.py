@@ -11,7 +11,7 @@ from typing import Any
 
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError, describe, suggest
-from drillyard.envs.base import Conductor, Env, check_names, defines
+from drillyard.envs.base import Env, WholeTurnEnv, check_names, defines
 from drillyard.envs.configured import Configured, EnvFactory, Judge, User
 from drillyard.envs.main_thread import MainThread
 from drillyard.envs.tools import method
@@ -116,7 +116,7 @@ class Source:
         return {"": self}
 
     def add_models(self, judges: Sequence[Judge], user: User | None) -> None:
-        if user and isinstance(self.probe, Conductor):
+        if user and isinstance(self.probe, WholeTurnEnv):
             raise InputError(f"The agent {self.name} runs its own conversation, so it takes no [user].")
         self.make_env = replace(self.make_env, judges=judges, user=user)
 

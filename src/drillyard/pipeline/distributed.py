@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from drillyard.core.episode import Episode, Group, Task
-from drillyard.engine.kernels.threads import dismiss_team
+from drillyard.engine.kernels.threads import stop_openmp_threads
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.rollout.loop import Play, Rollout
 
@@ -26,7 +26,7 @@ class DistributedRollout(Rollout):
         cluster = self.model.cluster
         ranks = [number // group_size % cluster.size for number in range(len(plays))]
         own = [play for play, rank in zip(plays, ranks, strict=True) if rank == cluster.rank]
-        dismiss_team()  # The sampler has its own.
+        stop_openmp_threads()  # The sampler has its own.
         mine = super().episodes(own, on_episode, group_size)
         with self.model.inference():
             self.model.catch_up()

@@ -175,13 +175,13 @@ def _played_step(run: Context, settings: OptimizerSettings, shape: _Shape, costs
 
 
 def _evaluation(run: Context, plan: Plan, evaluator: Evaluator | None, shape: _Shape, costs: Costs) -> _Work:
-    """All of a stage's: at its end in each way of playing, and every `eval.every` steps."""
+    """All of a stage's: at its end in each evaluation mode, and every `eval.every` steps."""
     settings, rows = run.parts.evaluation, len(run.inputs.held_out_demonstrations)
     interim = (plan.steps - 1) // settings.every if settings.every and plan.steps else 0
     if evaluator is None or run.inputs.source is None:  # Conversations or pairs are scored, and not played.
         rows = rows if settings.episodes == "all" else min(rows, settings.episodes)
         count = 2 * len(evaluator) if evaluator else rows
         return _Work(seconds=(1 + interim) * shape.tokens(count) * costs.read * bool(count))
-    ways = 1 if plan.kind == "baseline" and "warmup" in run.parts.stages else len(evaluator.ways())
-    seconds = (ways + interim) * shape.seconds(costs, run.parts.concurrency, len(evaluator))
+    modes = 1 if plan.kind == "baseline" and "warmup" in run.parts.stages else len(evaluator.modes())
+    seconds = (modes + interim) * shape.seconds(costs, run.parts.concurrency, len(evaluator))
     return _Work(seconds=seconds, cached=shape.tokens(len(evaluator)))

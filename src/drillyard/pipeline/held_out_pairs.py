@@ -26,10 +26,10 @@ class HeldOutPairs:
     def __len__(self) -> int:
         return len(self._pairs)
 
-    def ways(self) -> list[str]:
+    def modes(self) -> list[str]:
         return [""]
 
-    def play(self, way: str, on_episode: Callable[[Episode], None]) -> Played:
+    def play(self, mode: str, on_episode: Callable[[Episode], None]) -> Played:
         samples = [sample for _, sides in self._pairs for sample in sides]
         before = self._reference(samples)
         now = summed_logprobs(self._model, samples) if self._model.version else before

@@ -83,7 +83,7 @@ class RunRecorder:
         seconds: float,
         held_out_loss: float | None = None,
     ) -> None:
-        """`held_out` has each way of playing, the exported model's under "". They took `seconds`.
+        """`held_out` has each evaluation mode, the exported model's under "". They took `seconds`.
 
         A run with nothing to play has a `held_out_loss` instead.
         """
@@ -94,9 +94,9 @@ class RunRecorder:
         entry |= {"one_task": True} if self._one_task else {}
         entry |= {} if held_out_loss is None else {"held_out_loss": held_out_loss}
         if held_out:
-            records = {way: _records(played) for way, played in held_out.items()}
+            records = {mode: _records(played) for mode, played in held_out.items()}
             require_a_score([record for own in records.values() for record in own])
-            results = {way: self._result(plan.name, way, played, records[way]) for way, played in held_out.items()}
+            results = {mode: self._result(plan.name, mode, played, records[mode]) for mode, played in held_out.items()}
             entry |= results.pop("") | ranking(records[""]) | ({"also": results} if results else {})
         self._stages.append(entry)
         self._count_unsolved()
@@ -104,9 +104,9 @@ class RunRecorder:
         self.observer.finished(entry)
         self._tidy()
 
-    def _result(self, stage: str, way: str, played: Played, records: Sequence[Record]) -> Result:
-        """Store the episodes, and compare them with those that earlier stages played in the same way."""
-        file = self.folder.write_evaluation(stage, records, f"{way}.eval" if way else "eval")
+    def _result(self, stage: str, mode: str, played: Played, records: Sequence[Record]) -> Result:
+        """Store the episodes, and compare them with those that earlier stages played in the same mode."""
+        file = self.folder.write_evaluation(stage, records, f"{mode}.eval" if mode else "eval")
         alike = {each["name"]: played_as(each, played.decoding) for each in self._stages}
         earlier = {name: self._heads(found) if found else [] for name, found in alike.items()}
         about = {"decoding": played.decoding, "episodes_file": file}

@@ -180,19 +180,19 @@ class StageLoop:
                 recorder.observer.evaluated_interim(row)
 
     def _evaluate(self, stage: str, step: int | None = None) -> dict[str, Played]:
-        """The held-out episodes of each way of playing. In mid-stage and before a warm-up, only the exported model's.
+        """The held-out episodes of each evaluation mode. In mid-stage and before a warm-up, only the exported model's.
 
-        The other ways show what GRPO starts from, and a model that is yet to be warmed up rambles for minutes.
+        The other modes show what GRPO starts from, and a model that is yet to be warmed up rambles for minutes.
         """
         if (held_out := self._held_out) is None:
             return {}
         observer, played = self._recorder.observer if self._recorder else None, {}
         before_warmup = stage == "baseline" and "warmup" in self._parts.stages
-        for way in [""] if step is not None or before_warmup else held_out.ways():
+        for mode in [""] if step is not None or before_warmup else held_out.modes():
             if observer:
                 own = len(range(0, len(held_out), self._agent.model.cluster.size))
-                observer.evaluating(stage, step, own, self._parts.concurrency, way)
-            played[way] = held_out.play(way, observer.played if observer else lambda _: None)
+                observer.evaluating(stage, step, own, self._parts.concurrency, mode)
+            played[mode] = held_out.play(mode, observer.played if observer else lambda _: None)
             self._agent.sampler.release()
         return played
 

@@ -82,8 +82,8 @@ class Observer:
             self._write_report(plots=False, running=True)
         self._announce("step", metrics | {"diagnoses": list(status.faults.values())})
 
-    def evaluating(self, stage: str, step: int | None, episodes: int, at_once: int, way: str = "") -> None:
-        status, label = self._status, f"evaluating {moment(stage, step)}" + (f" ({way})" if way else "")
+    def evaluating(self, stage: str, step: int | None, episodes: int, at_once: int, mode: str = "") -> None:
+        status, label = self._status, f"evaluating {moment(stage, step)}" + (f" ({mode})" if mode else "")
         status.stage, status.evaluating = stage, Pace(label, episodes, at_once=at_once)
         self._show()
 

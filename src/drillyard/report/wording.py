@@ -118,7 +118,7 @@ def stage_line(stage: Mapping[str, Any]) -> str:
 
 def stage_lines(stage: Mapping[str, Any]) -> list[str]:
     """`stage_line`, then its parts, then the other ways in which it was played."""
-    others = [f"  also {name}: {figures_text(found)}" for name, found in other_ways(stage)]
+    others = [f"  also {name}: {figures_text(found)}" for name, found in other_modes(stage)]
     return [stage_line(stage), *breakdown_lines(stage), *others]
 
 
@@ -139,7 +139,7 @@ def breakdown_lines(result: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def other_ways(stage: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+def other_modes(stage: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     return [(decoding_text(found), found) for found in stage.get("also", {}).values()]
 
 
@@ -155,7 +155,7 @@ def verdicts(stages: Sequence[Mapping[str, Any]]) -> list[str]:
 def verdict(stage: Mapping[str, Any]) -> str:
     gain = stage["gain"]
     notes = [f"It got worse on {forgotten(gain)}."] if forgotten(gain) else []
-    better = [name for name, found in other_ways(stage) if found["gain"] and judgement(found["gain"]) == "better"]
+    better = [name for name, found in other_modes(stage) if found["gain"] and judgement(found["gain"]) == "better"]
     if better and not (gain and judgement(gain) == "better"):
         notes.append(f"It is better only in a way that the export is not played ({'; '.join(better)}).")
     return gain_text(gain) + "." * bool(notes) + "".join(f" {note}" for note in notes)

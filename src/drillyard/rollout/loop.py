@@ -12,7 +12,7 @@ from drillyard.core.background import wait_for
 from drillyard.core.episode import Episode, Group, Message, Outcome, Stop, Task, Turn
 from drillyard.core.errors import InputError, describe
 from drillyard.core.seeds import derive
-from drillyard.envs.base import Adapter, tools_of
+from drillyard.envs.base import WrapperEnv, tools_of
 from drillyard.envs.configured import EnvFactory, configured
 from drillyard.envs.requests import Refusal, Requester, options_of
 from drillyard.envs.session import Session
@@ -78,7 +78,7 @@ class Rollout:
         try:
             opening += await _env(session.start())
             outcome = await self._take_turns(session, opening, turns, seed)
-            if isinstance(session.env, Adapter):
+            if isinstance(session.env, WrapperEnv):
                 session.env.review(turns)
         except Stop as stop:
             outcome, error = stop.outcome, str(stop)

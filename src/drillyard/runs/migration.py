@@ -67,7 +67,7 @@ def upgrade_interim(row: Result, summary: Mapping[str, Any]) -> Result:
     if "decoding" in row or "migrated" not in summary:
         return row
     plays = {
-        way: found | {"episodes_file": None} for way, found in _plays(row, summary["migrated"]["decoding"]).items()
+        mode: found | {"episodes_file": None} for mode, found in _plays(row, summary["migrated"]["decoding"]).items()
     }
     return _entry(row, plays, summary["migrated"]) | {"selection": _as_ranked_then(row), "confirmation": None}
 
@@ -186,9 +186,9 @@ def _plays(row: Result, own: Any) -> dict[str, Result]:
     """The row's results by their names in format 1, each with its decoding. `own` is that of the unnamed one."""
     plays = {"": {key: value for key, value in row.items() if key not in (*_ABOUT, "greedy", "no_grammar")}}
     plays[""]["decoding"] = own
-    for way, change in {"greedy": {"temperature": 0.0}, "no_grammar": {"grammar": False}}.items():
-        if way in row:
-            plays[way] = row[way] | {"decoding": own | change}
+    for mode, change in {"greedy": {"temperature": 0.0}, "no_grammar": {"grammar": False}}.items():
+        if mode in row:
+            plays[mode] = row[mode] | {"decoding": own | change}
     return plays
 
 
@@ -196,7 +196,7 @@ def _entry(row: Result, plays: Mapping[str, Result], migrated: Mapping[str, Any]
     exported = migrated["decoding"] and {"temperature": migrated["temperature"], "grammar": False}
     headline = next((found for found in plays.values() if found["decoding"] == exported), _NO_RESULT)
     own_name = "grammar" if plays[""]["decoding"] and plays[""]["decoding"]["grammar"] else "sampled"
-    also = {way or own_name: found for way, found in plays.items() if found is not headline}
+    also = {mode or own_name: found for mode, found in plays.items() if found is not headline}
     return {key: row[key] for key in _ABOUT if key in row} | headline | ({"also": also} if also else {})
 
 
@@ -209,8 +209,8 @@ def _stage(stage: Result, earlier: list[Result], migrated: Mapping[str, Any], fo
         return [head for _, head in read_heads(folder / found["episodes_file"])] if found else []
 
     plays = _plays(stage, migrated["decoding"])
-    for way, found in plays.items():
-        found["episodes_file"] = f"episodes/{'.'.join(filter(None, [stage['name'], way]))}.eval.jsonl"
+    for mode, found in plays.items():
+        found["episodes_file"] = f"episodes/{'.'.join(filter(None, [stage['name'], mode]))}.eval.jsonl"
         if own := records(found):
             found |= stage_result(own, {each["name"]: records(played_as(each, found["decoding"])) for each in earlier})
     entry = _entry(stage, plays, migrated)

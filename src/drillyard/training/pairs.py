@@ -80,10 +80,10 @@ def _pair(entry: Entry, tools: Sequence[ToolSchema], *, has_prompts: bool) -> Pa
             raise ValueError(f"{entry.column(*QUESTION, *CONVERSATION, filled=False) or 'prompt'!r} is empty")
         if column := _other_text(entry):
             raise ValueError(f"there is no `prompt`. If {column!r} holds it, rename that column; if not, remove it")
-    lead = turns_of(prompt, "user") or (turns_of("", "user") if entry.pictures() else [])
-    if lead and role_of(lead[-1]) == "assistant" and not all(repeats):
+    opening = turns_of(prompt, "user") or (turns_of("", "user") if entry.pictures() else [])
+    if opening and role_of(opening[-1]) == "assistant" and not all(repeats):
         raise ValueError("the prompt ends with an assistant message. End it with the one to be answered")
-    first, second = (entry.conversation(s if whole else lead + s) for s, whole in zip(sides, repeats, strict=True))
+    first, second = (entry.conversation(s if whole else opening + s) for s, whole in zip(sides, repeats, strict=True))
     if column := entry.unshown(first if prompt or repeats[0] else second):
         raise ValueError(f"the text of {column!r} is not in the prompt. Put it there, or rename the column")
     offered = entry.tools(tools)

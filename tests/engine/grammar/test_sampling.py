@@ -11,7 +11,7 @@ from drillyard.engine.kernels.head import Head
 from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.passes import joined_logprobs, passes
 from drillyard.engine.samplers.local import LocalSampler
-from drillyard.envs.base import Adapter
+from drillyard.envs.base import WrapperEnv
 from drillyard.envs.tools import marked_tools
 from drillyard.pipeline.defaults import settled
 from drillyard.pipeline.load import load_recipe
@@ -83,7 +83,7 @@ def test_masked_log_probs_and_their_gradient_are_the_plain_passes(folder, option
 
 
 def test_a_forced_token_costs_no_pass_and_few_choices_cost_no_whole_head(folder, monkeypatch):
-    class Answering(Adapter, Guess):
+    class Answering(WrapperEnv, Guess):
         @property
         def tools(self):
             return {"answer": marked_tools(self)["answer"]}

@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from drillyard.engine.kernels.threads import dismiss_team
+from drillyard.engine.kernels.threads import stop_openmp_threads
 from tests.tiny import torch_threads
 
 
@@ -14,8 +14,8 @@ def test_a_dismissed_team_is_gone_and_comes_back_for_the_next_operation():
         return {thread.id for thread in psutil.Process().threads()}
 
     with torch_threads(3):
-        dismiss_team()
+        stop_openmp_threads()
         assert torch.ones(10**6).sum() == 10**6
         before = threads()
-        dismiss_team()
+        stop_openmp_threads()
         assert torch.ones(10**6).sum() == 10**6 and len(threads() - before) >= 2

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from drillyard.core.episode import Message, Reply, ToolCall
 from drillyard.core.errors import InputError
-from drillyard.engine.chat.foreign import reasoning_tags, with_our_tags
+from drillyard.engine.chat.dialects import reasoning_tags, with_our_tags
 from drillyard.engine.chat.messages import assistant, user
 from drillyard.engine.chat.renderer import Renderer, any_of, break_tokens
 from drillyard.engine.chat.syntax import END_THINK, THINK
@@ -45,11 +45,11 @@ class TurnBoundaries:
         self.end_id = past_end_id if end_id is None else end_id
         self.stop_ids = stop_ids | {self.end_id}
 
-        trail = tail.partition(vocabulary.added[self.end_id])[0]
-        self._suffix = tail[len(trail) :]
-        self._trail = trail.strip()
-        lead = self._head.removeprefix(self.prompt) if self._head.startswith(self.prompt) else ""
-        self._lead = "" if END_THINK in lead else lead.strip()
+        closing = tail.partition(vocabulary.added[self.end_id])[0]
+        self._suffix = tail[len(closing) :]
+        self._closing = closing.strip()
+        opening = self._head.removeprefix(self.prompt) if self._head.startswith(self.prompt) else ""
+        self._opening = "" if END_THINK in opening else opening.strip()
         self._thinking = self.prompt.rstrip().endswith(THINK)
         self._tags = reasoning_tags(renderer.template)
         self._opened = next((start for start, _ in self._tags if self.prompt.rstrip().endswith(start)), "")
@@ -60,13 +60,13 @@ class TurnBoundaries:
     def unwrap(self, text: str) -> str:
         """Sampled text without the template's wrapping, and with the reasoning tag that the prompt opened."""
         text = with_our_tags(self._opened + text, self._tags)
-        if self._lead:
-            before, found, after = text.partition(self._lead)
+        if self._opening:
+            before, found, after = text.partition(self._opening)
             if found:
                 thought = before.removeprefix(THINK).partition(END_THINK)[0]
                 text = f"{THINK}{thought}{END_THINK}{after}" if thought.strip() else after
-        if self._trail:
-            text = text.rstrip().removesuffix(self._trail)
+        if self._closing:
+            text = text.rstrip().removesuffix(self._closing)
         return THINK + text if self._thinking else text
 
     def after(self, results: Sequence[Message]) -> list[int]:

@@ -7,7 +7,7 @@ from drillyard.core.call_shapes import Shapes, call_shapes, with_misshapen_call
 from drillyard.core.episode import Message, Reply, ToolSchema
 from drillyard.core.errors import InputError
 from drillyard.engine.chat.boundaries import TurnBoundaries
-from drillyard.engine.chat.foreign import with_our_calls
+from drillyard.engine.chat.dialects import with_our_calls
 from drillyard.engine.chat.messages import assistant, normalize
 from drillyard.engine.chat.schemas import signature
 from drillyard.engine.chat.syntax import Signatures, Syntax, read_reply

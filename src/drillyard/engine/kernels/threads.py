@@ -6,7 +6,7 @@ import platform
 _SOFTLY = 1
 
 
-def dismiss_team() -> None:
+def stop_openmp_threads() -> None:
     """End the threads that run this thread's operations. They start again when it next has one.
 
     While there are more of them than cores, GNU's OpenMP lets them sleep between operations, and a sampling pass then

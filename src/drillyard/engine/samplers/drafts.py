@@ -14,7 +14,7 @@ _MOST_CONTEXTS = 1 << 19
 _LONGEST_DRAFT = 24
 _MEMORY = 64
 
-# The length of the matching context, the lead of its commonest sequel, and whether it has had any other.
+# The length of the matching context, the votes for its likeliest next token, and whether any other has followed it.
 Kind = tuple[int, int, bool]
 
 
@@ -39,11 +39,11 @@ class Drafter:
             if (token := tokens[position]) >= FIRST_IMAGE_TOKEN:
                 continue
             for context in _contexts(tokens[max(position - _ORDERS[0], 0) : position]):
-                leader, lead, varied = self._sequels.get(context, (token, 0, False))
-                if leader == token:
-                    self._sequels[context] = (token, min(lead + 1, 4), varied)
+                likeliest, votes, varied = self._sequels.get(context, (token, 0, False))
+                if likeliest == token:
+                    self._sequels[context] = (token, min(votes + 1, 4), varied)
                 else:
-                    self._sequels[context] = (leader, lead - 1, True) if lead > 1 else (token, 1, True)
+                    self._sequels[context] = (likeliest, votes - 1, True) if votes > 1 else (token, 1, True)
 
     def guess(self, tokens: Sequence[int], least_chance: float) -> list[Guess]:
         """A chain of guesses. All but the last are right together with at least that chance, so worth computing."""
@@ -52,8 +52,8 @@ class Drafter:
             context = next((context for context in _contexts(tail) if context in self._sequels), None)
             if context is None:
                 return [*chain, Guess(token=-1, kind=(0, 0, False))]
-            token, lead, varied = self._sequels[context]
-            chain.append(Guess(token=token, kind=(len(context), lead, varied)))
+            token, votes, varied = self._sequels[context]
+            chain.append(Guess(token=token, kind=(len(context), votes, varied)))
             right, tried = self._records[chain[-1].kind]
             chance *= right / tried
             tail.append(token)

@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from drillyard.engine.kernels.threads import dismiss_team
+from drillyard.engine.kernels.threads import stop_openmp_threads
 from drillyard.engine.model.backends.plain import PlainBackend
 from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.language_model import LanguageModel
@@ -58,7 +58,7 @@ class LocalSampler:
 
     def release(self) -> None:
         # On the model's thread, so that it also waits for work that a cancelled episode left running.
-        self._thread.submit(dismiss_team)
+        self._thread.submit(stop_openmp_threads)
         if self._thread.submit(self._drop).result():
             return_freed_pages()
 

@@ -11,13 +11,13 @@ from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, 
 from drillyard.core.errors import InputError
 from drillyard.core.schema import arguments_of
 from drillyard.core.textfile import user_path
-from drillyard.envs.base import Conductor, Response, Script
+from drillyard.envs.base import Response, Script, WholeTurnEnv
 from drillyard.envs.calls.catalog import load_catalog
 from drillyard.envs.calls.grading import credit
 from drillyard.envs.tools import from_schema
 
 
-class Calls(Conductor):
+class Calls(WholeTurnEnv):
     """`data` is a log. A tenth of its conversations are held out, unless `eval_data` is a log of those to hold out."""
 
     max_turns = 1

@@ -96,8 +96,8 @@ def difference(first: Episode, second: Episode) -> str | None:
             break
         if one != other:
             start = max(0, _agreeing(one, other) - 20)
-            lead = "..." if start else ""
-            return f"{what} was {lead + one[start : start + 60]!r}, then {lead + other[start : start + 60]!r}"
+            dots = "..." if start else ""
+            return f"{what} was {dots + one[start : start + 60]!r}, then {dots + other[start : start + 60]!r}"
     if not (first.score and second.score):
         return None
     if len(first.turns) != len(second.turns):

@@ -10,7 +10,7 @@ from typing import Any, Self
 from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn, text_of
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.verdict import as_solved
-from drillyard.envs.base import Adapter, Conductor, Env, NoReward, Response
+from drillyard.envs.base import Env, NoReward, Response, WholeTurnEnv, WrapperEnv
 from drillyard.envs.main_thread import AlarmError
 from drillyard.envs.schemas import check_calls
 from drillyard.envs.tools import Tool, bind, from_schema
@@ -24,7 +24,7 @@ _NOT_TOOLS = ("reset", "reward", "get_reward", "close", "done", "solved")
 _PLAYERS = ("oracle", "novice", "random")
 
 
-class TrlEnv(Adapter):
+class TrlEnv(WrapperEnv):
     """With no `pool`, an episode is the row's prompt and one reply. An object that has `close` is used only once."""
 
     timeout = SECONDS
@@ -162,7 +162,7 @@ class TrlEnv(Adapter):
         return messages
 
 
-class ToolRows(TrlEnv, Conductor):
+class ToolRows(TrlEnv, WholeTurnEnv):
     """Rows that have `tools`, and no class to run them. An episode is one turn, whose calls the reward reads."""
 
     def reset(self, task: Task) -> Any:

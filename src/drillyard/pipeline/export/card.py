@@ -9,7 +9,7 @@ import tomli_w
 from huggingface_hub import ModelCardData
 
 from drillyard.pipeline.recipe import Recipe
-from drillyard.report.wording import other_ways, results_heading, reward_text, solved_text, stage_line, verdicts
+from drillyard.report.wording import other_modes, results_heading, reward_text, solved_text, stage_line, verdicts
 from drillyard.runs.folder import RunFolder
 from drillyard.runs.public import public_recipe
 
@@ -67,7 +67,7 @@ def _results(run: RunFolder, checkpoint: str) -> str:
     named = [(row["name"] + " (this model)" * (row["checkpoint"] == checkpoint), row) for row in rows]
     played = [(name, row) for name, row in named if row.get("episodes")]
     losses = [f"- {stage_line(row | {'name': name})}" for name, row in named if "held_out_loss" in row]
-    others = [(f"{name}, {way}", found) for name, row in named for way, found in other_ways(row)]
+    others = [(f"{name}, {mode}", found) for name, row in named for mode, found in other_modes(row)]
     paragraphs = [results_heading(stages), _table(played) if played else "\n".join(losses)] if played or losses else []
     paragraphs += verdicts(stages)
     if not any(row["checkpoint"] == checkpoint and (row.get("episodes") or "held_out_loss" in row) for row in rows):

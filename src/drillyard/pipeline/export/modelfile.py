@@ -61,23 +61,23 @@ def _go_template(cutter: "_Cutter", tools: Sequence[ToolSchema]) -> str:
             tag = "{{- if .ToolCalls }}" + pieces["beforeName"] + "{{ end }}"
             head = "\n".join([tag, "{{- $tools := .Tools }}", listing])
     variables = (f"{{{{- ${name} := {json.dumps(text, ensure_ascii=False)} }}}}" for name, text in pieces.items())
-    writers = (_define(role, way) for role, way in cutter.ways.items())
+    writers = (_define(role, encoding) for role, encoding in cutter.encodings.items())
     return "\n".join([head, *variables, *writers, _source("conversation"), _json_writer("spaced", "")]).strip()
 
 
 class _Cutter:
-    """`ways` says how the template writes each role's text. A method raises `ValueError` if it loses a mark."""
+    """`encodings` says how the template writes each role's text. A method raises `ValueError` if it loses a mark."""
 
     def __init__(self, chat: ChatFormat, tokenizer: Any) -> None:
         self._chat, self._tokenizer = chat, tokenizer
         padded = {"content": f' "{_MARK}" '}
-        self.ways = {
+        self.encodings = {
             "system": self._way(_SYSTEM | padded, _USER),
             "user": self._way(_USER, _SAID, _USER | padded),
             "assistant": self._way(_USER, _SAID | padded, _USER),
             "result": self._way(_USER, _calls(1), _RESULT | padded),
         }
-        self._result = json.dumps(_MARK) if self.ways["result"] == "quoted" else _MARK
+        self._result = json.dumps(_MARK) if self.encodings["result"] == "quoted" else _MARK
 
     def turns(self) -> dict[str, str]:
         """The text around messages. With no tools, a result is written as the user's."""
@@ -133,8 +133,8 @@ def _calls(count: int, text: str = "") -> Message:
     return Reply(text=text, calls=(ToolCall(name=_MARK, arguments=json.loads(_ARGUMENTS)),) * count).message()
 
 
-def _define(name: str, way: str) -> str:
-    return f'{{{{- define "{name}" }}}}{{{{ template "{way}" . }}}}{{{{ end -}}}}'
+def _define(name: str, encoding: str) -> str:
+    return f'{{{{- define "{name}" }}}}{{{{ template "{encoding}" . }}}}{{{{ end -}}}}'
 
 
 def _field_writer(tools: Sequence[ToolSchema]) -> str:

@@ -107,11 +107,11 @@ class TaskSearch:
             self._computed.note(episode, number - 1, words)
             state.calls.add(repr(step.arguments))
             if _only_options(step, episode) or not words_in(turn.results) <= words:
-                way = state.ways.setdefault(repr(step.arguments), steps[:number])
-                state.ways[repr(step.arguments)] = min(way, steps[:number], key=len)
+                path = state.paths.setdefault(repr(step.arguments), steps[:number])
+                state.paths[repr(step.arguments)] = min(path, steps[:number], key=len)
 
     def _trimmed(self, state: State, episode: Episode) -> Episode:
-        """Drop from the way to a state each step that it does not need. `episode` goes that way."""
+        """Drop from the path to a state each step that it does not need. `episode` takes that path."""
         for at in reversed(range(len(state.steps) - 1)):
             fewer = [*state.steps[:at], *state.steps[at + 1 :]]
             (played,) = self._trials.play([(self._task, fewer)])

@@ -17,24 +17,24 @@ _SAME_CALL = 2  # A result that more calls than this gave is taken for an error 
 
 @dataclass(kw_only=True)
 class State:
-    """The shortest known way to a result. `calls` are all that gave it: an error message has many.
+    """The shortest known path to a result. `calls` are all that gave it: an error message has many.
 
     Two calls with one result may yet leave the world different: "You take the key" counts as "You take the lamp", and
-    each of a tool's options may get "OK". Such a result has `ways`, by call. It is a `look_up` if the same steps show
+    each of a tool's options may get "OK". Such a result has `paths`, by call. It is a `look_up` if the same steps show
     something else in other tasks.
     """
 
     steps: list[Step]
     words: frozenset[str] = frozenset()
     calls: set[str] = field(default_factory=set)
-    ways: dict[str, list[Step]] = field(default_factory=dict)
+    paths: dict[str, list[Step]] = field(default_factory=dict)
     visits: int = 0
     look_up: Plan | None = None
 
     @property
     def is_choosy(self) -> bool:
-        """Whether it has `ways`, and only a few."""
-        return 0 < len(self.ways) <= _FEW
+        """Whether it has `paths`, and only a few."""
+        return 0 < len(self.paths) <= _FEW
 
 
 # By the tool that returned it, and those of its words that the call did not have.
@@ -42,18 +42,18 @@ States = Mapping[tuple[str | None, frozenset[str]], State]
 
 
 def way_back(states: States, rng: Random) -> Plan:
-    """The way to a result. One that was seldom gone on from is likelier, and one that any argument gives less so."""
+    """The path to a result. One that was seldom gone on from is likelier, and one that any argument gives less so."""
     results, visits, weights = Counter(tool for tool, _ in states), Counter[str | None](), []
     for (tool, _), state in states.items():
         visits[tool] += state.visits
     for (tool, _), state in states.items():
         # A tool such as a calculator never runs out of new results, so they count their visits together.
         visited = visits[tool] * results[tool] ** (1 / 3) if results[tool] > _FEW else state.visits
-        ways, calls = (len(state.ways), 1) if state.is_choosy else (1, max(len(state.calls), 1))
-        weights.append(max(3 if state.look_up else 1, ways) / ((1 + visited) * calls * results[tool]) ** 0.75)
+        paths, calls = (len(state.paths), 1) if state.is_choosy else (1, max(len(state.calls), 1))
+        weights.append(max(3 if state.look_up else 1, paths) / ((1 + visited) * calls * results[tool]) ** 0.75)
     state = rng.choices(list(states.values()), weights)[0]
     state.visits += 1
-    return rng.choice(list(state.ways.values())) if state.is_choosy and len(state.ways) > 1 else state.steps
+    return rng.choice(list(state.paths.values())) if state.is_choosy and len(state.paths) > 1 else state.steps
 
 
 def look_ups(states: States, usual: Usual) -> list[Plan]:
@@ -73,18 +73,18 @@ def errors(states: States) -> set[tuple[str | None, frozenset[str]]]:
 
 
 def with_like_arguments(state: State, text: str) -> Iterator[Plan]:
-    """The way to `state` with each phrase of `text` that looks like an argument that led there, if there are few."""
+    """The path to `state` with each phrase of `text` that looks like an argument that led there, if there are few."""
     *before, last = state.steps
-    for way in state.ways.values():
-        for name, value in way[-1].arguments.items():
+    for path in state.paths.values():
+        for name, value in path[-1].arguments.items():
             if isinstance(value, str) and len(phrases := shaped_like(value, text)) <= _FEW:
-                yield from ([*before, Step(last.tool, way[-1].arguments | {name: phrase})] for phrase in phrases)
+                yield from ([*before, Step(last.tool, path[-1].arguments | {name: phrase})] for phrase in phrases)
 
 
 def handed_on(state: State, start: Plan, tools: Sequence[ToolSchema]) -> Iterator[Plan]:
     """After `start`, each call that leads to `state`, and then another tool that takes the same arguments."""
     *before, last = state.steps
-    for way, function in product(state.ways.values(), (tool["function"] for tool in tools)):
+    for path, function in product(state.paths.values(), (tool["function"] for tool in tools)):
         parameters = function.get("parameters", {}).get("properties", {})
         if function["name"] != last.tool and parameters.keys() == last.arguments.keys():
-            yield [*joined(start, [*before, way[-1]]), Step(function["name"], way[-1].arguments)]
+            yield [*joined(start, [*before, path[-1]]), Step(function["name"], path[-1].arguments)]

@@ -63,9 +63,9 @@ class Study:
         steps = steps_of(success)
         said = _said(steps) - self._trials.usual.get("", frozenset()) or _said(steps)
         telling = [state for state in finder.states.values() if _shows(state.words, said)]
-        ways = [state.steps for state in sorted(telling, key=lambda state: not state.look_up)[:_TELLING]]
-        ways += [joined(first, second) for at, first in enumerate(ways) for second in ways[:at]]
-        plans = sorted((plan for way in ways if len(plan := joined(way, steps)) > len(steps)), key=len)
+        paths = [state.steps for state in sorted(telling, key=lambda state: not state.look_up)[:_TELLING]]
+        paths += [joined(first, second) for at, first in enumerate(paths) for second in paths[:at]]
+        plans = sorted((plan for path in paths if len(plan := joined(path, steps)) > len(steps)), key=len)
         yield from filter(self._trials.succeeded, self._trials.play([(success.task, plan) for plan in plans]))
         yield from self._explained(success)
 

@@ -12,7 +12,7 @@ from threading import Condition
 
 import torch
 
-from drillyard.engine.kernels.threads import dismiss_team
+from drillyard.engine.kernels.threads import stop_openmp_threads
 
 # A product of fewer rows spends its time reading the weights. With more, what lies between products leaves the cache.
 _FEWEST_ROWS, _MOST_ROWS = 192, 512
@@ -39,7 +39,7 @@ def sweep(tiles: int, layers: int, work: Callable[[int, int], None]) -> None:
 
     def serve() -> None:
         front.serve(work)
-        dismiss_team()
+        stop_openmp_threads()
 
     futures = [_pool(workers, threads // workers).submit(serve) for _ in range(workers)]
     try:

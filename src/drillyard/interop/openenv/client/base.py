@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from drillyard.core.errors import RunError
-from drillyard.envs.base import Adapter
+from drillyard.envs.base import WrapperEnv
 from drillyard.envs.tools import Tool
 from drillyard.interop.openenv.address import Address
 from drillyard.interop.openenv.client.connection import Connection, Refusal, run
@@ -16,7 +16,7 @@ _QUICK_RESET_SECONDS = 2.0
 _MOST_RESETS = 20
 
 
-class RemoteEnv(Adapter):
+class RemoteEnv(WrapperEnv):
     """One episode, whose steps are all in one session. If the session is lost the episode fails, and is excluded."""
 
     timeout = math.inf  # The connection limits each answer, and time spent queueing is nobody's fault.

@@ -11,7 +11,7 @@ from drillyard.core.episode import Message, Split, Task, Turn
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.images import mark
 from drillyard.core.verdict import as_solved
-from drillyard.envs.base import Conductor, Response, Script
+from drillyard.envs.base import Response, Script, WholeTurnEnv
 from drillyard.envs.configured import EnvFactory
 from drillyard.envs.tools import BadCall
 from drillyard.interop.openenv.address import Address
@@ -118,7 +118,7 @@ class NativeDialogue(NativeEnv):
         return (await self._step({"type": "reply", "text": sendable(text)}))["result"]
 
 
-class NativeTurns(NativeEnv, Conductor):
+class NativeTurns(NativeEnv, WholeTurnEnv):
     """For a served environment that grades each turn whole, as `calls` does."""
 
     async def respond(self, turn: Turn) -> Response:

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError
-from drillyard.envs.base import Conductor, Env, defines
+from drillyard.envs.base import Env, WholeTurnEnv, defines
 from drillyard.envs.configured import EnvFactory
 from drillyard.interop.openenv.server.shapes import SHAPES, Shape
 from drillyard.interop.openenv.wire import ACTION, PROTOCOL, Refused, Reset
@@ -60,7 +60,7 @@ class Catalogue:
             "max_turns": probe.max_turns,
             "timeout": min(probe.timeout, LONGEST_TIMEOUT),
             "replies": defines(probe, "reply"),
-            "whole_turns": isinstance(probe, Conductor),
+            "whole_turns": isinstance(probe, WholeTurnEnv),
         }
         return {"name": self.name, "description": about, "version": version("drillyard"), "drillyard": facts}
 
