@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from speed.distill import make_teacher
 from speed.machine import alone, matrix_rate
 from speed.workloads import Workload, make_shallow, warm_up, workloads
 
@@ -34,8 +35,12 @@ def prepared(name: str, workload: Workload, options: argparse.Namespace) -> Work
     cache = options.cache / "quick" if options.quick else options.cache
     if options.quick:
         workload = with_model(workload.quick(), make_shallow, cache / Path(workload.model).name)
+    if workload.teacher:  # The student is `multi_turn`'s, and the teacher is what that was before its warm-up.
+        name, workload = "multi_turn", replace(workload, teacher=workload.model)
     if workload.warmup_steps:
         workload = with_model(workload, warm_up, cache / f"{name}-{workload.warmup_steps}")
+    if workload.teacher:
+        workload = replace(workload, teacher=with_model(workload, make_teacher, cache / "teacher").model)
     return replace(workload, tasks=options.tasks or workload.tasks, steps=options.steps or workload.steps)
 
 
@@ -45,7 +50,7 @@ def our_figures(workload: Workload, runs: list[dict[str, Any]], gflops: float) -
     last = [run["steps"][-1] for run in runs]
     if any(step.get("flat_groups") for run in runs for step in run["steps"]):
         raise SystemExit("A group was flat. Drillyard skips it and TRL does not, so the work is not the same.")
-    if workload.text_grpo:  # The operations of a vision tower or a reference pass are not counted.
+    if workload.text_grpo:  # The operations of a vision tower, a reference or a teacher are not counted.
         found["update_share"] = (
             fmean(s["update_flop"] / (s["seconds"] - s["sampling_seconds"]) for s in last) / gflops / 1e9
         )
@@ -113,7 +118,7 @@ def main() -> None:
     parser.add_argument("--workload", action="append", choices=list(workloads("")), help="Default: all.")
     parser.add_argument("--quick", action="store_true", help="One short group, on a seventh of the model's layers.")
     parser.add_argument("--tasks", type=int, help="Groups in a step. Default: 2.")
-    parser.add_argument("--steps", type=int, choices=(1, 2), help="Default: 2, the first and a later one.")
+    parser.add_argument("--steps", type=int, choices=(1, 2), help="Default: 2, but 1 for distill.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
     parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard, once.")
     parser.add_argument("--spider", type=Path, default=SPIDER, help="That data set's folder.")

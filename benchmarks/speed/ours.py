@@ -41,6 +41,8 @@ def begin(workload: Workload, **compute: Any) -> tuple[Agent, Stage]:
     if workload.reward is None:
         return first_stage(recipe | {"dpo": learning | {"data": rows, "pairs_per_step": len(rows)}})
     grpo = learning | {"tasks_per_step": workload.tasks, "group_size": workload.group_size}
+    if workload.teacher:
+        recipe, grpo = recipe | {"distill": grpo | {"teacher": workload.teacher}}, {"steps": 0}
     grpo |= {"max_turn_tokens": workload.max_tokens, "max_turns": workload.max_turns if workload.env else 1}
     return first_stage(
         recipe | {"grpo": grpo, "env": workload.env, "train_dataset": rows, "reward_funcs": workload.rewards}
@@ -74,7 +76,7 @@ def _work(model: LanguageModel, batch: Batch, learned: Mapping[str, Any], kept: 
         return found | {"loss": learned["loss"]}
     played = episode_metrics(batch.episodes)
     found |= {key: played[key] for key in ("sampled_tokens", "reward", "turns")}
-    found |= {key: learned[key] for key in ("flat_groups", "logprob_gap_max")}
+    found |= {key: learned[key] for key in ("flat_groups", "logprob_gap_max", "teacher_kl") if key in learned}
     return found | {
         "update_flop": update,
         "sampling_flop": _operations(model, samples, backward=False, forward=True)[1],

@@ -11,6 +11,7 @@ from peft import LoraConfig
 from transformers import AutoProcessor, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
+from speed import distill
 from speed.machine import keep_freed_memory, peak_gib
 from speed.workloads import LEARNING_RATE, LORA_RANK, Workload
 
@@ -66,8 +67,8 @@ class _Clock(TrainerCallback):
         self.steps[-1] |= {key: logs[key] for key in ("reward", "loss") if key in logs}
 
 
-class _Observed(GRPOTrainer):
-    """Notes what was sampled, and changes nothing."""
+class _Observed:
+    """Mixed into a trainer, it notes what was sampled, and changes nothing."""
 
     clock: _Clock
 
@@ -83,6 +84,10 @@ class _Observed(GRPOTrainer):
             }
         )
         return batch
+
+
+class _Grpo(_Observed, GRPOTrainer):
+    pass
 
 
 def run(workload: Workload, micro_batch: int, lean: Workload) -> dict[str, Any]:
@@ -123,6 +128,8 @@ def _run(workload: Workload, micro_batch: int, settings: dict[str, Any], clock: 
     with TemporaryDirectory() as scratch, suppress(_Enough):
         if workload.reward is None:
             trainer = DPOTrainer(model, args=DPOConfig(scratch, **settings), **parts)
+        elif workload.teacher:
+            trainer = distill.trl_trainer(workload, _Observed, scratch, settings, parts)
         else:
             config = GRPOConfig(
                 scratch,
@@ -132,7 +139,7 @@ def _run(workload: Workload, micro_batch: int, settings: dict[str, Any], clock: 
                 loss_type="dapo",
                 **settings,
             )
-            trainer = _Observed(model, workload.rewards, config, environment_factory=workload.env, **parts)
-            trainer.clock = clock
+            trainer = _Grpo(model, workload.rewards, config, environment_factory=workload.env, **parts)
+        trainer.clock = clock
         trainer.train()
     return {"steps": clock.steps}

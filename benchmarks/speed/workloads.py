@@ -24,6 +24,7 @@ LEARNING_RATE = 1e-5
 
 _NOISE = Random(0)
 _WARMUP = load_recipe("ops").warmup
+_DISTILL = load_recipe("ops").distill
 _THINGS = ["lighthouse", "violin", "glacier", "locksmith", "orchard", "submarine", "comet", "bakery", "falcon", "mill"]
 _PLACES = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tromso", "Perth", "Tbilisi", "Dakar", "Cusco", "Hanoi", "Split"]
 
@@ -88,6 +89,7 @@ class Workload:
     demonstrations: Callable[[int], list[tool_envs.Conversation]] | None = None
     warmup_steps: int = 0
     model: str = BASE
+    teacher: str | None = None
     sees: bool = False
     tasks: int = 2
     group_size: int = GROUP_SIZE
@@ -95,7 +97,7 @@ class Workload:
 
     @property
     def text_grpo(self) -> bool:
-        return self.reward is not None and not self.sees
+        return self.reward is not None and not (self.sees or self.teacher)
 
     @property
     def rewards(self) -> list[Callable[..., list[float]]]:
@@ -113,7 +115,7 @@ class Workload:
 def workloads(spider: str) -> dict[str, Workload]:
     """`spider` is that data set's folder."""
     calls = partial(Workload, reward=tool_envs.score, max_tokens=320)
-    return {
+    known = {
         "multi_turn": calls(
             row=tool_envs.triage_row,
             env=tool_envs.Triage,
@@ -137,6 +139,7 @@ def workloads(spider: str) -> dict[str, Workload]:
         "image": Workload(row=_picture_row, reward=names_colour, max_tokens=16, model=SEEING, sees=True),
         "dpo": Workload(row=_pair_row),
     }
+    return known | {"distill": replace(known["multi_turn"], teacher=BASE, group_size=_DISTILL.group_size, steps=1)}
 
 
 def make_shallow(workload: Workload, folder: Path) -> dict[str, Any]:
