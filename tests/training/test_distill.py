@@ -212,7 +212,6 @@ def with_another_token(folder):
         (with_another_token, r"tokenizer is not the student's.*warmup\.teacher"),
         (lambda folder: save_tiny(folder, vocab_size=100), "100 embeddings"),
         (lambda folder: save_tiny(folder, max_position_embeddings=64), "at most 64 tokens"),
-        (lambda _: "http://127.0.0.1:1/v1", r"cannot be a URL.*warmup\.teacher"),
         (lambda folder: str(folder), "does not exist"),
         (lambda _: "oracle", r"is not a model or a run.*warmup\.teacher"),
         (lambda _: None, r"distill\.teacher is required"),

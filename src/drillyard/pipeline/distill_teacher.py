@@ -2,31 +2,43 @@
 
 import gc
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from drillyard.core.errors import InputError
+from drillyard.core.errors import InputError, RunError
 from drillyard.engine.agent import Agent
 from drillyard.engine.chat.format import ChatFormat
 from drillyard.engine.chat.probe import chat_tokens, episode_tokens
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.load import load_config, load_tokenizer
+from drillyard.engine.model.sample import Sample
+from drillyard.engine.samplers.vllm.teacher import ServedTeacher
 from drillyard.engine.spec import AgentSpec
 from drillyard.engine.tree import shared_length
+from drillyard.interop.openai import is_endpoint
 from drillyard.pipeline.load import stored_recipe
 from drillyard.pipeline.parts import resolve
 from drillyard.pipeline.stored_model import trained_agent
 from drillyard.runs.folder import RunFolder
+from drillyard.training.settings import DistillSettings
 
 _INSTEAD = "To learn from its episodes instead, give it as warmup.teacher."
+_OTHER_TOKENIZER = f"Its tokenizer is not the student's, so it cannot score the student's tokens. {_INSTEAD}"
 
 
-def checked_teacher(student: Agent, name: str, *, has_tools: bool) -> Callable[[], LanguageModel]:
+def checked_teacher(
+    student: Agent, settings: DistillSettings, *, has_tools: bool
+) -> Callable[[], LanguageModel | ServedTeacher]:
     """Refuse it now, from its tokenizer and config. Return what loads its weights, once the stage's turn comes."""
-    device = str(student.model.device)
+    name, device = str(settings.teacher), str(student.model.device)
     try:
+        if is_endpoint(name):
+            served = ServedTeacher(name, settings.teacher_top_k, student.model.device)
+            _check_server(student, served, _model_spec(student, name, device), has_tools)
+            return lambda: served
         if (run := RunFolder(Path(name))).exists():
             spec, load = resolve(stored_recipe(run), run).agent, partial(trained_agent, run, run.checkpoint(), device)
         else:
@@ -36,7 +48,7 @@ def checked_teacher(student: Agent, name: str, *, has_tools: bool) -> Callable[[
         tokenizer = load_tokenizer(source)
         _check_tokens(student, tokenizer, load_config(source))
         _check_format(student, ChatFormat(tokenizer, stop_ids=student.chat.stop_ids, **spec.chat), has_tools)
-    except InputError as error:
+    except (InputError, RunError) as error:
         raise InputError(f"distill.teacher {name}: {error}") from error
 
     def load_weights() -> LanguageModel:
@@ -57,12 +69,26 @@ def _model_spec(student: Agent, name: str, device: str) -> AgentSpec:
     return AgentSpec(name=name, held_out=held_out, compute=compute, chat=chat)
 
 
+def _check_server(student: Agent, served: ServedTeacher, spec: AgentSpec, has_tools: bool) -> None:
+    if not served.has_vocabulary(student.tokenizer):
+        raise InputError(_OTHER_TOKENIZER)
+    _check_context(student, served.context)
+    tokenizer = copy(student.tokenizer)
+    tokenizer.chat_template = served.chat_template()
+    _check_format(student, ChatFormat(tokenizer, stop_ids=student.chat.stop_ids, **spec.chat), has_tools)
+    # The student may sample any of its embeddings, so the last must be one that the server takes.
+    served.predict([Sample(tokens=(student.model.config.vocab_size - 1, 0), targets=(1,))])
+
+
 def _check_tokens(student: Agent, tokenizer: Any, config: Any) -> None:
     if tokenizer.get_vocab() != student.tokenizer.get_vocab():
-        raise InputError(f"Its tokenizer is not the student's, so it cannot score the student's tokens. {_INSTEAD}")
+        raise InputError(_OTHER_TOKENIZER)
     if config.vocab_size < (wanted := student.model.config.vocab_size):
         raise InputError(f"It has {config.vocab_size} embeddings, fewer than the student's {wanted}. {_INSTEAD}")
-    context = getattr(config, "max_position_embeddings", None)
+    _check_context(student, getattr(config, "max_position_embeddings", None))
+
+
+def _check_context(student: Agent, context: int | None) -> None:
     if context and context < (limit := student.reported().max_episode_tokens):
         raise InputError(
             f"It reads at most {context} tokens, and an episode may have {limit}. Lower grpo.max_episode_tokens."

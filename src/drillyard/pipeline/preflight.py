@@ -216,11 +216,7 @@ def _heed(finding: Finding, warnings: dict[str, Finding], way_out: str = "") -> 
 
 
 def _check_distill_teacher(name: str, run: RunFolder | None) -> None:
-    instead = "Give a model's name or folder, or a run folder. To imitate its episodes, give it as warmup.teacher."
-    if is_endpoint(name):
-        raise InputError(
-            f"distill.teacher cannot be a URL: it is loaded here, to score the student's tokens. {instead}"
-        )
+    instead = "Give a model, a run folder or a vLLM server's URL. To imitate its episodes, give it as warmup.teacher."
     if name in (*SCRIPTED, SELF, SEARCH, AUTO):
         raise InputError(f"distill.teacher: {name!r} is not a model or a run. {instead}")
     if run and Path(name).resolve() == run.path.resolve():

@@ -108,7 +108,7 @@ class Recipe(Settings):
         if self.dpo.data is not None and not any(isinstance(phase, DpoPhase) for phase in phases):
             raise ValueError("dpo.data has no use unless dpo.steps is above 0")
         if any(isinstance(phase, DistillPhase) and not phase.teacher for phase in phases):
-            raise ValueError("distill.teacher is required: a model or a run folder")
+            raise ValueError("distill.teacher is required: a model, a run folder or a vLLM server's URL")
         if not self.plays and self.warmup.steps and not self.warmup.data:
             raise ValueError("with no env, a warm-up needs warmup.data")
         if self.eval_dataset is not None and self.train_dataset is None:

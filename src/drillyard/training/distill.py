@@ -3,7 +3,7 @@
 The loss is the reverse KL, averaged over the step's sampled tokens, so an episode that failed teaches as much as any.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from drillyard.core.errors import InputError
 from drillyard.core.tokenset import FIRST_IMAGE_TOKEN
+from drillyard.engine.model.divergence import Distribution
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.passes import Scores, score
 from drillyard.engine.model.sample import Sample
+from drillyard.engine.samplers.vllm.teacher import ServedTeacher
 from drillyard.training.groups import GroupPlayer
 from drillyard.training.grpo_metrics import agreement
 from drillyard.training.losses import episode_losses
@@ -29,7 +31,7 @@ class Distill:
     def __init__(
         self,
         model: LanguageModel,
-        teacher: LanguageModel,
+        teacher: LanguageModel | ServedTeacher,
         player: GroupPlayer,
         settings: DistillSettings,
         grpo: GrpoSettings,
@@ -73,11 +75,16 @@ class Distill:
 
     def _with_teacher(self, samples: list[Sample]) -> list[Sample]:
         """Both models range over the whole vocabulary, whatever a grammar or `top_p` let the student draw from."""
-        unmasked = [Sample(tokens=sample.tokens, targets=sample.targets) for sample in samples]
-        taught = score(self._teacher, unmasked, self._grpo.temperature, top_k=self._settings.teacher_top_k)
+        taught: Sequence[Distribution | None]
+        if isinstance(self._teacher, ServedTeacher):
+            taught = self._teacher.predict(samples)
+        else:
+            unmasked = [Sample(tokens=sample.tokens, targets=sample.targets) for sample in samples]
+            scored = score(self._teacher, unmasked, self._grpo.temperature, top_k=self._settings.teacher_top_k)
+            taught = [scores.distribution for scores in scored]
         return [
-            replace(sample, teacher=scores.distribution, grammar=sample.grammar if self._settings.grpo_weight else ())
-            for sample, scores in zip(samples, taught, strict=True)
+            replace(sample, teacher=predicted, grammar=sample.grammar if self._settings.grpo_weight else ())
+            for sample, predicted in zip(samples, taught, strict=True)
         ]
 
     def state(self) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from drillyard.core.settings import Settings
+from drillyard.engine.samplers.vllm.settings import server_root
+from drillyard.interop.openai import is_endpoint
 
 # The teacher that is the model in training.
 SELF = "self"
@@ -119,13 +121,25 @@ class GrpoSettings(OptimizerSettings):
 
 
 class DistillSettings(OptimizerSettings):
-    teacher: str | None = Field(None, description="A model or a run folder, with the student's tokenizer and template.")
+    teacher: str | None = Field(
+        None, description="A model, a run folder or a vLLM server's URL, with the student's tokenizer and template."
+    )
     tasks_per_step: int = Field(8, ge=1, description="Groups in one step. They play under `[grpo]`'s limits.")
     group_size: int = Field(4, ge=1, description="Episodes of each task.")
     teacher_top_k: int = Field(
-        0, ge=0, description="The KL covers this many of the teacher's likeliest tokens, and the rest as one. 0 is all."
+        0,
+        ge=0,
+        description="The KL covers this many of the teacher's likeliest tokens, and the rest as one. "
+        "0 is all, or 20 from a server.",
     )
     grpo_weight: float = Field(0.0, ge=0, description="Weight of GRPO's loss on the same episodes.")
+
+    @field_validator("teacher")
+    @classmethod
+    def _storable(cls, teacher: str | None) -> str | None:
+        if teacher and is_endpoint(teacher):
+            server_root(teacher.partition("#")[0])
+        return teacher
 
     @model_validator(mode="after")
     def _comparable(self) -> "DistillSettings":

@@ -1,4 +1,4 @@
-"""The routes of `vllm serve` that the sampler uses, on loopback, over a model that stock transformers and peft load."""
+"""The routes of `vllm serve` that Drillyard uses, on loopback, over a model that stock transformers and peft load."""
 
 import json
 import threading
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 class StandIn:
@@ -19,6 +19,7 @@ class StandIn:
     def __init__(self, folder):
         self.name, self.url, self.key = folder, None, None
         self.base = AutoModelForCausalLM.from_pretrained(folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.adapters, self.answers, self.calls = {}, {}, []
         self.mode, self.max_rank, self.length = "processed_logprobs", 8, 2048
 
@@ -44,9 +45,33 @@ class StandIn:
                 return (200, "Success") if self.adapters.pop(body["lora_name"], None) else (404, "No such adapter")
             case "POST", "/reset_prefix_cache":
                 return 200, {"success": True}
+            case "GET", "/tokenizer_info":
+                return 200, {"chat_template": self.tokenizer.init_kwargs.get("chat_template")}
+            case "POST", "/detokenize":
+                assert len(body["tokens"]) <= self.length
+                return 200, {"prompt": self.tokenizer.decode(body["tokens"])}
+            case "POST", "/v1/completions" if "prompt_logprobs" in body:
+                return self.score(body)
             case "POST", "/v1/completions":
                 return 200, {"choices": [self.complete(body)]}
         return 405, {"detail": "Method Not Allowed"}
+
+    @torch.no_grad()
+    def score(self, body):
+        """Each position after the first has the prompt's own token, and then the top k. No temperature applies."""
+        prompt, count = body["prompt"], body["prompt_logprobs"]
+        assert body["model"] == self.name and len(prompt) + body["max_tokens"] <= self.length
+        if count > 20:
+            why = f"Requested prompt logprobs of {count}, which is greater than max allowed: 20"
+            return 400, {"error": {"message": why}}
+        if max(prompt) >= self.base.config.vocab_size:
+            return 400, {"error": {"message": f"Token id {max(prompt)} is out of vocabulary"}}
+        logits = self.base(torch.tensor([prompt])).logits[0, :-1]
+        positions = [
+            {token: {"logprob": row[token].item()} for token in (own, *row.topk(count).indices.tolist())}
+            for own, row in zip(prompt[1:], logits if "logits" in self.mode else logits.log_softmax(1), strict=True)
+        ]
+        return 200, {"choices": [{"prompt_logprobs": [None, *positions]}]}
 
     @torch.no_grad()
     def complete(self, body):

@@ -1,6 +1,6 @@
 """A model's distribution over the next token, and the KL from another's. Only a chunk of logits exists at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from drillyard.engine.kernels.head import Head
 
 # The log-prob of what cannot happen. Not infinite, so that it may be multiplied by its probability of 0.
 _NEVER = -1e30
+# One minus a sum of fp32 probabilities is rounding error below this, and may be negative.
+_LEAST_REST = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,44 +22,52 @@ class Distribution:
     """
 
     values: Tensor
-    head: Head
+    temperature: float
+    head: Head | None = None
     tokens: Tensor | None = None
+
+    @staticmethod
+    def from_top(logprobs: Tensor, tokens: Tensor) -> "Distribution":
+        """From only the k likeliest tokens, at temperature 1. Both are [positions, k]."""
+        rest = (1 - logprobs.double().exp().sum(1, keepdim=True)).clamp(min=_LEAST_REST).log()
+        return Distribution(values=torch.cat([logprobs, rest], 1).float(), temperature=1.0, tokens=tokens)
 
     def at(self, positions: Tensor | slice) -> "Distribution":
         tokens = None if self.tokens is None else self.tokens[positions]
-        return Distribution(values=self.values[positions], head=self.head, tokens=tokens)
+        return replace(self, values=self.values[positions], tokens=tokens)
 
     @staticmethod
     def join(parts: "list[Distribution]") -> "Distribution":
         tokens = [part.tokens for part in parts if part.tokens is not None]
         values = torch.cat([part.values for part in parts])
-        return Distribution(values=values, head=parts[0].head, tokens=torch.cat(tokens) if tokens else None)
+        return replace(parts[0], values=values, tokens=torch.cat(tokens) if tokens else None)
 
 
 @torch.no_grad()
 def distribution(head: Head, states: Tensor, top_k: int, temperature: float, chunk: int) -> Distribution:
     """A `top_k` of 0 keeps the whole vocabulary."""
     if not top_k:
-        return Distribution(values=states.detach(), head=head)
+        return Distribution(values=states.detach(), temperature=temperature, head=head)
     parts = []
     for rows in states.split(chunk):
         logprobs = _logprobs(head, rows, temperature)
         tokens = logprobs.topk(min(top_k, logprobs.shape[1])).indices
-        parts.append(Distribution(values=_with_the_rest(logprobs, tokens), head=head, tokens=tokens))
+        parts.append(Distribution(values=_with_the_rest(logprobs, tokens), temperature=temperature, tokens=tokens))
     return Distribution.join(parts)
 
 
-def reverse_kl(head: Head, states: Tensor, teacher: Distribution, temperature: float, chunk: int) -> Tensor:
+def reverse_kl(head: Head, states: Tensor, teacher: Distribution, chunk: int) -> Tensor:
     """KL(the student's distribution || the teacher's) for each row of `states`. Going back, chunks are computed again.
 
-    The teacher may have more logits than the student, who gives the extra tokens no probability.
+    Both are at the teacher's temperature. It may have more logits than the student, who gives those no probability.
     """
 
     def of_chunk(rows: Tensor, own: Distribution) -> Tensor:
-        logprobs = _logprobs(head, rows, temperature)
+        logprobs = _logprobs(head, rows, own.temperature)
         if own.tokens is None:
+            assert own.head is not None
             with torch.no_grad():
-                wanted = _logprobs(own.head, own.values, temperature)[:, : logprobs.shape[1]]
+                wanted = _logprobs(own.head, own.values, own.temperature)[:, : logprobs.shape[1]]
         else:
             logprobs, wanted = _with_the_rest(logprobs, own.tokens), own.values
         return (logprobs.exp() * (logprobs - wanted)).sum(1)

@@ -107,7 +107,7 @@ def _scores(
             teacher = Distribution.join(teachers).at(
                 torch.tensor([targets[row] for row in sorted(targets)], device=model.device)
             )
-            kl = reverse_kl(hidden.head, hidden.states, teacher, temperature, chunk)
+            kl = reverse_kl(hidden.head, hidden.states, teacher, chunk)
             scores = [replace(each, teacher_kl=kl.index_select(0, own)) for each, own in zip(scores, rows, strict=True)]
     return scores
 

@@ -2,41 +2,25 @@
 
 import asyncio
 import os
-import re
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import httpx
 from tenacity import AsyncRetrying, RetryError, retry_if_result, stop_after_attempt, wait_exponential
 
 from drillyard.core.background import wait_for
-from drillyard.core.errors import InputError, RunError, describe
-from drillyard.core.keys import key_for
-from drillyard.core.waiting import waiting_for
+from drillyard.core.errors import InputError, RunError
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.vllm.backend import Generated, best_mode, lora_slot, parameters, served
-from drillyard.engine.samplers.vllm.settings import KEY_VARIABLE
+from drillyard.engine.samplers.vllm.client import Client, Refused, field
 from drillyard.engine.samplers.vllm.weights import lora_rank, write_adapter, write_base
 
-# Connecting gets long too: its clock runs on while a busy machine or an environment holds up the event loop.
-ANSWER_SECONDS, CONNECT_SECONDS, LIST_SECONDS = 1800.0, 120.0, 20.0
 RESETS = 5
 
 _ADAPTER = "drillyard-"
-_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
-
-
-class Refused(RunError):
-    """The server answered with an HTTP error."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Server:
@@ -50,8 +34,7 @@ class Server:
         self._model = model
         self._url = url
         self._folder = folder
-        self._key = key_for(url)
-        self._tls = httpx.create_ssl_context()
+        self._client = Client(url)
         self._numbers = count(1)
         self._adapter: Path | None = None
         try:
@@ -67,111 +50,82 @@ class Server:
             await self._load("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
             shutil.rmtree(path)
         else:
-            await self._send("/v1/unload_lora_adapter", {"lora_name": self._adapter.name})
+            await self._client.send("/v1/unload_lora_adapter", {"lora_name": self._adapter.name})
             shutil.rmtree(self._adapter)
         if self._model.adapter is not None:
             await asyncio.to_thread(write_adapter, self._model, path)
             await self._load("/v1/load_lora_adapter", {"lora_name": path.name, "lora_path": str(path)})
             self._adapter = path
         # It fails while a request still holds blocks, as a cancelled one may.
-        failed = retry_if_result(lambda answer: not _field(answer, "success"))
+        failed = retry_if_result(lambda answer: not field(answer, "success"))
         retrying = AsyncRetrying(retry=failed, wait=wait_exponential(0.1, exp_base=4), stop=stop_after_attempt(RESETS))
         try:
-            await retrying(self._send, "/reset_prefix_cache", {})
+            await retrying(self._client.send, "/reset_prefix_cache", {})
         except RetryError:
-            raise self._lacks("could not clear its prefix cache. Another client may be using it") from None
+            raise self._client.lacks("could not clear its prefix cache. Another client may be using it") from None
 
     async def generate(self, request: Request) -> Generated:
         body = {"model": self._adapter.name if self._adapter else self._served, "prompt": list(request.tokens)}
         body |= parameters(request) | {"return_token_ids": True, "return_tokens_as_token_ids": True}
         try:
-            answer = await self._send("/v1/completions", body)
+            answer = await self._client.send("/v1/completions", body)
         except Refused as error:
             if "not JSON compliant" not in str(error):
                 raise
             # One NaN among the log-probs, and the server cannot write its answer at all.
-            answer = await self._send("/v1/completions", body | {"logprobs": None})
-        tokens = _field(answer, "choices", 0, "token_ids")
+            answer = await self._client.send("/v1/completions", body | {"logprobs": None})
+        tokens = field(answer, "choices", 0, "token_ids")
         if not (isinstance(tokens, list) and all(isinstance(token, int) for token in tokens)):
             raise RunError(f"The answer of the vLLM server at {self._url} has no token ids.")
-        return tokens, _field(answer, "choices", 0, "logprobs", "token_logprobs") or [None] * len(tokens)
+        return tokens, field(answer, "choices", 0, "logprobs", "token_logprobs") or [None] * len(tokens)
 
     def release(self) -> None:
         """The server has its own memory, and its cache is good until the next sync."""
 
     async def _check(self, name: str, limit: int, samplings: Sequence[Sampling]) -> None:
-        cards = _field(await self._send("/v1/models", seconds=LIST_SECONDS), "data")
-        if not (isinstance(cards, list) and cards and all(_field(card, "id") for card in cards)):
-            raise RunError(f"{self._url} is not a vLLM server: it lists no models.")
+        cards = await self._client.models()
         bases = [card for card in cards if not card.get("parent")]
         card = next((card for card in bases if any(_same(card.get(key), name) for key in ("id", "root"))), None)
         if card is None:
-            raise self._lacks(
-                f"serves {self._excerpt(', '.join(str(card['id']) for card in bases))}, not {name}. "
+            raise self._client.lacks(
+                f"serves {self._client.excerpt(', '.join(str(card['id']) for card in bases))}, not {name}. "
                 "If that is the same architecture, add --served-model-name with the recipe's model"
             )
         self._served = card["id"]
         if (longest := card.get("max_model_len") or limit) < limit:
-            raise self._lacks(f"takes {longest} tokens. Lower grpo.max_episode_tokens, or give --max-model-len {limit}")
+            raise self._client.lacks(
+                f"takes {longest} tokens. Lower grpo.max_episode_tokens, or give --max-model-len {limit}"
+            )
         try:
-            config = _field(await self._send("/server_info?config_format=json"), "vllm_config")
+            config = field(await self._client.send("/server_info?config_format=json"), "vllm_config")
         except Refused as error:
-            raise (self._lacks("needs VLLM_SERVER_DEV_MODE=1") if error.status == 404 else error) from None
-        mode = _field(config, "model_config", "logprobs_mode")
+            raise (self._client.lacks("needs VLLM_SERVER_DEV_MODE=1") if error.status == 404 else error) from None
+        mode = field(config, "model_config", "logprobs_mode")
         if served(mode, samplings) < served(self.logprobs_mode, samplings):
-            raise self._lacks(f"needs --logprobs-mode {self.logprobs_mode} for this temperature, top_k and top_p")
+            raise self._client.lacks(
+                f"needs --logprobs-mode {self.logprobs_mode} for this temperature, top_k and top_p"
+            )
         self.logprobs_mode = mode
         if rank := lora_rank(self._model):
-            if (_field(config, "lora_config", "max_lora_rank") or 0) < rank:
-                raise self._lacks(f"needs --enable-lora --max-lora-rank {lora_slot(rank)}")
+            if (field(config, "lora_config", "max_lora_rank") or 0) < rank:
+                raise self._client.lacks(f"needs --enable-lora --max-lora-rank {lora_slot(rank)}")
             try:
-                await self._send("/v1/load_lora_adapter")
+                await self._client.send("/v1/load_lora_adapter")
             except Refused as error:
                 if error.status == 404:  # A route that exists refuses this GET with 405.
-                    raise self._lacks("needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1") from None
+                    raise self._client.lacks("needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1") from None
         for left in cards:
             if left.get("parent") and str(left["id"]).startswith(_ADAPTER):
-                await self._send("/v1/unload_lora_adapter", {"lora_name": left["id"]})
+                await self._client.send("/v1/unload_lora_adapter", {"lora_name": left["id"]})
 
     async def _load(self, route: str, body: dict[str, Any]) -> None:
         try:
-            await self._send(route, body)
+            await self._client.send(route, body)
         except Refused as error:
             raise RunError(
                 f"{error} It must be able to read {self._folder}: if it runs on another machine or in a container, "
                 "set vllm.sync_dir to a folder that both see by the same path."
             ) from None
-
-    async def _send(self, route: str, body: dict[str, Any] | None = None, seconds: float = ANSWER_SECONDS) -> Any:
-        """The answer's JSON, or None if it is text."""
-        headers = self._key.headers()
-        timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
-        try:
-            url = httpx.URL(self._url + route)
-            proxied = not _LOOPBACK.fullmatch(url.host)
-            # A connection for each request: a kept one would have been closed by the server during the update.
-            async with httpx.AsyncClient(verify=self._tls, timeout=timeout, trust_env=proxied) as client:
-                with waiting_for(f"an answer from the vLLM server at {self._url}"):
-                    response = await client.request("GET" if body is None else "POST", url, headers=headers, json=body)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise RunError(f"Cannot reach the vLLM server at {self._url} ({self._excerpt(describe(error))}).") from None
-        answer = None
-        with suppress(ValueError, RecursionError):
-            answer = response.json()
-        if response.is_success:
-            return answer
-        why = self._excerpt(str(_field(answer, "error", "message") or response.text))
-        if response.status_code in (401, 403):
-            why = self._key.advice(KEY_VARIABLE)
-        message = f"The vLLM server at {self._url} refused {route} (HTTP {response.status_code}: {why})."
-        raise Refused(message, response.status_code)
-
-    def _lacks(self, what: str) -> RunError:
-        return RunError(f"The vLLM server at {self._url} {what}.")
-
-    def _excerpt(self, text: str) -> str:
-        text = self._key.hide(text)
-        return " ".join("".join(char if char.isprintable() else " " for char in text[:2000]).split())[:300]
 
     def _command(self, name: str) -> str:
         variables, flags = "VLLM_SERVER_DEV_MODE=1", f"--logprobs-mode {self.logprobs_mode}"
@@ -179,15 +133,6 @@ class Server:
             variables += " VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
             flags += f" --enable-lora --max-lora-rank {lora_slot(rank)}"
         return f"{variables} vllm serve {name} --host 127.0.0.1 {flags}"
-
-
-def _field(value: Any, *path: str | int) -> Any:
-    """None where the server's answer has another shape."""
-    with suppress(LookupError, TypeError):
-        for key in path:
-            value = value[key]
-        return value
-    return None
 
 
 def _same(listed: Any, name: str) -> bool:

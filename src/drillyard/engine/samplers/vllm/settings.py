@@ -25,6 +25,16 @@ _OURS = {
 }
 
 
+def server_root(url: str) -> str:
+    """`url` without `/v1`. It raises `ValueError`, for a validator."""
+    parts = urlsplit(url)
+    if parts.username or parts.password or parts.query:
+        raise ValueError(f"it is stored with the run, so it may hold no password or query. Set {KEY_VARIABLE}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.fragment:
+        raise ValueError("it must look like http://host:port")
+    return url.rstrip("/").removesuffix("/v1")
+
+
 class VllmSettings(Settings):
     mode: Literal["off", "colocate", "server"] = Field(
         "off", description="`colocate` runs vLLM in the training process. With a `url`, the default is `server`."
@@ -50,14 +60,7 @@ class VllmSettings(Settings):
     @field_validator("url")
     @classmethod
     def _root(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query:
-            raise ValueError(f"it is stored with the run, so it may hold no password or query. Set {KEY_VARIABLE}")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.fragment:
-            raise ValueError("it must look like http://host:port")
-        return url.rstrip("/").removesuffix("/v1")
+        return None if url is None else server_root(url)
 
     @field_validator("engine_args")
     @classmethod
