@@ -11,6 +11,7 @@ from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.runs.folder import RunFolder
 from tests.engine.model.test_passes import loss_and_gradient, random_tree
+from tests.engine.samplers.test_graphs import change_weights, held_to_even_tokens
 from tests.engine.samplers.test_local import converse, gap, samples_of
 from tests.tiny import load, relative, save_tiny
 
@@ -51,6 +52,18 @@ def test_bursts_sample_what_single_tokens_do(small, device):
     model = load(small, device=device, dtype="float32")
     bursts, single = (converse(LocalSampler(model, way), range(20), length=30) for way in ("bursts", "single"))
     assert samples_of(bursts) == samples_of(single) and gap(model, bursts) < 1e-3
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.03)])
+def test_graphs_are_kept_and_follow_the_weights(small, device, dtype, tolerance):
+    model = load(small, device=device, dtype=dtype)
+    sampler = LocalSampler(model, "bursts")
+    for _ in range(2):
+        assert gap(model, converse(sampler, range(4), turns=2)) < tolerance
+        assert gap(model, held_to_even_tokens(sampler)) < tolerance
+        sampler.release()
+        assert bool(model.kept_graphs) == (device == "cuda")
+        change_weights(model)
 
 
 @pytest.mark.parametrize("compute", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"load_in_4bit": True}])

@@ -122,7 +122,7 @@ class Agent:
         if tools and self.no_grammar:
             notes.append(f"Tool calls are not held to a grammar: {self.no_grammar}.")
         if tools and self.grammars:
-            slower = "" if model.device.type == "cpu" else " It must see each token, so they are not drawn in bursts."
+            slower = "" if model.device.type == "cpu" else " It must see each token, so sampling waits for each."
             notes.append(f"Tool calls are held to a grammar.{slower}")
         return [*notes, self.chat.description]
 

@@ -1,7 +1,8 @@
-"""LoRA adapters: a new one to train, and a saved one to start from."""
+"""LoRA adapters: a new one to train, a saved one to start from, and a copy in 16 bits to sample with."""
 
 import re
 import warnings
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from huggingface_hub.errors import HFValidationError
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from drillyard.core.errors import InputError, describe
@@ -66,6 +67,41 @@ def merged(adapter: Any) -> Any:
             layer.merged_adapters.append("default")
     with warnings.catch_warnings(action="ignore"):
         return adapter.merge_and_unload()
+
+
+class CastAdapter:
+    """`decoder` shares all of a model's decoder but the adapter, of which it holds a copy in the compute type.
+
+    Autocast would cast the adapter, and peft each input, at every pass. The results are the same bits.
+    """
+
+    def __init__(self, decoder: nn.Module, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self.decoder = self._copied(decoder)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Take the adapter's values as they are now. No tensor moves."""
+        for cast, weight in self._pairs:
+            cast.copy_(weight)
+
+    def _copied(self, module: Any, in_adapter: bool = False) -> Any:
+        """A shallow copy, or the module itself if it has nothing to cast."""
+        adapted = isinstance(module, LoraLayer) and isinstance(module.get_base_layer(), nn.Linear | Conv1D)
+        children = {
+            name: child and self._copied(child, in_adapter or (adapted and name in ("lora_A", "lora_B")))
+            for name, child in module._modules.items()
+        }
+        casts = in_adapter and isinstance(module, nn.Linear) and module.weight.dtype != self._dtype
+        if not casts and children == module._modules:
+            return module
+        twin = copy(module)
+        twin._modules, twin._parameters, twin.training = children, dict(module._parameters), False
+        if casts:
+            twin.weight = nn.Parameter(module.weight.detach().to(self._dtype), requires_grad=False)
+            self._pairs.append((twin.weight, module.weight))
+        return twin
 
 
 def _decoder_linears(module: Any) -> str:

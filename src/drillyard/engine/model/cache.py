@@ -10,7 +10,8 @@ from torch import Tensor
 
 from drillyard.engine.kernels import decode
 from drillyard.engine.kernels.attention_shapes import Layer
-from drillyard.engine.model.attention import BlockPass
+from drillyard.engine.model.adapters import CastAdapter
+from drillyard.engine.model.attention import BlockPass, TreePass
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.store import NodeStore
 from drillyard.engine.tree import Span, TokenTree, new_nodes
@@ -27,11 +28,23 @@ class TreeCache:
     def __init__(self, model: LanguageModel, *, triton: bool = False) -> None:
         self.tree, self.store, self.head = TokenTree(), NodeStore(), model.head
         self._model, self._triton = model, triton
+        casts = model.adapter is not None and model.dtype != torch.float32 and not model.sharded
+        self._cast = CastAdapter(model.module.get_decoder(), model.dtype) if casts else None
         self.decoding: ModuleType = decode
         if triton:
             from drillyard.engine.kernels.gpu import decode as on_gpu
 
             self.decoding = on_gpu
+
+    def clear(self) -> None:
+        """Begin again with the weights as they are now. No tensor moves."""
+        self.tree = TokenTree()
+        self.store.clear()
+        if self._cast:
+            self._cast.refresh()
+
+    def decode(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass) -> Tensor:
+        return self._model.own_decoder(tokens, positions, tree_pass, self._cast.decoder if self._cast else None)
 
     def compute(self, spans: Sequence[Span]) -> None:
         """Their new nodes, without gradients."""
@@ -43,9 +56,9 @@ class TreeCache:
     def _hidden(self, spans: Sequence[Span], nodes: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
         if self._triton and len(nodes) <= _MOST_DECODED:
             tables = [torch.from_numpy(table).to(nodes.device) for table in self.decoding.tables(spans)]
-            return self._model.own_decoder(tokens, positions, DecodingPass(self, nodes, positions, tables))
+            return self.decode(tokens, positions, DecodingPass(self, nodes, positions, tables))
         blocks = BlockPass(spans, partial(self.store.write, nodes=nodes), nodes.device)
-        return self._model.own_decoder(tokens, positions, blocks)
+        return self.decode(tokens, positions, blocks)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class LanguageModel:
     """`module` is transformers' causal model, with any LoRA layers in place, and `adapter` is peft's handle on them.
 
     `version` counts the updates. `weights_id` stands for the weights as they are now, even while others are swapped in.
+    Between steps the sampler leaves its CUDA graphs and their KV cache in `kept_graphs`, which anyone may drop.
     """
 
     def __init__(
@@ -43,6 +44,8 @@ class LanguageModel:
         self.head = Head(module.get_output_embeddings(), self.config)
         self.adapter = adapter
         self.version, self.weights_id = 0, object()
+        self.kept_graphs: Any = None
+        self.keeps_graphs = adapter is not None  # The budget has no room for them beside all weights' gradients.
         self.cluster = cluster
         self.sharded = any(map(is_sliced, module.parameters()))
         self._idle = False
@@ -70,12 +73,15 @@ class LanguageModel:
             # Outside `except`, whose traceback holds the tensors of the failed attempt.
             if self.sharded:  # The other processes are in the middle of this pass.
                 raise RunError("Out of memory. With compute.fsdp, lower compute.token_budget and resume.")
-            if (smaller := self.budget.halved()) is None:
+            if self.kept_graphs:  # That may be enough. Kept again, they would fail every update once.
+                self.kept_graphs, self.keeps_graphs = None, False
+            elif smaller := self.budget.halved():
+                self.set_budget(smaller)
+            else:
                 raise RunError(
                     "Out of memory with one episode at a time. Lower grpo.max_episode_tokens or concurrency, "
                     "or set compute.load_in_4bit."
                 )
-            self.set_budget(smaller)
             self.backend.drop_copies()
             gc.collect()
             empty_cache(self.device)
@@ -133,10 +139,10 @@ class LanguageModel:
         tokens, positions = torch.tensor(both, device=self.device)
         return tokens, positions
 
-    def own_decoder(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass) -> Tensor:
+    def own_decoder(self, tokens: Tensor, positions: Tensor, tree_pass: TreePass, decoder: Any = None) -> Tensor:
         """tokens and positions [nodes] -> final hidden states [nodes, width], by the model's own layers."""
         arguments = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False}
-        return self.module.get_decoder()(**arguments, tree_pass=tree_pass).last_hidden_state[0]
+        return (decoder or self.module.get_decoder())(**arguments, tree_pass=tree_pass).last_hidden_state[0]
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}

@@ -31,6 +31,11 @@ class NodeStore:
                 del self._tensors[name]
                 self.tensor(name, held)[: len(held)] = held
 
+    @torch.inference_mode()
+    def clear(self) -> None:
+        for held in self._tensors.values():
+            held.zero_()
+
     def tensor(self, name: object, like: Tensor) -> Tensor:
         """The whole tensor, which is made for rows `like` these if it is new."""
         if name not in self._tensors:

@@ -62,4 +62,4 @@ class Sampler(Protocol):
     async def sample(self, request: Request) -> Completion: ...
 
     def release(self) -> None:
-        """Drop all cached state. Call it between batches of episodes, when nothing is being sampled."""
+        """Forget every cached token. Call it between batches of episodes, when nothing is being sampled."""

@@ -10,8 +10,8 @@ from drillyard.engine.model.backends.tree import TreeBackend
 from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.model.memory import return_freed_pages
 from drillyard.engine.samplers.base import Completion, Request
-from drillyard.engine.samplers.burst import Graphs
 from drillyard.engine.samplers.drafts import Drafter
+from drillyard.engine.samplers.graphs import GraphDecoder, Graphs
 from drillyard.engine.samplers.plain_engine import PlainEngine
 from drillyard.engine.samplers.row import Engine, Row
 from drillyard.engine.samplers.tree_engine import TreeEngine
@@ -32,7 +32,7 @@ class LocalSampler:
         self._waiting: dict[Row, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._engine: Engine | None = None
-        self._made_for = (model.version, model.backend)
+        self._made_for = (model.weights_id, model.backend)
 
     async def sample(self, request: Request) -> Completion:
         row = Row(request)
@@ -59,7 +59,7 @@ class LocalSampler:
     def release(self) -> None:
         # On the model's thread, so that it also waits for work that a cancelled episode left running.
         self._thread.submit(stop_openmp_threads)
-        if self._thread.submit(self._drop).result():
+        if self._thread.submit(self._drop, keep_graphs=True).result():
             return_freed_pages()
 
     async def _drive(self) -> None:
@@ -85,24 +85,35 @@ class LocalSampler:
 
     def _attempt(self, rows: list[Row]) -> None:
         model, backend = self._model, self._model.backend  # The first image may change the backend.
-        if self._engine is None or self._made_for != (model.version, backend):
-            self._drop()
-            self._engine, self._made_for = self._new_engine(), (model.version, backend)
+        if self._engine is None or self._made_for != (model.weights_id, backend):
+            self._drop(keep_graphs=True)
+            self._engine, self._made_for = self._new_engine(), (model.weights_id, backend)
         try:
             if unfinished := [row for row in rows if not row.finished]:
                 self._engine.advance(unfinished)
         except Exception:
-            self._drop()  # Its tree may be half written.
+            self._drop(keep_graphs=False)  # Its tree may be half written.
             raise
 
     def _new_engine(self) -> Engine:
-        if isinstance(backend := self._model.backend, PlainBackend):
-            return PlainEngine(self._model, backend)
+        model = self._model
+        graphs, model.kept_graphs = model.kept_graphs, None
+        if isinstance(backend := model.backend, PlainBackend):
+            return PlainEngine(model, backend)
         assert isinstance(backend, TreeBackend)
-        return TreeEngine(self._model, backend, drafter=self._drafter, graphs=self._graphs)
+        if self._graphs is None:
+            return TreeEngine(model, backend.cache(model), drafter=self._drafter, graphs=None)
+        if graphs:
+            graphs.cache.clear()
+        else:
+            graphs = GraphDecoder(model, backend.cache(model, bursts=True), self._graphs)
+        return TreeEngine(model, graphs.cache, drafter=None, graphs=graphs)
 
-    def _drop(self) -> bool:
+    def _drop(self, *, keep_graphs: bool) -> bool:
         """Whether there was anything to drop."""
+        graphs = self._engine.graphs if isinstance(self._engine, TreeEngine) else None
+        if keep_graphs and self._model.keeps_graphs and graphs and graphs.has_graphs:
+            self._model.kept_graphs = graphs
         held, self._engine = self._engine is not None, None
         for row in list(self._waiting):
             row.path = []

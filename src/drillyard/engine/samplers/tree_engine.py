@@ -9,11 +9,12 @@ from torch import Tensor
 
 from drillyard.core.tokenset import TokenSet
 from drillyard.engine.kernels.head import union
-from drillyard.engine.model.backends.tree import TreeBackend
+from drillyard.engine.model.cache import TreeCache
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.samplers.burst import Bursts, Graphs
+from drillyard.engine.samplers.burst import run_burst
 from drillyard.engine.samplers.choose import choose
 from drillyard.engine.samplers.drafts import Drafter, Guess
+from drillyard.engine.samplers.graphs import GraphDecoder
 from drillyard.engine.samplers.row import Row
 from drillyard.engine.tree import Span, TokenTree
 
@@ -24,27 +25,28 @@ _PASS_COST = 14
 class TreeEngine:
     """For one version of the weights.
 
-    With a `drafter`, a pass also computes the tokens that probably come next. With `graphs`, bursts of tokens are
-    drawn without waiting for the device, unless a grammar has to see each or the rows' sampling settings differ.
+    With a `drafter`, a pass also computes the tokens that probably come next. With `graphs`, which write to the same
+    `cache`, a small pass is replayed. Bursts of tokens are then drawn without waiting for the device, unless a grammar
+    has to see each or the rows' sampling settings differ.
     """
 
     def __init__(
-        self, model: LanguageModel, backend: TreeBackend, *, drafter: Drafter | None, graphs: Graphs | None
+        self, model: LanguageModel, cache: TreeCache, *, drafter: Drafter | None, graphs: GraphDecoder | None
     ) -> None:
         self._model = model
-        self._cache = backend.cache(model, bursts=graphs is not None)
+        self._cache = cache
         self._tree, self._head = self._cache.tree, self._cache.head
         self._rows: WeakSet[Row] = WeakSet()  # Those that the store has no room for wait, with their paths.
         self._drafter = drafter
-        self._bursts = Bursts(model, self._cache, graphs) if graphs else None
+        self.graphs = graphs
 
     def advance(self, rows: Sequence[Row]) -> None:
         self._model.prepare(tree=True, training=False)
         with self._model.inference(inference_mode=self._cache.inference_mode):
             chains = self._compute(self._admit(rows))
             alike = len({row.request.sampling for row in chains}) == 1
-            if self._bursts and alike and not any(row.request.constraint for row in chains):
-                self._bursts.run(list(chains))
+            if self.graphs and alike and not any(row.request.constraint for row in chains):
+                run_burst(self._model, self.graphs, list(chains))
             else:
                 self._draw(chains)
 
@@ -94,7 +96,7 @@ class TreeEngine:
             if len(tree) - first >= self._model.budget.tokens:
                 break
         if spans:
-            self._cache.compute(spans)
+            (self.graphs or self._cache).compute(spans)
         return chains
 
     def _draw(self, chains: dict[Row, list[Guess]]) -> None:
