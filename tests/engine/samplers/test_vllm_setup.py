@@ -231,6 +231,13 @@ def test_it_holds_no_memory_between_steps_and_never_samples_asleep_or_stale(conn
         agent.sampler.release()
 
 
+@pytest.mark.parametrize(("given", "share"), [({}, 0.55), ({"vllm.gpu_memory_utilization": 0.3}, 0.3)])
+def test_its_share_is_chosen_unless_it_is_given(connect, engine, monkeypatch, given, share):
+    monkeypatch.setattr("drillyard.engine.samplers.vllm.colocated.choose_share", lambda *_, sleeps: 0.55)
+    connect(**{"vllm.mode": "colocate", "lora.rank": 0} | given)
+    assert sys.modules["vllm"].EngineArgs.__init__.call_args.kwargs["gpu_memory_utilization"] == share
+
+
 def test_under_a_launcher_the_engine_joins_the_job_once(connect, engine, monkeypatch):
     monkeypatch.setattr("drillyard.engine.samplers.vllm.colocated._kept", [])
     monkeypatch.setenv("RANK", "1")

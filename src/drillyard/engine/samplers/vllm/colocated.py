@@ -19,6 +19,7 @@ from drillyard.engine.model.language_model import LanguageModel
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.vllm.backend import Generated, best_mode, lora_slot, parameters
 from drillyard.engine.samplers.vllm.settings import VllmSettings
+from drillyard.engine.samplers.vllm.share import choose_share
 from drillyard.engine.samplers.vllm.weights import base_weights, lora_rank, write_adapter, write_config
 
 T = TypeVar("T")
@@ -106,6 +107,7 @@ class Colocated:
             raise InputError(f"vllm.engine_args: unknown key {unknown[0]!r}. {suggest(unknown[0], known):.200}")
         _make_room()
         self._sleeps = settings.sleep and current_platform.is_sleep_mode_available()
+        share = settings.gpu_memory_utilization or choose_share(model, limit, sleeps=self._sleeps)
         write_config(model, self._folder / "model")
         arguments = {
             "model": str(self._folder / "model"),
@@ -114,7 +116,7 @@ class Colocated:
             "skip_tokenizer_init": True,
             "max_model_len": limit,
             "logprobs_mode": self.logprobs_mode,
-            "gpu_memory_utilization": settings.gpu_memory_utilization,
+            "gpu_memory_utilization": share,
             "enable_sleep_mode": self._sleeps,
             # Under a launcher the engine must take this rank's device, and join the job's process group.
             "distributed_executor_backend": "external_launcher" if launched else "uni",
@@ -128,7 +130,7 @@ class Colocated:
         _engines.add(self._engine)
         if launched:
             _kept.append(self._engine)
-        self.description = f"vLLM {vllm.__version__} samples in this process" + (
+        self.description = f"vLLM {vllm.__version__} samples in this process with {share:.0%} of the memory" + (
             ", and sleeps during updates." if self._sleeps else ", and keeps its memory during updates."
         )
 

@@ -39,8 +39,11 @@ class VllmSettings(Settings):
     mode: Literal["off", "colocate", "server"] = Field(
         "off", description="`colocate` runs vLLM in the training process. With a `url`, the default is `server`."
     )
-    gpu_memory_utilization: float = Field(
-        0.3, gt=0, lt=1, description="Colocated: vLLM's share of the device's memory."
+    gpu_memory_utilization: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="Colocated: vLLM's share of the device's memory. Default: chosen from the model and the card.",
     )
     sleep: bool = Field(True, description="Colocated: give that memory back during each update.")
     engine_args: dict[str, Any] = Field({}, description="Colocated: more of vLLM's arguments, such as `enforce_eager`.")
