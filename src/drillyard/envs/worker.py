@@ -159,6 +159,7 @@ _COMPLETIONS: WeakKeyDictionary[asyncio.AbstractEventLoop, _Completions] = WeakK
 def _work(jobs: SimpleQueue[_Job | None]) -> None:
     for job in iter(jobs.get, None):
         job()
+        del job  # Or an idle thread would keep its last environment alive, with any reward model.
 
 
 def _do(job: Callable[[], Any], future: asyncio.Future[Any], completions: _Completions) -> None:

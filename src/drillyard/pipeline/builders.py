@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from drillyard.core.seeds import derive
 from drillyard.engine.agent import Agent
-from drillyard.engine.model.settings import ComputeSettings
-from drillyard.engine.policy import ModelPolicy
+from drillyard.engine.model.load import load_tokenizer
 from drillyard.engine.samplers.vllm.sampler import VllmSampler
 from drillyard.engine.spec import AgentSpec, Decoding
 from drillyard.interop.sources import Source
 from drillyard.pipeline.distill_teacher import checked_teacher
 from drillyard.pipeline.distributed import DistributedRollout
+from drillyard.pipeline.frozen_models import load_frozen
 from drillyard.pipeline.parts import Parts
 from drillyard.pipeline.preflight import Inputs
-from drillyard.pipeline.stored_model import trained_agent
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.policy import Policy
 from drillyard.runs.folder import RunFolder
@@ -37,7 +36,7 @@ from drillyard.training.settings import (
     WarmupSettings,
 )
 from drillyard.training.stage import Stage
-from drillyard.training.warmup import Warmup, file_batches, teacher_batches
+from drillyard.training.warmup import Batches, Warmup, file_batches, teacher_batches
 
 # A builder reads the stage's data at once, so that a fault in it is named before any training. It returns this.
 Begin = Callable[[], Stage]
@@ -74,13 +73,17 @@ class Context:
 def _warmup(run: Context, name: str, settings: WarmupSettings, decoding: Decoding) -> Begin:
     agent, teacher, source, seed = run.agent, run.inputs.teacher, run.inputs.source, derive(run.parts.seed, name)
     if teacher is None or source is None:
-        batches = file_batches(run.inputs.demonstrations, agent.chat, settings, run.token_limit, seed)
-    else:
-        policy = _model_teacher(agent, teacher, decoding) if isinstance(teacher, str) else teacher
-        rollout = run.rollout(source, policy, run.parts.max_turns)
-        batches = teacher_batches(rollout, source.tasks("train"), agent.chat, settings, run.token_limit, seed)
-    # The estimate looks at the first step's, which the teacher should not play twice.
-    return partial(Warmup, agent.model, lru_cache(maxsize=1)(batches), settings)
+        from_file = file_batches(run.inputs.demonstrations, agent.chat, settings, run.token_limit, seed)
+        return partial(Warmup, agent.model, from_file, settings)
+    policy = _model_teacher(agent, teacher, decoding) if isinstance(teacher, str) else lambda: teacher
+    tasks = source.tasks("train")
+
+    @cache  # The estimate looks at the first step's batch. The teacher should neither load nor play it twice.
+    def batches() -> Batches:
+        rollout = run.rollout(source, policy(), run.parts.max_turns)
+        return lru_cache(maxsize=1)(teacher_batches(rollout, tasks, agent.chat, settings, run.token_limit, seed))
+
+    return lambda: Warmup(agent.model, batches(), settings)
 
 
 def _distill(run: Context, name: str, settings: DistillSettings, decoding: Decoding) -> Begin:
@@ -120,12 +123,16 @@ KINDS: dict[str, tuple[type[OptimizerSettings], Callable[[Context, str, Any, Dec
 }
 
 
-def _model_teacher(student: Agent, name: str, decoding: Decoding) -> ModelPolicy:
-    """A run plays as it was evaluated, but keeps any grammar that it was trained with."""
+def _model_teacher(student: Agent, name: str, decoding: Decoding) -> Callable[[], Policy]:
+    """Refuse a wrong name now, and return what loads the model once the stage's turn comes.
+
+    A run plays as it was evaluated, but keeps any grammar that it was trained with.
+    """
     if name == SELF:
-        return student.policy(decoding)
+        return partial(student.policy, decoding)
+    load = partial(load_frozen, compute=student.spec.compute, device=student.model.device)
     if (run := RunFolder(Path(name))).exists():
-        agent = trained_agent(run)
-        return agent.policy(replace(agent.spec.held_out, grammar=True))
-    compute = ComputeSettings(device=str(student.model.device), load_in_4bit=student.spec.compute.load_in_4bit)
-    return Agent.load(AgentSpec(name=name, held_out=decoding, compute=compute, wants_grammar=decoding.grammar)).policy()
+        run.checkpoint()
+        return lambda: (agent := load(run)).policy(replace(agent.spec.held_out, grammar=True))
+    load_tokenizer(name)
+    return lambda: load(AgentSpec(name=name, held_out=decoding, wants_grammar=decoding.grammar)).policy()

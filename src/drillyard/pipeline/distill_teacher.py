@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,9 @@ from drillyard.engine.samplers.vllm.teacher import ServedTeacher
 from drillyard.engine.spec import AgentSpec
 from drillyard.engine.tree import shared_length
 from drillyard.interop.openai import is_endpoint
+from drillyard.pipeline.frozen_models import load_frozen
 from drillyard.pipeline.load import stored_recipe
 from drillyard.pipeline.parts import resolve
-from drillyard.pipeline.stored_model import trained_agent
 from drillyard.runs.folder import RunFolder
 from drillyard.training.settings import DistillSettings
 
@@ -40,10 +39,10 @@ def checked_teacher(
             _check_server(student, served, _model_spec(student, name, device), has_tools)
             return lambda: served
         if (run := RunFolder(Path(name))).exists():
-            spec, load = resolve(stored_recipe(run), run).agent, partial(trained_agent, run, run.checkpoint(), device)
+            spec = resolve(stored_recipe(run), run).agent
+            run.checkpoint()  # There must be one.
         else:
             spec = _model_spec(student, name, device)
-            load = partial(Agent.load, spec)
         source = str(spec.folder or spec.name)
         tokenizer = load_tokenizer(source)
         _check_tokens(student, tokenizer, load_config(source))
@@ -52,7 +51,7 @@ def checked_teacher(
         raise InputError(f"distill.teacher {name}: {error}") from error
 
     def load_weights() -> LanguageModel:
-        model = load().model
+        model = load_frozen(run if run.exists() else spec, student.spec.compute, student.model.device).model
         gc.collect()  # The rest of the agent refers to itself, and would keep the weights alive past the stage.
         return model
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from drillyard.engine.model.settings import ComputeSettings
 from drillyard.engine.samplers.base import Sampling
 from drillyard.engine.spec import AgentSpec, Decoding
 from drillyard.interop.judges import HelperSettings, RubricJudge, SimulatedUser, check_columns
@@ -30,7 +29,7 @@ def add_judges_and_user(recipe: Recipe, sources: Sequence[Source]) -> Answers:
 
             server = Completions(settings.model)
             return EndpointPolicy(server=server, temperature=settings.temperature, max_turn_tokens=settings.max_tokens)
-        from drillyard.engine.agent import Agent
+        from drillyard.pipeline.frozen_models import load_frozen  # It loads torch.
 
         decoding = Decoding(
             sampling=Sampling(temperature=settings.temperature),
@@ -39,8 +38,7 @@ def add_judges_and_user(recipe: Recipe, sources: Sequence[Source]) -> Answers:
             grammar=grammar,
         )
         if settings.model not in agents:
-            compute = ComputeSettings(device=recipe.compute.device, load_in_4bit=recipe.compute.load_in_4bit)
-            agents[settings.model] = Agent.load(AgentSpec(name=settings.model, held_out=decoding, compute=compute))
+            agents[settings.model] = load_frozen(AgentSpec(name=settings.model, held_out=decoding), recipe.compute)
         return (agents[settings.model].with_grammars() if grammar else agents[settings.model]).policy(decoding)
 
     judges = [RubricJudge(j, policy(j, grammar=True), answers, calls=not is_endpoint(j.model)) for j in recipe.judges]

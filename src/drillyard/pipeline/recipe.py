@@ -210,6 +210,7 @@ class Recipe(Settings):
             reward_funcs=self.reward_funcs,
             reward_weights=self.reward_weights,
             seed=self.seed,
+            compute=self.compute,
             holds_out=bool(self.eval.episodes),
             state=TrainerState(max_steps=sum(phase.steps for phase in self.grpo_phases())),
         )

@@ -11,6 +11,7 @@ from typing import Any
 
 from drillyard.core.errors import RunError
 from drillyard.engine.agent import Agent
+from drillyard.engine.model.memory import free_unused
 from drillyard.evaluation.held_out import Played
 from drillyard.pipeline.builders import Context
 from drillyard.pipeline.estimate import estimate, estimate_text
@@ -62,10 +63,14 @@ class StageLoop:
         if self._resumed.position:
             model.restore(self._resumed.weights)
         with self._interrupts:
-            for index, plan in list(enumerate(self._plans))[self._resumed.finished :]:
-                position = self._train(index, plan)
+            for index in range(self._resumed.finished, len(self._plans)):
+                position = self._train(index, self._plans[index])
+                plan = self._plans[index] = replace(self._plans[index], begin=None)  # It holds any teacher.
+                if plan.kind in ("warmup", "distill"):
+                    free_unused(model.device)
                 started = perf_counter()
                 played = self._evaluate(plan.name)
+                model.kept_graphs = None  # The next stage may have a teacher to load, or sample nothing.
                 loss = self._held_out_loss() if self._held_out_loss else None
                 if recorder:
                     self._provenance.forget_outputs(recorder.folder)

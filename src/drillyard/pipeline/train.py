@@ -1,5 +1,6 @@
 """`train`: baseline, warm-up and GRPO phases, each evaluated on the same held-out tasks, then the report."""
 
+import gc
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -66,6 +67,8 @@ def run_recipe(
             _run(with_teacher(setup))
         except OSError as error:
             raise RunError(f"{describe(error)}. The last checkpoint in {folder.path} is whole.") from error
+    del setup
+    gc.collect()  # The run's models, its judges among them, refer to themselves. A notebook wants their memory back.
     return Run(folder=folder.path, summary=cluster.on_main(folder.summary))
 
 

@@ -1,6 +1,5 @@
 """A loaded model: its weights, its memory budget, and the backend that runs it."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self, TypeVar
@@ -13,7 +12,7 @@ from drillyard.engine.cluster import Cluster
 from drillyard.engine.kernels.head import Head
 from drillyard.engine.model.attention import TREE_ATTENTION, TreePass
 from drillyard.engine.model.backends.base import Backend
-from drillyard.engine.model.memory import Budget, empty_cache, is_out_of_memory
+from drillyard.engine.model.memory import Budget, empty_cache, free_unused, is_out_of_memory
 from drillyard.engine.model.sharding import is_sliced, joined, sliced_like
 from drillyard.engine.tree import TokenTree
 
@@ -83,8 +82,7 @@ class LanguageModel:
                     "or set compute.load_in_4bit."
                 )
             self.backend.drop_copies()
-            gc.collect()
-            empty_cache(self.device)
+            free_unused(self.device)
 
     def stepped(self) -> None:
         """Call it after each step of the optimizer."""

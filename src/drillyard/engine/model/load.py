@@ -15,6 +15,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
 )
@@ -136,6 +137,15 @@ def _load(
     budget = choose_budget(text_config, device, dtype, compute)
     choose = partial(choose_backend, longest=longest, plain=compute.path == "plain")
     return LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster, choose=choose)
+
+
+def load_classifier(name: str, config: Any, compute: ComputeSettings) -> Any:
+    """A reward model, on the device and in the type that `compute` gives any other."""
+    device = _device(compute.device, alone=True)
+    dtype = _dtype(compute.dtype, device, config.get_text_config())
+    options = _four_bit(None, dtype) | {"device_map": {"": device}} if compute.load_in_4bit else {}
+    module = _pretrained(AutoModelForSequenceClassification, name, dtype=dtype, trust_remote_code=False, **options)
+    return module if options else module.to(device)
 
 
 def _pretrained(loader: Any, name: str, **options: Any) -> Any:

@@ -93,6 +93,12 @@ def empty_cache(device: torch.device) -> None:
         torch.mps.empty_cache()
 
 
+def free_unused(device: torch.device) -> None:
+    """A model refers to itself, so it outlives its last use until the garbage is collected."""
+    gc.collect()
+    empty_cache(device)
+
+
 def return_freed_pages() -> None:
     """glibc keeps what a thread has freed for that thread, so the sampler's memory would be of no use to the update."""
     if platform.libc_ver()[0] == "glibc":

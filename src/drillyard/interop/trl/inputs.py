@@ -30,6 +30,7 @@ class TrlInputs:
     """Nothing is read or imported until a method needs it. `holds_out` is false for a run that never evaluates.
 
     A phase with rows of its own is `evaluated_on` the run's held-out tasks, whose columns' types it takes.
+    `compute` is the recipe's table, for reward models.
     """
 
     train_dataset: Any = None
@@ -38,6 +39,7 @@ class TrlInputs:
     reward_weights: Sequence[float] | None = None
     seed: int = 0
     holds_out: bool = True
+    compute: Any = None
     evaluated_on: Sequence[Task] | None = None
     state: TrainerState = field(default_factory=TrainerState)
 
@@ -45,7 +47,8 @@ class TrlInputs:
         return bool(self._data_sets() or self.reward_funcs)
 
     def functions(self) -> list[Callable[..., Any]]:
-        return [_function(item) for item in self.reward_funcs if not _is_placeholder(item)]
+        """Less the reward models, which this would load."""
+        return [_function(item) for item in self.reward_funcs if not (_is_placeholder(item) or names_model(item))]
 
     def factory(self, cls: type | None, arguments: Mapping[str, Any]) -> EnvFactory:
         """For a TRL-style class and its constructor's arguments, or for the prompts alone."""
@@ -89,14 +92,15 @@ class TrlInputs:
         """Short hashes of the rows and of the functions' own source. A data set on the Hub has none."""
         digests = {key: found for key, source in self._data_sets().items() if (found := rows_digest(key, source))}
         if self.reward_funcs and not any(map(_is_placeholder, self.reward_funcs)):
-            digests["reward_funcs"] = digest(canonical([_code(_function(f)) for f in self.reward_funcs]).encode())
+            codes = [Path(f).name if names_model(f) else _code(_function(f)) for f in self.reward_funcs]
+            digests["reward_funcs"] = digest(canonical(codes).encode())
         return digests
 
     def _rewards(self) -> Rewards:
         for key, value in [*self._data_sets().items(), *(("reward_funcs", item) for item in self.reward_funcs)]:
             if _is_placeholder(value):
                 raise InputError(f"{key} was a Python object in this run. Repeat the Python call, or set {key}.")
-        functions = self.functions()
+        functions = [_function(item, self.compute) for item in self.reward_funcs]
         return Rewards(functions, self.reward_weights or [1.0] * len(functions), self.state)
 
     def _data_sets(self) -> dict[str, Any]:
@@ -139,12 +143,12 @@ def _is_placeholder(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(_OBJECT)
 
 
-def _function(item: Any) -> Callable[..., Any]:
+def _function(item: Any, compute: Any = None) -> Callable[..., Any]:
     function = item
     if names_model(item):
         from drillyard.engine.reward_model import reward_model  # It loads torch.
 
-        return reward_model(item)
+        return reward_model(item, compute)
     if isinstance(item, str):
         function = load_named(item, f"Reward function {item}")
     if not callable(function) or isinstance(function, type) or hasattr(function, "state_dict"):
@@ -171,8 +175,6 @@ def _check_reset(cls: Any, key: str, columns: Sequence[str]) -> None:
 
 
 def _code(function: Any) -> Any:
-    if getattr(function, "__module__", None) == "drillyard.engine.reward_model":  # An upgrade is no edit.
-        return function_name(function)
     if isinstance(function, partial):
         return [_code(function.func), function.args, function.keywords]
     try:
