@@ -98,7 +98,7 @@ def _operations(model: LanguageModel, samples: Sequence[Sample], *, forward: boo
 
     def cost(*modules: Any) -> int:
         frozen, adapter = 2 * (forward + backward), (2 * forward + 4) * backward
-        weights = [weight for module in modules for weight in module.parameters() if weight.ndim == 2]
+        weights = [weight for module in modules for weight in module.parameters() if weight.ndim > 1]
         return sum(weight.numel() * (adapter if weight.requires_grad else frozen) for weight in weights)
 
     attention = layers[0].self_attn

@@ -10,6 +10,7 @@ from statistics import fmean
 from time import perf_counter
 
 from drillyard.core.seeds import derive
+from drillyard.engine.model.backends.fused import FusedBackend
 from drillyard.engine.model.memory import cache_bytes
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.tree import shared_length
@@ -169,7 +170,9 @@ def _played_step(run: Context, settings: OptimizerSettings, shape: _Shape, costs
     tasks, size = settings.tasks_per_step, settings.group_size
     tokens, rounds = shape.tokens(tasks, size), 2 - 0.5**settings.max_redraws  # Each round replaces about half.
     update = _UPDATED * rounds * settings.num_iterations * costs.trained + costs.read * bool(settings.beta)
-    most = max(budget.tokens, budget.kept_tokens * (run.agent.model.device.type == "cpu"))
+    most = budget.tokens
+    if isinstance(run.agent.model.backend, FusedBackend):  # Its update holds only what sampling has kept.
+        most = int(budget.kept_bytes / max(costs.activation_bytes, 1))
     seconds = rounds * shape.seconds(costs, concurrency, tasks, size) + tokens * update
     return _Work(seconds=seconds, held=min(tokens, most), cached=tokens)
 

@@ -23,20 +23,23 @@ def maybe_packed(native, matrix, packed):
 def test_weights_are_linear_layers_and_no_row_depends_on_the_others(native, depth, widths, bits, packed):
     torch.manual_seed(0)
     parts, outputs = [random_matrix(width, depth, bits) for width in widths], sum(widths)
-    weight, up = torch.cat([part.float() for part in parts]), torch.randn(outputs, 5)
-    inputs, low, base = (torch.randn(231, width + 3)[:, :width] for width in (depth, 5, outputs))
+    ups = [torch.randn(width, rank) for width, rank in zip(widths, (5, 0, 27), strict=False)]
+    down = torch.randn(sum(up.shape[1] for up in ups), depth)
+    weight = torch.cat([part.float() for part in parts]) + torch.block_diag(*ups) @ down
+    inputs, low, base = (torch.randn(231, width + 3)[:, :width] for width in (depth, len(down), outputs))
     matrix = native.products.weights(*(maybe_packed(native, part, packed) for part in parts))
-    ups = native.products.weights(maybe_packed(native, up, packed))
+    matrix.adapt(down, ups)
 
     def first(rows):
         out = torch.full((rows, outputs + 40), 7.0)
-        matrix.multiply(inputs[:rows], out[:, :outputs], base[:rows], (low[:rows], ups))
+        matrix.multiply(inputs[:rows], out[:, :outputs], base[:rows], low[:rows])
         assert (out[:, outputs:] == 7).all()
         return out[:, :outputs]
 
     with torch_threads(1):
         whole = first(231)
-    assert relative(whole, inputs.double() @ weight.double().T + low @ up.T + base) < 1e-5
+    assert relative(whole, inputs.double() @ weight.double().T + base) < 1e-5
+    assert relative(low, inputs.double() @ down.double().T) < 1e-5
     with torch_threads(3):
         assert all(torch.equal(first(rows), whole[:rows]) for rows in (*range(18), 49, 231))
 
@@ -45,7 +48,7 @@ def test_weights_are_linear_layers_and_no_row_depends_on_the_others(native, dept
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(0, 5, 32), (1, 1, 32), (13, 500, 96), (7, 224, 33), (7, 64, 34)]
+    ("rows", "depth", "columns"), [(0, 5, 32), (1, 1, 32), (13, 864, 96), (7, 224, 33), (7, 64, 34)]
 )
 def test_a_product_is_added_to_its_output(native, rows, depth, columns, transposed, threads, bits, packed):
     torch.manual_seed(0)

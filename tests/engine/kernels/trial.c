@@ -36,9 +36,9 @@ static Matrix stored(Rows from, int bits, int packed) {
 int main(void) {
     Rows x = filled(), y = filled(), z = filled(), none = {0};
     Matrix forms[] = {stored(y, 32, 0), stored(y, 32, 1), stored(y, 16, 0), stored(y, 16, 1), stored(y, 4, 0)};
-    Matrix ups = {64, 5, COLUMNS, 32, 0, (uint8_t *)z.data};
+    Matrix down = {70, 70, COLUMNS, 32, 0, (uint8_t *)z.data}, up = stored(x, 32, 1);
     for (int i = 0; i < 5; i++) {
-        multiply(2, ROWS, x, 1, forms + i, y, i % 2 ? &ups : 0, i % 2 ? z : none, filled());
+        multiply(2, ROWS, x, 1, forms + i, i % 2 ? &down : 0, &up, i % 2 ? filled() : none, i % 2 ? z : none, filled());
         add_product(2, 13, (Rows){x.data, 1}, COLUMNS, forms[i], filled());
     }
 

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drillyard.engine.kernels.library import pinned
+
 # In floats.
 CACHE_LINE = 16
+MISSING = -1
 
 
 def fresh(*shape: int, make: Callable[..., np.ndarray] = np.empty) -> Tensor:
@@ -19,30 +22,44 @@ def fresh(*shape: int, make: Callable[..., np.ndarray] = np.empty) -> Tensor:
     return room[-room.data_ptr() // 4 % CACHE_LINE :][:size].view(shape)
 
 
+class Arena:
+    """Each layer's activations of some nodes. A node has `needed` columns, and `optional` ones that can be recomputed.
+
+    The two kinds share a layer's first `floats`: needed rows fill them from the front and optional rows from the back.
+    So as nodes are added, the optional rows of the newest are overwritten, and memory grows only past `floats`.
+    """
+
+    def __init__(self, layers: int, widths: tuple[int, int], floats: int, capacity: int) -> None:
+        memory = fresh(layers, max(floats, capacity * widths[0]))
+        self.floats, self.leases = floats, WeakSet[Lease]()
+        self.needed, self.optional = (
+            [pinned(layer[: count * width].view(count, width)) for layer in memory]
+            for count, width in zip((capacity, floats // widths[1]), widths, strict=True)
+        )
+
+    def first_free(self) -> int:
+        return max((lease.end for lease in self.leases), default=0)
+
+    def has_room(self, count: int) -> bool:
+        return self.first_free() + count <= len(self.needed[0])
+
+
 class Lease:
-    """The rows from `start` to `end` of each layer of `rows` are its holder's, for as long as it lives."""
+    """Rows `start` to `end` of an arena are its holder's while it lives. Those below `whole` have both kinds."""
 
-    def __init__(self, rows: Tensor, start: int, end: int) -> None:
-        self.rows, self.start, self.end = rows, start, end
+    def __init__(self, arena: Arena) -> None:
+        self.arena, self.whole = arena, arena.optional[0].shape[0]
+        self.start = self.end = arena.first_free()
+        arena.leases.add(self)
 
+    def grow(self, count: int) -> None:
+        """To that many rows in all, before they are written."""
+        self.end, (rows, width) = self.start + count, self.arena.optional[0].shape
+        clear = rows - -(-self.end * self.arena.needed[0].shape[1] // width)
+        for lease in self.arena.leases:
+            lease.whole = min(lease.whole, clear)
 
-class ActivationBuffer:
-    """[layers, capacity, width], used again at every step, and always from its first free row."""
-
-    def __init__(self, layers: int, width: int) -> None:
-        self._rows = fresh(layers, 0, width)
-        self._leases: WeakSet[Lease] = WeakSet()
-
-    def lease(self, count: int, spare: int) -> Lease:
-        """If there is no room, a new tensor takes over, with `spare` rows for later leases."""
-        start, (layers, capacity, width) = self._first_free(), self._rows.shape
-        if start + count > capacity:
-            self._rows, self._leases, start = fresh(layers, count + spare, width), WeakSet(), 0
-        self._leases.add(lease := Lease(self._rows, start, start + count))
-        return lease
-
-    def fits_beside(self, lease: Lease, count: int) -> bool:
-        return lease.rows is self._rows and self._first_free() + count <= self._rows.shape[1]
-
-    def _first_free(self) -> int:
-        return max((lease.end for lease in self._leases), default=0)
+    def optional_places(self, places: Tensor) -> Tensor:
+        """For these rows of the needed columns, those of the optional ones. `MISSING` is for none, in both."""
+        kept = (places != MISSING) & (places < self.whole)
+        return torch.where(kept, self.arena.optional[0].shape[0] - 1 - places, MISSING)

@@ -96,9 +96,10 @@ def _products(kernels: Kernels) -> Tensor:
     (pairs, scales), codes = _random((256, 2), (50,)), torch.arange(45 * 35).byte()
     products, four_bit = kernels.products, Nf4(codes=codes, pairs=pairs, scales=scales / 4, shape=(45, 70))
     weights = products.weights(four_bit, weight, products.pack(weight.clone()), products.pack(weight.bfloat16()))
-    weights.multiply(inputs, out, base, (low, products.weights(up)))
+    weights.adapt(weight[:5], [up[:45, :2], up[:64, :0], up[:64, 2:4], up[:64, 4:]])
+    weights.multiply(inputs, out, base, low)
     weights.add_back(base, inputs)
-    return _joined(out, inputs, products.add_product(up, base.T, low))
+    return _joined(out, inputs, products.add_product(up, base.T, low / 8))
 
 
 def _elementwise(kernels: Kernels) -> Tensor:

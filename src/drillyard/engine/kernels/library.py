@@ -1,7 +1,6 @@
 """The compiled kernels for this processor, and how they are called."""
 
 import ctypes
-from collections.abc import Callable
 from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,16 @@ class Library:
 
     def __call__(self, name: str, *arguments: object) -> None:
         """On torch's threads. A matrix goes as `Rows`, a vector as its address, and None as a null pointer."""
-        given = [_CONVERSIONS.get(type(argument), _as_it_is)(argument) for argument in arguments]
-        getattr(self._functions, name)(c_int64(torch.get_num_threads()), *given)
+        given = [(vars(each).get("address") or _address(each)) if type(each) is Tensor else each for each in arguments]
+        if (function := getattr(self._functions, name)).argtypes is None:
+            function.argtypes = [c_int64, *map(_c_type, given)]
+        function(torch.get_num_threads(), *given)
+
+
+def pinned(tensor: Tensor) -> Tensor:
+    """A tensor that will never move or change shape is converted for the kernels once, and not at every call."""
+    vars(tensor)["address"] = _address(tensor)
+    return tensor
 
 
 def rows(matrix: Tensor | None, step: int | None = None) -> _Rows:
@@ -44,12 +51,11 @@ def rows(matrix: Tensor | None, step: int | None = None) -> _Rows:
     return _Rows(matrix.data_ptr(), down if step is None else step)
 
 
-def _tensor(tensor: Tensor) -> _Rows | c_void_p:
+def _address(tensor: Tensor) -> _Rows | c_void_p:
     return c_void_p(tensor.data_ptr()) if tensor.ndim == 1 else rows(tensor)
 
 
-def _as_it_is(argument: object) -> object:
-    return argument
-
-
-_CONVERSIONS: dict[type, Callable[[Any], object]] = {int: c_int64, float: c_float, Tensor: _tensor}
+def _c_type(argument: object) -> Any:
+    if isinstance(argument, ctypes.Structure):
+        return type(argument)
+    return c_int64 if isinstance(argument, int) else c_float if isinstance(argument, float) else c_void_p

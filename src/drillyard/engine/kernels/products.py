@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from drillyard.engine.kernels.library import Library, rows
 
 NF4_BLOCK = 64
 _STRIPS_MOVED = 32
+_NO_ROWS = rows(None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +69,19 @@ def rows_of(matrix: Tensor, numbers: Tensor) -> Tensor:
 class Weights:
     """The matrices of linear layers that read the same input, each [its outputs, inputs], and both their products.
 
-    They are read in place. Nothing else in the fused decoder knows their form.
+    They are read in place. Nothing else in the fused decoder knows their form. After `adapt`, they have LoRA too.
     """
 
     def __init__(self, products: "Products", parts: Sequence[Stored]) -> None:
         self._products, self._parts = products, parts
         self._widths = [shape_of(part)[0] for part in parts]
         self.outputs = sum(self._widths)
+        self._down: Tensor | None = None
+        self._ups: Sequence[Tensor] = ()
+
+    def adapt(self, down: Tensor, ups: Sequence[Tensor]) -> None:
+        """`ups` has a matrix [its outputs, its rank] for each part. `down` is [all those ranks, inputs]."""
+        self._down, self._ups = down, ups
 
     def slice(self, start: int, stop: int) -> "Weights":
         """Of the outputs of one matrix. `start` is a multiple of 32."""
@@ -85,16 +92,19 @@ class Weights:
         return rows_of(self._tensor(), outputs)
 
     def add_back(self, of_out: Tensor, of_inputs: Tensor) -> None:
-        """From the gradient of the outputs, add to that of the inputs."""
+        """From the gradient of the outputs, add to that of the inputs. LoRA is left out."""
         for part, own in zip(self._parts, of_out.split(self._widths, 1), strict=True):
             self._products.add_product(of_inputs, own, part)
 
-    def multiply(self, inputs: Tensor, out: Tensor, base: Tensor | None = None, lora: Any = None) -> Tensor:
-        """Fill `out` with the product, plus `base`, plus that of `lora`, which is more inputs and their weights."""
-        for part, own in zip(self._parts, out.split(self._widths, 1), strict=True):
+    def multiply(self, inputs: Tensor, out: Tensor, base: Tensor | None = None, low: Tensor | None = None) -> Tensor:
+        """Fill `out` with the product plus `base`, and with LoRA, `low` with the product of its `down`."""
+        outs = out.split(self._widths, 1)
+        for part, own in zip(self._parts, outs, strict=True):
             torch.mm(inputs, part.float().flatten(0, -2).T, out=own)
-        if lora:
-            out.addmm_(lora[0], lora[1]._tensor().T)
+        if self._down is not None:
+            lows = torch.mm(inputs, self._down.T, out=low).split([up.shape[1] for up in self._ups], 1)
+            for up, own_low, own in zip(self._ups, lows, outs, strict=True):
+                own.addmm_(own_low, up.T)
         return out if base is None else out.add_(base)
 
     def _tensor(self) -> Tensor:
@@ -134,18 +144,29 @@ def _matrix(stored: Stored) -> _Matrix:
     return _Matrix(height, width, down, 8 * stored.itemsize, stored.ndim > 2, stored.data_ptr())
 
 
+def _matrices(parts: Sequence[Stored]) -> "ctypes.Array[_Matrix]":
+    return (_Matrix * len(parts))(*map(_matrix, parts))
+
+
 class NativeWeights(Weights):
     def __init__(self, products: "NativeProducts", parts: Sequence[Stored]) -> None:
         super().__init__(products, parts)
-        self._library, self._shape = products.library, (shape_of(parts[0])[1], self.outputs)
-        self._matrices = (_Matrix * len(parts))(*map(_matrix, parts))
+        self._library, self._inputs = products.library, shape_of(parts[0])[1]
+        self._matrices: tuple[object, ...] = (len(parts), _matrices(parts), None, None)
 
-    def multiply(self, inputs: Tensor, out: Tensor, base: Tensor | None = None, lora: Any = None) -> Tensor:
-        if (inputs.shape[1], out.shape[1]) != self._shape or inputs.shape[0] != out.shape[0]:
-            raise ValueError(f"A matrix of {self._shape} cannot take {inputs.shape} to {out.shape}.")
-        low, ups = (lora[0], lora[1]._matrices) if lora else (None, None)
-        parts = self._matrices
-        self._library("multiply", out.shape[0], inputs, len(parts), parts, rows(low), ups, rows(base), out)
+    def adapt(self, down: Tensor, ups: Sequence[Tensor]) -> None:
+        """The kernel reads whole strips of `ups`, so they are padded."""
+        pack, strip = self._products.pack, self._library.strip
+        padded = (functional.pad(up, (0, 0, 0, -len(up) % strip)).clone() for up in ups)
+        self._down, self._ups = pack(down.clone()), [pack(up) if up.numel() else up for up in padded]
+        self._matrices = (*self._matrices[:2], _matrices([self._down]), _matrices(self._ups))
+
+    def multiply(self, inputs: Tensor, out: Tensor, base: Tensor | None = None, low: Tensor | None = None) -> Tensor:
+        count, width = inputs.shape
+        if width != self._inputs or out.shape != (count, self.outputs) or (low is None and self._down is not None):
+            raise ValueError(f"A matrix of {self.outputs} by {self._inputs} cannot take {inputs.shape} to {out.shape}.")
+        low_rows, base_rows = _NO_ROWS if low is None else low, _NO_ROWS if base is None else base
+        self._library("multiply", count, inputs, *self._matrices, low_rows, base_rows, out)
         return out
 
 

@@ -12,15 +12,18 @@ import torch
 
 from drillyard.engine.model.settings import ComputeSettings
 
+# What sampling may keep for the update on a CPU. Each GiB more would save it about two seconds on two cores.
+_KEPT_BYTES = 800 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """In tokens: of a pass, a chunk of logits, the sampler's cache and its kept activations. None changes a result."""
+    """The tokens of a pass, a chunk of logits and the KV cache, and the activations kept. None changes a result."""
 
     tokens: int
     head_chunk: int
     cache_tokens: int
-    kept_tokens: int
+    kept_bytes: int
     checkpointing: bool
 
     def halved(self) -> "Budget | None":
@@ -32,7 +35,7 @@ class Budget:
             tokens=max(self.tokens // 2, 1),
             head_chunk=max(self.head_chunk // 2, min(self.head_chunk, 16)),
             cache_tokens=max(self.cache_tokens // 2, 512),
-            kept_tokens=0,
+            kept_bytes=0,
             checkpointing=self.checkpointing or self.tokens <= 2048,
         )
 
@@ -48,19 +51,20 @@ def choose_budget(config: Any, device: torch.device, dtype: torch.dtype, setting
     layers, width = _size(config, "num_hidden_layers") or 32, _size(config, "hidden_size") or 4096
     # Activations that one token leaves in one layer. Norms and adapters keep theirs in fp32.
     layer_bytes = 4 * (14 * width + 4 * (_size(config, "intermediate_size") or 4 * width))
-    # A pass of `ample` tokens is nearly as fast as any, and memory is not spent beyond `most_tokens`.
-    ample, most_tokens, most_logits = (2048, 3072, 1 << 23) if device.type == "cpu" else (16384, 16384, 1 << 28)
+    # A pass of `ample` tokens is nearly as fast as any, so no memory is spent on a larger one.
+    ample, most_logits = (2048, 1 << 23) if device.type == "cpu" else (16384, 1 << 28)
     room = free // 2
     checkpointing = settings.gradient_checkpointing
     if checkpointing is None:
         # It costs a second forward pass, so it is only for where a pass could not hold a few ordinary episodes.
         checkpointing = room < layers * layer_bytes * (1024 if device.type == "cpu" else 4096)
-    token_bytes = 2 * layer_bytes + 4 * layers * width if checkpointing else layers * layer_bytes
+    checkpoint_bytes = (16 if device.type == "cpu" else 4) * width
+    token_bytes = 2 * layer_bytes + layers * checkpoint_bytes if checkpointing else layers * layer_bytes
     return Budget(
-        tokens=settings.token_budget or min(most_tokens, _round_down(room // token_bytes, least=128)),
+        tokens=settings.token_budget or min(ample, _round_down(room // token_bytes, least=128)),
         head_chunk=settings.head_chunk or _round_down(min(most_logits, free // 128) // config.vocab_size, least=64),
         cache_tokens=_round_down(min(16 * ample, free // 4 // cache_bytes(config, dtype)), least=512),
-        kept_tokens=min(settings.token_budget or 4 * ample, room // (layers * layer_bytes)),
+        kept_bytes=min(settings.token_budget * layers * layer_bytes if settings.token_budget else _KEPT_BYTES, room),
         checkpointing=checkpointing,
     )
 

@@ -1,4 +1,4 @@
-"""A gold query as the oracle writes it. People spell one query in many ways, and a small model learns one way sooner."""
+"""A gold query as the oracle writes it. People spell a query in many ways, and a model learns one way sooner."""
 
 from collections.abc import Iterable
 

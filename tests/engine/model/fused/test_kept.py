@@ -11,7 +11,7 @@ from drillyard.engine.model.fused.decoder import FusedDecoder
 from drillyard.engine.model.passes import plain_logprobs
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.training.optimizer import Optimizer
-from tests.engine.model.fused.test_trainer import in_passes
+from tests.engine.model.fused.test_trainer import in_passes, recomputed
 from tests.engine.samplers.test_local import converse, samples_of
 from tests.tiny import load, take_gradient, torch_threads
 
@@ -41,7 +41,7 @@ def update(model, samples, computed):
 
 @pytest.mark.parametrize(
     ("budget", "reused"),
-    [({}, "all"), ({"tokens": 200}, "all"), ({"kept_tokens": 300}, "some"), ({"cache_tokens": 400}, "some")],
+    [({}, "all"), ({"tokens": 200}, "all"), ({"kept_bytes": 200_000}, "some"), ({"cache_tokens": 400}, "some")],
 )
 @pytest.mark.parametrize(("family", "rank"), [("llama", 4), ("qwen3", 0), ("mistral", 4)])
 def test_kept_activations_spare_the_forward_pass_and_change_no_bit(tiny, computed, family, rank, budget, reused):
@@ -54,6 +54,22 @@ def test_kept_activations_spare_the_forward_pass_and_change_no_bit(tiny, compute
         *again, whole = update(model, samples, computed)
     assert all(map(torch.equal, kept, again))
     assert spent == 0 < whole if reused == "all" else 0 < spent < whole
+
+
+def test_the_less_may_be_kept_the_more_is_recomputed_and_no_bit_changes(tiny, computed, monkeypatch):
+    model, rows, found, counts = load(tiny("qwen3")), recomputed(monkeypatch), [], []
+    needed, optional = (4 * model.config.num_hidden_layers * n for n in model.backend.decoder(model).layout.kept)
+    played(model)
+    nodes = model.backend.workspace.kept.lease.end
+    for share in (1.1, 0.5, 0):
+        model.set_budget(replace(model.budget, kept_bytes=int(nodes * (1.1 * needed + share * optional))))
+        samples = played(model)
+        rows.clear()
+        *result, spent = update(model, samples, computed)
+        assert spent == 0
+        found, counts = [*found, result], [*counts, sum(rows)]
+    assert 0 == counts[0] < counts[1] < counts[2]
+    assert all(all(map(torch.equal, result, found[0])) for result in found)
 
 
 def test_only_tokens_that_sampling_never_reached_are_computed(tiny, computed):

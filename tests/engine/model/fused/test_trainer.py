@@ -1,12 +1,22 @@
+from random import Random
+
 import pytest
 import torch
 
-from drillyard.engine.kernels.buffers import ActivationBuffer
+from drillyard.engine.kernels.buffers import MISSING, Arena, Lease
 from drillyard.engine.model.fused import frozen_head
+from drillyard.engine.model.fused.layer import FusedLayer
 from drillyard.engine.model.passes import joined_logprobs, passes, plain_logprobs
 from drillyard.engine.model.sample import Sample
 from tests.engine.model.test_passes import assert_passes_agree, random_tree, with_system_prompt
 from tests.tiny import load, relative, take_gradient, torch_threads
+
+
+def recomputed(monkeypatch):
+    """The rows of each recomputation in a layer, from now on."""
+    rows, real = [], FusedLayer.recompute
+    monkeypatch.setattr(FusedLayer, "recompute", lambda *given: rows.append(len(given[2])) or real(*given))
+    return rows
 
 
 def in_passes(model, samples):
@@ -46,13 +56,13 @@ def test_tiles_on_threads_give_the_same_bits_each_time_over_several_passes(tiny,
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_recomputing_activations_keeps_only_each_layers_input_and_changes_no_bit(tiny, rank):
-    samples, found = with_system_prompt(random_tree(1, 8, 200), length=400), []
+def test_checkpointing_recomputes_activations_and_changes_no_bit(tiny, monkeypatch, rank):
+    samples, found, rows = with_system_prompt(random_tree(1, 8, 100), length=400), [], recomputed(monkeypatch)
     for recomputes in (False, True):
         model = load(tiny("qwen3"), rank, token_budget=1000, gradient_checkpointing=recomputes)
-        assert (model.backend.decoder(model).kept == model.config.hidden_size) == recomputes
         with torch_threads(2):
             found.append((in_passes(model, samples), take_gradient(model)))
+        assert bool(rows) == recomputes
     assert all(map(torch.equal, *found))
 
 
@@ -76,10 +86,20 @@ def test_a_token_budget_beyond_any_memory_reserves_none_of_it(tiny):
     assert model.backend.backward
 
 
-def test_leases_never_overlap_and_their_rows_are_used_again():
-    buffer = ActivationBuffer(2, 4)
-    first, second = buffer.lease(3, spare=5), buffer.lease(5, spare=0)
-    assert (first.start, first.end, second.start, second.end) == (0, 3, 3, 8) and second.rows is first.rows
-    del second
-    assert buffer.fits_beside(first, 5) and not buffer.fits_beside(first, 6) and buffer.lease(2, spare=0).start == 3
-    assert buffer.lease(6, spare=0).rows is not first.rows and not buffer.fits_beside(first, 0)
+@pytest.mark.parametrize("seed", range(20))
+def test_a_row_that_a_lease_says_it_has_was_never_overwritten(seed):
+    rng = Random(seed)
+    arena, live, written = Arena(1, (3, 7), floats=rng.randrange(400), capacity=200), [], 0
+    for number in range(1, 12):
+        live = [(lease, own) for lease, own in live if rng.random() < 0.7]
+        lease = None  # It would keep its rows.
+        (lease := Lease(arena)).grow(rng.randrange(15))
+        live.append((lease, number))
+        places = lease.optional_places(torch.arange(lease.start, lease.end))
+        arena.needed[0][lease.start : lease.end], arena.optional[0][places[places != MISSING]] = number, -number
+        for lease, own in live:
+            places = lease.optional_places(torch.arange(lease.start, lease.end))
+            optional = arena.optional[0][places[places != MISSING]]
+            assert (arena.needed[0][lease.start : lease.end] == own).all() and (optional == -own).all()
+            written += len(optional)
+    assert written or arena.floats < 40

@@ -20,6 +20,9 @@ from drillyard.engine.model.packed_layers import PackedLinear
 from drillyard.engine.model.prefix import SharedPrefix
 from drillyard.engine.tree import Span, TokenTree, new_nodes
 
+# However large a pass may be, only this many of its nodes have room for all their activations.
+_MOST_WHOLE = 8192
+
 
 class Workspace:
     """Memory that can be dropped at any time: the decoder with its buffers, and what sampling has `kept`."""
@@ -40,8 +43,7 @@ class FusedBackend(TreeBackend):
 
     def decoder(self, model: LanguageModel) -> FusedDecoder:
         """With the weights as they are now."""
-        recomputes = model.budget.checkpointing
-        decoder = self.workspace.decoder = self.workspace.decoder or FusedDecoder(model.module, recomputes=recomputes)
+        decoder = self.workspace.decoder = self.workspace.decoder or FusedDecoder(model.module)
         decoder.refresh(model.weights_id)
         return decoder
 
@@ -55,7 +57,8 @@ class FusedBackend(TreeBackend):
             return super().compute(model, tree, spans, prefix, wanted)
         (tokens, _), decoder = model.inputs(tree, new_nodes(spans).tolist()), self.decoder(model)
         kept = kept if (kept := self.workspace.kept) and kept.weights_id is model.weights_id else None
-        leaving = fused_hidden(decoder, tokens, tree, spans, prefix, kept, 2 * model.budget.kept_tokens)
+        whole = 0 if model.budget.checkpointing else min(model.budget.tokens, _MOST_WHOLE)
+        leaving = fused_hidden(decoder, tokens, tree, spans, prefix, kept, whole * sum(decoder.layout.kept))
         return decoder.own.norm(leaving.index_select(0, wanted))
 
     def cache(self, model: LanguageModel, *, bursts: bool = False) -> TreeCache:
@@ -96,9 +99,10 @@ class _FusedCache(TreeCache):
         self.head = Head(self._decoder.head, model.config)
         self.store.reserve(model.budget.cache_tokens)  # Rows take no memory until written, and growing would copy them.
         self._kept = self._workspace.kept = None
-        if self._workspace.keeps and (room := model.budget.kept_tokens):
-            lease = self._decoder.activations.lease(room, spare=room)
-            self._kept = KeptActivations(lease, self.tree, self.store, model.weights_id)
+        floats = model.budget.kept_bytes // 4 // len(self._decoder.layers)
+        if self._workspace.keeps and (room := floats // self._decoder.layout.kept[0]):
+            lease = self._decoder.lease(room, 0 if model.budget.checkpointing else floats, resize=True)
+            self._kept = KeptActivations(lease, room, self.tree, self.store, model.weights_id)
 
     def compute(self, spans: Sequence[Span]) -> None:
         self._workspace.kept = None  # If this fails, the tree has nodes that the store has not.

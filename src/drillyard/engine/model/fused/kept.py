@@ -7,24 +7,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from drillyard.engine.kernels.buffers import Lease
+from drillyard.engine.kernels.buffers import MISSING, Lease
 from drillyard.engine.model.store import NodeStore
 from drillyard.engine.tree import Span, TokenTree
 
-MISSING = -1
-
 
 class KeptActivations:
-    """The `lease` has a row for each of the first nodes of the sampler's `tree`. Their kv is in its `store`."""
+    """The `lease` has a row for each of the first `room` nodes of the sampler's `tree`. Their kv is in its `store`."""
 
-    def __init__(self, lease: Lease, tree: TokenTree, store: NodeStore, weights_id: object) -> None:
+    def __init__(self, lease: Lease, room: int, tree: TokenTree, store: NodeStore, weights_id: object) -> None:
         self.lease, self.store, self.weights_id = lease, store, weights_id
-        self._tree, self._room = tree, lease.end - lease.start
+        self._tree, self._room = tree, room
 
-    def rows_for(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    def rows_for(self, nodes: Tensor) -> tuple[Lease, Tensor]:
         """Where to keep these new nodes. The rows that no node has reached are left to the update."""
-        self.lease.end = self.lease.start + min(len(self._tree.tokens), self._room)
-        return self.lease.rows, torch.where(nodes < self._room, nodes + self.lease.start, MISSING)
+        self.lease.grow(min(len(self._tree.tokens), self._room))
+        return self.lease, torch.where(nodes < self._room, nodes + self.lease.start, MISSING)
 
     def locate(self, tree: TokenTree, spans: Sequence[Span]) -> NDArray[np.int64]:
         """For each node of another tree, its number in this one, or `MISSING`. So then are all of its descendants."""

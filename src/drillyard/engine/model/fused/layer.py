@@ -1,7 +1,6 @@
 """One layer of the Llama family, forward and backward, on a tile of nodes."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,51 +9,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from drillyard.engine.kernels.attention_shapes import Layer
-from drillyard.engine.kernels.buffers import CACHE_LINE
 from drillyard.engine.kernels.cpu import Kernels
+from drillyard.engine.kernels.library import pinned
+from drillyard.engine.model.fused.activations import Activations, Layout
 from drillyard.engine.model.fused.linears import Linears
 from drillyard.engine.tree import Span, new_nodes, new_positions
-
-_LINEARS = ("qkv", "out", "gate_up", "down")
 
 
 class Tile:
     """The new `nodes` of some spans, with what every layer needs to know of them."""
 
     def __init__(self, spans: Sequence[Span], rotary: Any, kernels: Kernels) -> None:
-        self.nodes = torch.from_numpy(new_nodes(spans).astype(np.int64))
+        self.nodes = pinned(torch.from_numpy(new_nodes(spans).astype(np.int64)))
         self.attention = kernels.attention(spans)
         turns = rotary(torch.empty(0), torch.from_numpy(new_positions(spans))[None])
-        self.cos, self.sin = (part[0].chunk(2, 1)[0] for part in turns)  # transformers gives each half twice.
-
-
-class Layout:
-    """Where each activation lies in a node's row. The backward pass needs the first `kept` columns."""
-
-    def __init__(self, widths: Mapping[str, int], query: int) -> None:
-        starts = [0, *accumulate(width + -width % CACHE_LINE for width in widths.values())]
-        self.width = starts[-1] | CACHE_LINE  # Rows that are a power of two apart would collide in the cache.
-        self.columns = {name: (start, widths[name]) for name, start in zip(widths, starts, strict=False)}
-        start, kv = self.columns["qkv"][0], widths["qkv"] - query
-        self.kept = start + query
-        self.columns |= {"query": (start, query), "key": (self.kept, kv // 2), "kv": (self.kept, kv)}
-        self.columns |= {"turning": (start, query + kv // 2), "kept": (0, self.kept)}
-
-
-class Activations:
-    """A tile's activations in one layer, or their gradients, as named views of `rows`."""
-
-    def __init__(self, layout: Layout, rows: Tensor) -> None:
-        self._layout, self._rows = layout, rows
-
-    def __getattr__(self, name: str) -> Tensor:
-        setattr(self, name, view := self._rows.narrow(1, *self._layout.columns[name]))
-        return view
+        self.cos, self.sin = (pinned(part[0].chunk(2, 1)[0]) for part in turns)  # transformers gives each half twice.
 
 
 class _Norm:
     def __init__(self, module: Any, kernels: Kernels) -> None:
-        self._arguments, self._steps = (module.weight.detach(), float(module.variance_epsilon)), kernels.elementwise
+        self._arguments = pinned(module.weight.detach()), float(module.variance_epsilon)
+        self._steps = kernels.elementwise
         self.trainable = [module.weight] if module.weight.requires_grad else []
         self._sum: Any = 0
 
@@ -78,7 +53,7 @@ class _Norm:
 
 
 class FusedLayer:
-    """kv is [all nodes, 2 * kv heads * head width]. The residual stream is `entering`, `midway`, then `leaving`."""
+    """kv is [all nodes, 2 * kv heads * head width]. The residual stream is `entering`, and after attention `midway`."""
 
     def __init__(self, layer: Any, kernels: Kernels) -> None:
         attention, mlp, products = layer.self_attn, layer.mlp, kernels.products
@@ -95,34 +70,47 @@ class FusedLayer:
         self.linears = self._qkv, self._out, self._gate_up, self._down
         self.parts: list[Linears | _Norm] = [*self.linears, self._first_norm, self._second_norm, *self._head_norms]
         stream, query, key = self._out.width, attention.q_proj.out_features, attention.k_proj.out_features
-        widths = {"entering": stream, "midway": stream, "gate_up": self._gate_up.width, "attended": query}
-        widths |= {f"low_{name}": part.rank for name, part in zip(_LINEARS, self.linears, strict=True)}
+        widths = {"entering": stream, "attended": query, "log_sums": query // attention.head_dim}
+        widths |= {"low_down": self._down.rank, "midway": stream, "gate_up": self._gate_up.width}
+        widths |= {"low_qkv": self._qkv.rank, "low_out": self._out.rank, "low_gate_up": self._gate_up.rank}
         widths |= {"raw_query": query * bool(self._head_norms), "raw_key": key * bool(self._head_norms)}
-        widths |= {"log_sums": query // attention.head_dim, "qkv": self._qkv.width}
-        self.layout = Layout(widths | {"normed": stream, "inner": self._gate_up.width // 2, "leaving": stream}, query)
+        widths |= {"qkv": self._qkv.width, "normed": stream, "inner": self._gate_up.width // 2}
+        self.layout = Layout(widths, query)
 
-    def forward(self, tile: Tile, at: Activations, kv: Tensor) -> None:
-        """Fill `at` from `entering`, and the tile's rows of `kv`. Those of its ancestors must have been."""
+    def forward(self, tile: Tile, stream: Tensor, at: Activations, kv: Tensor) -> None:
+        """Move the `stream` through the layer. Fill `at`, and the tile's rows of `kv`, which has its ancestors'."""
+        at.entering.copy_(stream)
+        self._before_attention(at, tile.cos, tile.sin)
+        self._steps.scatter(at.kv, tile.nodes, kv)
+        tile.attention.forward(self._layer, kv, at.query, at.attended, at.log_sums)
+        self._after_attention(at)
+        self._steps.gate(at.gate_up, at.inner)
+        self._down.forward(at.inner, stream, at.low_down, at.midway)
+
+    def recompute(self, at: Activations, cos: Tensor, sin: Tensor) -> None:
+        """The optional activations, from the needed ones."""
+        self._before_attention(at, cos, sin)
+        self._after_attention(at)
+
+    def _before_attention(self, at: Activations, cos: Tensor, sin: Tensor) -> None:
         self._qkv.forward(self._first_norm.forward(at.entering, at.normed), at.qkv, at.low_qkv)
         if self._head_norms:
             self._head_norms[0].forward(at.raw_query.copy_(at.query), at.query)
             self._head_norms[1].forward(at.raw_key.copy_(at.key), at.key)
-        self._steps.rotate(at.turning, tile.cos, tile.sin, 1.0)
-        self._steps.scatter(at.kv, tile.nodes, kv)
-        tile.attention.forward(self._layer, kv, at.query, at.attended, at.log_sums)
+        self._steps.rotate(at.turning, cos, sin, 1.0)
+
+    def _after_attention(self, at: Activations) -> None:
         self._out.forward(at.attended, at.midway, at.low_out, at.entering)
         self._gate_up.forward(self._second_norm.forward(at.midway, at.normed), at.gate_up, at.low_gate_up)
-        self._steps.gate(at.gate_up, at.inner)
-        self._down.forward(at.inner, at.leaving, at.low_down, at.midway)
 
     def backward(
-        self, tile: Tile, at: Activations, of: Activations, kv: Tensor, of_kv: Tensor, *, to_inputs: bool
+        self, tile: Tile, stream: Tensor, at: Activations, of: Activations, kv: Tensor, of_kv: Tensor, to_inputs: bool
     ) -> None:
-        """`of.entering` is the stream's gradient, which moves from the layer's output to its input.
+        """Move the `stream`'s gradient from the layer's output to its input.
 
-        `at` is what was kept, and is used up. The tile's descendants must have added to `of_kv`.
+        `at` is used up, and `of` is for its gradients. The tile's descendants must have added to `of_kv`.
         """
-        stream, spare = of.entering, of.leaving
+        spare = of.entering
         self._down.pass_back(stream, of.low_down, of.inner)
         self._steps.gate_back(at.gate_up, of.inner)
         of_gate_up, inner = at.gate_up, of.inner

@@ -19,6 +19,7 @@ class Linears:
     def __init__(self, *layers: Any, products: Products) -> None:
         self._products = products
         self._bases = [layer.get_base_layer() if isinstance(layer, LoraLayer) else layer for layer in layers]
+        self._adapted = [isinstance(layer, LoraLayer) for layer in layers]
         self._widths = [layer.out_features for layer in layers]
         self._biases = [base.bias for base in self._bases if base.bias is not None]
         self._all_train = self._bases[0].weight.requires_grad
@@ -37,23 +38,22 @@ class Linears:
         """Take up the trainable weights as they are now."""
         self._bias = torch.cat(self._biases) if self._biases else None
         if self.rank:
-            ups = self._ups[0].new_zeros(self.width, self.rank)
-            for up, columns, ranks in zip(self._ups, self._columns, self._ranks, strict=True):
-                ups[columns, ranks] = up
             downs = torch.cat([down * scale for down, scale in zip(self._downs, self._scales, strict=True)])
-            self._down, self._down_back, self._up_back = map(self._copy, (downs, downs.T, ups.T))
-            # A packed matrix is read from the start of a strip, so each layer's outputs must begin at one.
-            self._up = self._products.weights(ups) if any(width % 32 for width in self._widths) else self._copy(ups)
+            ups = (up.detach() for up in self._ups)
+            widths = zip(self._adapted, self._widths, strict=True)
+            self.weights.adapt(downs, [next(ups) if adapted else downs.new_empty(n, 0) for adapted, n in widths])
+            self._down_back, *self._ups_back = (self._copy(matrix.T) for matrix in (downs, *self._ups))
 
     def forward(self, inputs: Tensor, out: Tensor, low: Tensor, base: Tensor | None = None) -> Tensor:
         """Fill `low`, and `out` with the outputs plus `base`."""
-        self.weights.multiply(inputs, out, base, (self._down.multiply(inputs, low), self._up) if self.rank else None)
+        self.weights.multiply(inputs, out, base, low)
         return out if self._bias is None else out.add_(self._bias)
 
     def pass_back(self, of_out: Tensor, of_low: Tensor, of_inputs: Tensor | None) -> None:
         """Fill the gradients of `low` and of the inputs."""
         if self.rank:
-            self._up_back.multiply(of_out, of_low)
+            for up, columns, ranks in zip(self._ups_back, self._columns, self._ranks, strict=True):
+                up.multiply(of_out[:, columns], of_low[:, ranks])
         if of_inputs is not None:
             of_inputs = self._down_back.multiply(of_low, of_inputs) if self.rank else of_inputs.zero_()
             self.weights.add_back(of_out, of_inputs)

@@ -15,12 +15,12 @@ import torch
 from drillyard.engine.kernels.threads import stop_openmp_threads
 
 # A product of fewer rows spends its time reading the weights. With more, what lies between products leaves the cache.
-_FEWEST_ROWS, _MOST_ROWS = 192, 512
+_FEWEST_ROWS, MOST_ROWS = 192, 512
 
 
 def tile_count(rows: int) -> int:
     """One more than there are threads, if that many are worth having, so that a thread always finds work."""
-    return max(min(rows // _FEWEST_ROWS, torch.get_num_threads() + 1), -(-rows // _MOST_ROWS))
+    return max(min(rows // _FEWEST_ROWS, torch.get_num_threads() + 1), -(-rows // MOST_ROWS))
 
 
 def sweep(tiles: int, layers: int, work: Callable[[int, int], None]) -> None:
