@@ -28,7 +28,7 @@ from drillyard.engine.model.backends.choose import choose_backend, failed_check
 from drillyard.engine.model.frozen_weights import kernels_widen, pack, saved_in_bf16
 from drillyard.engine.model.fused.decoder import is_llama_like
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.memory import choose_budget
+from drillyard.engine.model.memory import choose_budget, return_freed_pages
 from drillyard.engine.model.settings import ComputeSettings, LoraSettings
 from drillyard.engine.model.sharding import shard
 
@@ -107,13 +107,13 @@ def _load(
             # SDPA has no soft-cap.
             attn_implementation="eager" if getattr(text_config, "attn_logit_softcapping", None) else None,
             trust_remote_code=False,
-            **quantization,
         )
-        as_saved = packs and base == name and not quantization and not hasattr(config, "quantization_config")
+        as_saved = packs and base == name and not hasattr(config, "quantization_config")
+        as_saved &= not (quantization and config.sub_configs)  # `pack` would not round a vision tower.
         module = pretrained(dtype=torch.bfloat16) if as_saved and config.dtype == torch.bfloat16 else None
-        if module is None or not saved_in_bf16(base):
+        if not (as_saved := module is not None and saved_in_bf16(base)):
             # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
-            module = pretrained(dtype=torch.float32 if all_weights else dtype)
+            module = pretrained(dtype=torch.float32 if all_weights else dtype, **quantization)
         module = module if base == name else with_saved_adapter(module, name)
     except InputError:
         raise
@@ -131,12 +131,14 @@ def _load(
         module.requires_grad_(all_weights)
     adapter = add_adapter(module, lora, seed) if lora is not None and lora.rank else None
     if packs:
-        pack(module)
+        pack(module, four_bit=as_saved and bool(quantization))
     if sharded:
         shard(module, device, cluster, all_weights=all_weights)
     budget = choose_budget(text_config, device, dtype, compute)
     choose = partial(choose_backend, longest=longest, plain=compute.path == "plain")
-    return LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster, choose=choose)
+    model = LanguageModel(module, adapter=adapter, dtype=dtype, budget=budget, cluster=cluster, choose=choose)
+    return_freed_pages()
+    return model
 
 
 def load_classifier(name: str, config: Any, compute: ComputeSettings) -> Any:

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import mmap
 import platform
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -107,6 +109,14 @@ def return_freed_pages() -> None:
     """glibc keeps what a thread has freed for that thread, so the sampler's memory would be of no use to the update."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def forget_pages(tensor: torch.Tensor) -> None:
+    """Of a tensor that will not be read again. A checkpoint's pages would stay for as long as any of it is mapped."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _size(config: Any, key: str) -> int:

@@ -1,11 +1,21 @@
-"""Stand-ins for a model's own frozen layers, which compute in fp32 from a matrix that may be packed or in bf16."""
+"""Stand-ins for a model's own frozen layers, which compute in fp32 from a matrix in any stored form."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from drillyard.engine.kernels.products import Products, Weights, rows_of
+from drillyard.engine.kernels.products import Nf4, Products, Stored, Weights, rows_of
+
+
+def stored(weight: Tensor) -> Stored:
+    if (state := getattr(weight, "quant_state", None)) is None:
+        return weight.detach()
+    from bitsandbytes.functional import dequantize_blockwise
+
+    scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    codes, pairs = weight.data.view(torch.uint8).flatten(), torch.cartesian_prod(state.code, state.code)
+    return Nf4(codes=codes, pairs=pairs.float(), scales=scales.float(), shape=tuple(state.shape))
 
 
 class PackedEmbedding(nn.Embedding):
@@ -23,7 +33,7 @@ class PackedLinear(nn.Linear):
         self.weight, self.bias, self._products = layer.weight, layer.bias, products
 
     def forward(self, inputs: Tensor) -> Tensor:
-        flat = _Product.apply(inputs.reshape(-1, self.in_features), self._products.weights(self.weight))
+        flat = _Product.apply(inputs.reshape(-1, self.in_features), self._products.weights(stored(self.weight)))
         out = flat.view(*inputs.shape[:-1], self.out_features)
         return out if self.bias is None else out + self.bias
 

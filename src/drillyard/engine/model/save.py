@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from drillyard.engine.model.adapters import merged
-from drillyard.engine.model.frozen_weights import unpack
+from drillyard.engine.model.frozen_weights import dequantize, unpack
 from drillyard.engine.model.language_model import LanguageModel
 
 
@@ -27,8 +27,7 @@ def save_model(
         module = model.module
         own = torch.promote_types(model.dtype, module.get_input_embeddings().weight.dtype)
         wanted = getattr(torch, dtype) if dtype else own
-        if getattr(module, "is_quantized", False):
-            module.dequantize()  # The adapter was trained against the 4-bit values, so those are what it joins.
+        dequantize(module)  # The adapter was trained against the 4-bit values, so those are what it joins.
         module.to("cpu", torch.float32)
         if model.adapter is not None:
             module = merged(model.adapter)

@@ -8,7 +8,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from drillyard.engine.kernels.products import Products, Weights
-from drillyard.engine.model.frozen_weights import stored
+from drillyard.engine.model.packed_layers import stored
 
 _FACTORS = ("lora_A", "lora_B")
 
