@@ -1,7 +1,7 @@
 # Describes the Dockerfile's default environment, ops.
 spec_version: 1
 name: drillyard
-version: 0.1.0
+version: 0.2.0
 type: space
 runtime: fastapi
 port: 8000

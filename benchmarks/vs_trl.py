@@ -33,6 +33,10 @@ def with_model(workload: Workload, make: Callable[[Workload, Path], dict[str, An
 
 def prepared(name: str, workload: Workload, options: argparse.Namespace) -> Workload:
     cache = options.cache / "quick" if options.quick else options.cache
+    if options.model:
+        cache, workload = cache / Path(options.model).name, replace(workload, model=options.model)
+    if workload.warmup_steps and options.warmup_steps:
+        workload = replace(workload, warmup_steps=options.warmup_steps)
     if options.quick:
         workload = with_model(workload.quick(), make_shallow, cache / Path(workload.model).name)
     if workload.teacher:  # The student is `multi_turn`'s, and the teacher is what that was before its warm-up.
@@ -41,7 +45,8 @@ def prepared(name: str, workload: Workload, options: argparse.Namespace) -> Work
         workload = with_model(workload, warm_up, cache / f"{name}-{workload.warmup_steps}")
     if workload.teacher:
         workload = replace(workload, teacher=with_model(workload, make_teacher, cache / "teacher").model)
-    return replace(workload, tasks=options.tasks or workload.tasks, steps=options.steps or workload.steps)
+    tasks, steps = options.tasks or workload.tasks, options.steps or workload.steps
+    return replace(workload, tasks=tasks, steps=steps, four_bit=options.four_bit)
 
 
 def our_figures(workload: Workload, runs: list[dict[str, Any]], gflops: float) -> dict[str, Any]:
@@ -55,7 +60,9 @@ def our_figures(workload: Workload, runs: list[dict[str, Any]], gflops: float) -
             fmean(s["update_flop"] / (s["seconds"] - s["sampling_seconds"]) for s in last) / gflops / 1e9
         )
         found["sampling_share"] = fmean(s["sampling_flop"] / s["sampling_seconds"] for s in last) / gflops / 1e9
-    return found | {"sharing": last[0]["unshared_tokens"] / last[0]["update_tokens"]}
+    found["sampled_per_second"] = fmean(s.get("sampled_tokens", 0) / s["sampling_seconds"] for s in last)
+    found["trained_per_second"] = fmean(s["update_tokens"] / (s["seconds"] - s["sampling_seconds"]) for s in last)
+    return found | {"sharing": last[0]["unshared_tokens"] / last[0]["update_tokens"], "peak": runs[0]["peak_gib"]}
 
 
 def other_samplers(workload: Workload, to_beat: float) -> dict[str, float | None]:
@@ -86,6 +93,9 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         found["sampling_speedup"] = found["llama_server"] / fmean(run["steps"][-1]["sampling_seconds"] for run in ours)
     if not theirs:
         return found
+    if workload.reward:  # Near 1, unless the two played different episodes. Then the speed's ratio misleads.
+        tokens = [sum(step["sampled_tokens"] for step in run["steps"]) for run in (ours[0], theirs)]
+        found["sampled_token_ratio"] = tokens[0] / tokens[1]
     others, saved = {}, 0.0
     if workload.text_grpo and not options.quick:  # TRL is credited with its fastest way to sample.
         others = other_samplers(workload, generate := theirs["steps"][0]["sampling_seconds"])
@@ -117,6 +127,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=list(workloads("")), help="Default: all.")
     parser.add_argument("--quick", action="store_true", help="One short group, on a seventh of the model's layers.")
+    parser.add_argument("--model", help="Another text model than SmolLM2-135M-Instruct.")
+    parser.add_argument("--warmup-steps", type=int, help="A larger model learns the calls in fewer.")
+    parser.add_argument("--four-bit", action="store_true", help="With compute.load_in_4bit. It implies --no-trl.")
     parser.add_argument("--tasks", type=int, help="Groups in a step. Default: 2.")
     parser.add_argument("--steps", type=int, choices=(1, 2), help="Default: 2, but 1 for distill.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
@@ -126,6 +139,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="Where warmed models are kept.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    options.no_trl |= options.four_bit
     known, results = workloads(str(options.spider.absolute())), {}
     for name in options.workload or known:
         if name == "spider" and not options.spider.is_dir():

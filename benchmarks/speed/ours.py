@@ -36,7 +36,7 @@ def first_stage(values: Mapping[str, Any]) -> tuple[Agent, Stage]:
 
 
 def begin(workload: Workload, **compute: Any) -> tuple[Agent, Stage]:
-    recipe, rows = {"model": workload.model, "compute": compute}, workload.rows()
+    recipe, rows = {"model": workload.model, "compute": compute | {"load_in_4bit": workload.four_bit}}, workload.rows()
     learning = {"steps": workload.steps, "learning_rate": LEARNING_RATE}
     if workload.reward is None:
         return first_stage(recipe | {"dpo": learning | {"data": rows, "pairs_per_step": len(rows)}})

@@ -76,7 +76,9 @@ def _pair_row(number: int) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """TRL holds all that follows the prompt to `max_tokens`. Drillyard holds each turn to it, so never does less.
+    """TRL holds all that follows the prompt to `max_tokens`, tool results too. Drillyard holds each turn to it.
+
+    So with tools it must be more than an episode needs, or TRL's episodes are cut short and the work differs.
 
     With no `reward` the rows are preference pairs, and a step of DPO has as many replies as one of GRPO.
     """
@@ -91,6 +93,7 @@ class Workload:
     model: str = BASE
     teacher: str | None = None
     sees: bool = False
+    four_bit: bool = False
     tasks: int = 2
     group_size: int = GROUP_SIZE
     steps: int = 2
@@ -114,7 +117,7 @@ class Workload:
 
 def workloads(spider: str) -> dict[str, Workload]:
     """`spider` is that data set's folder."""
-    calls = partial(Workload, reward=tool_envs.score, max_tokens=320)
+    calls = partial(Workload, reward=tool_envs.score, max_tokens=768)
     known = {
         "multi_turn": calls(
             row=tool_envs.triage_row,
@@ -163,7 +166,7 @@ def _first_turns(messages: tool_envs.Conversation, count: int) -> tool_envs.Conv
 
 
 def warm_up(workload: Workload, folder: Path) -> dict[str, Any]:
-    """Save the model, once it has been taught the workload's calls in Qwen2.5's template."""
+    """Save the model, once it has been taught the workload's calls in Qwen2.5's template. It is in bf16, as it came."""
     from drillyard.pipeline.stored_model import trained_agent
     from drillyard.runs.folder import RunFolder
 
@@ -187,6 +190,6 @@ def warm_up(workload: Workload, folder: Path) -> dict[str, Any]:
             grpo={"steps": 0},
             eval={"episodes": 0},
         )
-        trained_agent(RunFolder(run.folder)).save(Path(scratch, "model"), merge=True)
+        trained_agent(RunFolder(run.folder)).save(Path(scratch, "model"), merge=True, dtype="bfloat16")
         Path(scratch, "model").rename(folder)
     return {}

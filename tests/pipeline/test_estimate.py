@@ -100,3 +100,12 @@ def test_data_with_no_environment_has_an_estimate(tiny, stage, tmp_path):
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     text = dry_run({"model": tiny()}, {stage: {"data": data, "epochs": 1000}}, tmp_path / "run")[1]
     assert list(found := figures(text)) == ["baseline", stage, "in all"] and found[stage][0] > 0
+
+
+def test_a_warm_up_costs_its_mean_step_and_not_its_first(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("drillyard.pipeline.estimate.measure_costs", lambda *_: Costs(**FREE | {"trained": 60}))
+    rows = [[{"role": "user", "content": "x " * 9**n}, {"role": "assistant", "content": "yes"}] for n in range(3)]
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"messages": row}) for row in rows))
+    recipe = {"model": tiny(), "warmup": {"data": data, "steps": 3, "episodes_per_step": 1}, "eval": {"episodes": 0}}
+    minutes = [figures(dry_run(recipe, {"seed": seed}, tmp_path / "run")[1])["warmup"][0] for seed in range(4)]
+    assert max(minutes) == pytest.approx(min(minutes), abs=1)

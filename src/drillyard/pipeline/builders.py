@@ -40,6 +40,8 @@ from drillyard.training.warmup import Batches, Warmup, file_batches, teacher_bat
 
 # A builder reads the stage's data at once, so that a fault in it is named before any training. It returns this.
 Begin = Callable[[], Stage]
+# The most steps of a warm-up that the estimate looks at.
+PREVIEWED_STEPS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +80,10 @@ def _warmup(run: Context, name: str, settings: WarmupSettings, decoding: Decodin
     policy = _model_teacher(agent, teacher, decoding) if isinstance(teacher, str) else lambda: teacher
     tasks = source.tasks("train")
 
-    @cache  # The estimate looks at the first step's batch. The teacher should neither load nor play it twice.
+    @cache  # The estimate looks at the first steps' batches. The teacher should neither load nor play them twice.
     def batches() -> Batches:
         rollout = run.rollout(source, policy(), run.parts.max_turns)
-        return lru_cache(maxsize=1)(teacher_batches(rollout, tasks, agent.chat, settings, run.token_limit, seed))
+        return lru_cache(PREVIEWED_STEPS)(teacher_batches(rollout, tasks, agent.chat, settings, run.token_limit, seed))
 
     return lambda: Warmup(agent.model, batches(), settings)
 

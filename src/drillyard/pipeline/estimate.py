@@ -5,6 +5,7 @@ The warm-up's first demonstrations stand for the episodes after it. With no warm
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import ceil
 from statistics import fmean
 from time import perf_counter
@@ -15,10 +16,11 @@ from drillyard.engine.model.memory import cache_bytes
 from drillyard.engine.model.sample import Sample
 from drillyard.engine.tree import shared_length
 from drillyard.evaluation.held_out import Evaluator
-from drillyard.pipeline.builders import Context
+from drillyard.pipeline.builders import PREVIEWED_STEPS, Context
 from drillyard.pipeline.peak_memory import peak_gib
 from drillyard.pipeline.probe import Costs, distinct_tokens, measure_costs
 from drillyard.pipeline.stages import Plan
+from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.training.draws import draw_tasks
 from drillyard.training.samples import sample_of
 from drillyard.training.settings import DistillSettings, DpoSettings, GrpoSettings, OptimizerSettings
@@ -29,6 +31,7 @@ _DIFFERING = 0.25
 _UPDATED = 0.5
 # The tokens that a pass yields on a CPU after a warm-up, by speculative decoding.
 _DRAFTED = 3
+_PREVIEW_SECONDS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,14 +88,24 @@ class _Work:
     cached: float = 0.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Preview:
+    """The first steps: all their `samples`, each one's distinct `tokens`, and the mean `seconds` to gather one."""
+
+    samples: Sequence[Sample]
+    tokens: Sequence[int]
+    seconds: float
+
+
 def estimate(run: Context, plans: Sequence[Plan], evaluator: Evaluator | None) -> list[Estimate]:
     """Nothing, if no episode or row that was tried has a token of the model's."""
     model, parts = run.agent.model, run.parts
-    first = {plan.name: _first_batch(plan) for plan in plans if plan.kind == "warmup" or plan.name in run.inputs.pairs}
-    shown = first.get("warmup", ((), 0))[0]
-    if not (samples := shown or (_played(run) if run.inputs.source else next(iter(first.values()))[0])):
+    first = {p.name: _preview(run, p) for p in plans if p.kind == "warmup" or p.name in run.inputs.pairs}
+    shown = first["warmup"].samples if "warmup" in first else ()
+    if not (samples := shown or (_played(run) if run.inputs.source else next(iter(first.values())).samples)):
         return []
-    costs, untrained = measure_costs(run.agent, samples), _Shape.of(samples)
+    one_step = ceil(len(shown) / len(first["warmup"].tokens)) if shown else None
+    costs, untrained = measure_costs(run.agent, samples[:one_step]), _Shape.of(samples)
     shape, on_cpu = untrained, model.device.type == "cpu"
     if shown:  # Until its warm-up, a model mostly writes one turn to the limit.
         limit = run.agent.spec.held_out.max_turn_tokens
@@ -103,9 +116,9 @@ def estimate(run: Context, plans: Sequence[Plan], evaluator: Evaluator | None) -
     for plan in plans:
         step = _Work()
         if plan.name in first:
-            tokens = distinct_tokens(first[plan.name][0])
-            seconds = first[plan.name][1] + tokens * (costs.trained + costs.read * (plan.kind == "dpo"))
-            step = _Work(seconds=seconds, held=min(tokens, model.budget.tokens))
+            tokens = first[plan.name].tokens
+            seconds = first[plan.name].seconds + fmean(tokens) * (costs.trained + costs.read * (plan.kind == "dpo"))
+            step = _Work(seconds=seconds, held=min(max(tokens), model.budget.tokens))
         elif plan.steps:
             step = _played_step(run, parts.stages[plan.name][0], shape, costs)
         evaluation = _evaluation(run, plan, evaluator, shape if plan.steps else untrained, costs)
@@ -132,12 +145,16 @@ def estimate_text(estimates: Sequence[Estimate]) -> str:
     return "\n".join([heading + ". A stage that may end early is counted in full" * early + ":", *lines])
 
 
-def _first_batch(plan: Plan) -> tuple[Sequence[Sample], float]:
-    """Its samples, and the seconds that they took to come."""
+def _preview(run: Context, plan: Plan) -> _Preview:
+    """Steps differ in size, so it takes several, unless a model has to play for them."""
     assert plan.begin
-    stage = plan.begin()
-    started = perf_counter()
-    return stage.gather(1).samples, perf_counter() - started
+    stage, batches, started = plan.begin(), list[Sequence[Sample]](), perf_counter()
+    scripted = isinstance(run.inputs.teacher, ScriptedPolicy | None)
+    for step in range(1, min(plan.steps, PREVIEWED_STEPS if scripted else 1) + 1):
+        batches.append(stage.gather(step).samples)
+        if (seconds := perf_counter() - started) > _PREVIEW_SECONDS:
+            break
+    return _Preview(samples=[*chain(*batches)], tokens=[*map(distinct_tokens, batches)], seconds=seconds / len(batches))
 
 
 def _played(run: Context) -> list[Sample]:
