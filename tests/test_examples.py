@@ -1,10 +1,12 @@
 """Examples, each played by a model that writes the right moves."""
 
+import ast
 import json
 import re
 
 import pytest
 
+import drillyard
 from drillyard.evaluation.audit.tasks import splits
 from drillyard.interop.sources import Source
 from tests.cli.kit import ROOT
@@ -52,3 +54,11 @@ def test_reasoning_gym():
 def test_held_out_tasks_do_not_play_like_training_ones(name, monkeypatch):
     monkeypatch.setattr("drillyard.evaluation.audit.tasks._MOST_COMPARED", 64)
     assert splits(example(name)).figures["repeats"] == 0
+
+
+def test_examples_import_only_public_names():
+    nodes = [node for file in ROOT.glob("examples/**/*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
+    names = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
+    names |= {f"{node.module}.{each.name}" for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names}
+    ours = {name.removeprefix("drillyard.") for name in names if name.startswith("drillyard.")}
+    assert ours and ours <= set(drillyard.__all__)

@@ -24,6 +24,7 @@ def clone(tmp_path_factory):
     for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    shutil.copytree(ROOT / "examples", folder / "examples")
     return folder
 
 
@@ -69,3 +70,28 @@ def test_the_wheel_is_built_with_cc_and_suits_every_python_of_its_platform(clone
     assert wheel("no-such-compiler") == ("py3-none-any", [])
     platform = sysconfig.get_platform().replace("-", "_")
     assert wheel(f"sh '{script}'") == (f"py3-none-{platform}", [b"compiled"] * len(instruction_sets()))
+
+
+@pytest.mark.slow
+def test_the_examples_run_from_an_installed_package(clone, tmp_path):
+    site, work = tmp_path / "site", tmp_path / "work"
+    uv(clone, "pip", "install", "--python", sys.executable, "--no-deps", "--target", site, ".", CC="no-such-compiler")
+    work.mkdir()
+
+    def python(*arguments):
+        variables = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, *arguments], cwd=work, env=variables, text=True)
+
+    assert python("-c", "import drillyard; print(drillyard.__file__)").startswith(str(site))
+    python("-c", re.search(r'\$ python -c "(.*)"', (ROOT / "docs/environments.md").read_text(encoding="utf-8"))[1])
+    assert {file.name for file in (work / "examples").rglob("*.*")} == {
+        file.name for file in (ROOT / "examples").rglob("*.*") if file.suffix != ".pyc"
+    }
+    assert "reward:" in python("-m", "drillyard", "play", "examples/chains.toml", "--policy", "random")
+
+
+@pytest.mark.slow
+def test_an_editable_install_only_points_at_the_source(clone, tmp_path):
+    uv(clone, "pip", "install", "--python", sys.executable, "--no-deps", "--target", tmp_path, "-e", ".", CC="none")
+    assert [file.read_text().strip() for file in tmp_path.glob("*.pth")] == [str(clone / "src")]
+    assert not (tmp_path / "drillyard").exists()

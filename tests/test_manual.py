@@ -20,6 +20,8 @@ from typer.testing import CliRunner
 
 from drillyard.cli.main import app
 from drillyard.core.overrides import parse_assignments
+from drillyard.evaluation.audit.tasks import splits
+from drillyard.interop.sources import Source
 from drillyard.pipeline.load import load_recipe
 from tests.cli.kit import ROOT, command, environment, free_port
 from tests.tiny import save_tiny
@@ -106,6 +108,17 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
                 runpy.run_path(str(file), run_name="__main__")
             else:
                 load_recipe({"model": MODEL, "env": "ops"} | tomllib.loads(text)).source().tasks("train")
+
+
+def test_the_tutorial_plays_the_task_that_it_shows_and_passes_its_audit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/environments.md"
+    (_, shop), (_, line), *_ = examples(page)
+    Path("shop.py").write_text(shop, encoding="utf-8")
+    moves, arguments = re.fullmatch(r"printf '(.*)' \| drillyard (.*)\n", line).groups()
+    played = subprocess.check_output(command(*arguments.split()), input=moves.replace(r"\n", "\n"), text=True)
+    assert re.search(r'asks "(.*?)"', page.read_text(encoding="utf-8"))[1] in played and "solved: yes" in played
+    assert splits(Source("shop.py:Shop", {})).status == "pass"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
