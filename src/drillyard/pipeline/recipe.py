@@ -53,8 +53,7 @@ class Recipe(Settings):
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template arguments, such as `enable_thinking`.")
     tool_format: Literal["auto", "auto-compact", "compact", "hermes", "native"] = Field(
         "auto",
-        description="How tool calls are written. `native` is the model's own syntax. `auto` is that, or else `hermes`; "
-        "`auto-compact` is that, or else `compact`.",
+        description="The syntax in which the model writes tool calls.",
     )
     concurrency: int = Field(64, ge=1, description="Episodes in play at once.")
     check: bool = Field(True, description="Audit the environment first, and refuse a broken one.")

@@ -28,10 +28,7 @@ class OptimizerSettings(Settings):
         None, gt=0, le=1e6, description="In place of `steps`: passes over the stage's data, or else its training tasks."
     )
     learning_rate: float | None = Field(
-        None,
-        gt=0,
-        description="Default with LoRA: 2e-4 in warm-up and distillation, 5e-5 in GRPO and DPO. "
-        "With all weights: 2e-5 and 2e-6.",
+        None, gt=0, description="Default: chosen by the run, for the stage and for LoRA or all weights."
     )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the learning rate falls after `warmup_steps`."
@@ -46,17 +43,14 @@ class WarmupSettings(OptimizerSettings):
     steps: int = Field(
         0,
         ge=0,
-        description="0 skips the stage. Left out where there is an `env`: up to 48 steps of 6 demonstrations, "
-        "with LoRA at a rate that falls from 1e-3.",
+        description="0 skips the stage. Left out where there is an `env`: up to 48 steps of 6 demonstrations.",
     )
     teacher: str = Field(
         AUTO,
         description="Who demonstrates: `search`, `oracle`, `novice`, `self`, a model, a run folder or an endpoint's "
-        "URL. `auto` is the oracle if there is one, and otherwise `search`.",
+        "URL.",
     )
-    grammar: Literal["auto"] | bool = Field(
-        "auto", description="Hold a model teacher's calls to their schemas. `auto` does unless `grpo.grammar` is false."
-    )
+    grammar: Literal["auto"] | bool = Field("auto", description="Constrain a model teacher's calls to their schemas.")
     search_episodes: int = Field(20_000, ge=1, description="The most episodes that search plays in an environment.")
     stop_early: bool = Field(
         False, description="End once the model can write the demonstrations. On if `steps` and `data` are left out."
@@ -75,10 +69,10 @@ class GrpoSettings(OptimizerSettings):
         "`warmup.data` are left out.",
     )
     grammar: Literal["auto"] | bool = Field(
-        "auto", description="Hold tool calls to their schemas. `auto` does where the run has no warm-up."
+        "auto", description="Constrain sampling to calls that fit the tools' schemas."
     )
     credit: Literal["auto", "turn", "episode"] = Field(
-        "auto", description="What gets an advantage. `auto` is `turn` with a grammar, and otherwise `episode`."
+        "auto", description="Whether each turn or each episode gets an advantage."
     )
     tasks_per_step: int = Field(4, ge=1, description="Groups in one step.")
     group_size: int = Field(8, description="Episodes of each task. At least 2.")
@@ -100,7 +94,9 @@ class GrpoSettings(OptimizerSettings):
         None, gt=0, description="And above at 1 + this; `cispo` caps it at this. Default: `epsilon`, or 5 for `cispo`."
     )
     delta: float | None = Field(None, gt=1, description="A cap on the ratio that holds for negative advantages too.")
-    beta: float = Field(0.0, ge=0, description="Weight of the KL term against the model as the phase began.")
+    beta: float = Field(
+        0.0, ge=0, description="Weight of the KL penalty. Its reference is the model as the stage began."
+    )
     num_iterations: int = Field(1, ge=1, description="Updates on each batch of episodes.")
     mask_truncated_completions: bool = Field(False, description="Episodes that ran out of tokens carry no loss.")
     vllm_importance_sampling_correction: bool = Field(
