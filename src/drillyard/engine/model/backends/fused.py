@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from drillyard.engine.kernels.head import Head
 from drillyard.engine.model.backends.tree import TreeBackend
@@ -16,7 +16,6 @@ from drillyard.engine.model.fused.frozen_head import frozen_logprobs
 from drillyard.engine.model.fused.kept import KeptActivations
 from drillyard.engine.model.fused.trainer import fused_hidden
 from drillyard.engine.model.language_model import LanguageModel
-from drillyard.engine.model.packed_layers import PackedLinear
 from drillyard.engine.model.prefix import SharedPrefix
 from drillyard.engine.tree import Span, TokenTree, new_nodes
 
@@ -70,7 +69,7 @@ class FusedBackend(TreeBackend):
 
     def head_kernel(self, model: LanguageModel) -> Callable[..., Tensor] | None:
         linear = model.head.linear
-        plain = model.head.is_plain or (isinstance(linear, PackedLinear) and linear.bias is None)
+        plain = isinstance(linear, nn.Linear) and type(linear.weight) is nn.Parameter and linear.bias is None
         frozen = self.backward and plain and not linear.weight.requires_grad
         return partial(frozen_logprobs, self.decoder(model).head.linears.weights) if frozen else None
 
