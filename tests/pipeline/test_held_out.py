@@ -46,6 +46,11 @@ class Asks(Env):
         return float(len(getattr(self, "text", "")))
 
 
+class Taught(Asks):
+    def oracle(self):
+        yield "abc"
+
+
 class Hides(Asks):
     """Every task opens alike, and only the right look-up shows which it is."""
 
@@ -186,14 +191,19 @@ def test_training_rows_that_are_also_in_eval_dataset_are_left_out_unless_none_re
 
 
 def test_no_stage_of_a_run_plays_a_held_out_task(tiny, tmp_path, capsys):
-    class Taught(Asks):
-        def oracle(self):
-            yield "abc"
-
     stages = {"warmup": {"steps": 2}, "dpo": {"steps": 2}, "grpo": GRPO}
     run = drillyard.train(model=tiny(), env=Taught, eval={"episodes": 12}, out=tmp_path, **stages)
     assert all(openings(run, stage, "train").isdisjoint(openings(run, stage, "eval")) for stage in stages)
     assert "repeat a held-out task, and others took their place" in capsys.readouterr().err
+
+
+def test_a_step_counts_its_own_replaced_tasks_though_the_estimate_drew_ahead(tiny, tmp_path, monkeypatch):
+    counts, keys = [], {"warmup": {"steps": 4}, "grpo": GRPO | {"steps": 0}, "eval": {"episodes": 12}}
+    for least_steps in (1000, 1):
+        monkeypatch.setattr("drillyard.pipeline.train._STEPS_TO_ESTIMATE", least_steps)
+        run = drillyard.train(model=tiny(), env=Taught, out=tmp_path / str(least_steps), **keys)
+        counts.append([row.get("repeated_held_out") for row in RunFolder(run.folder).metrics()])
+    assert any(counts[0][1:]) and counts[0] == counts[1]
 
 
 @pytest.mark.parametrize(

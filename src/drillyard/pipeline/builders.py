@@ -35,7 +35,7 @@ from drillyard.training.settings import (
     OptimizerSettings,
     WarmupSettings,
 )
-from drillyard.training.stage import Stage
+from drillyard.training.stage import Batch, Stage
 from drillyard.training.warmup import Batches, Warmup, file_batches, teacher_batches
 
 # A builder reads the stage's data at once, so that a fault in it is named before any training. It returns this.
@@ -78,12 +78,18 @@ def _warmup(run: Context, name: str, settings: WarmupSettings, decoding: Decodin
         from_file = file_batches(run.inputs.demonstrations, agent.chat, settings, run.token_limit, seed)
         return partial(Warmup, agent.model, from_file, settings)
     policy = _model_teacher(agent, teacher, decoding) if isinstance(teacher, str) else lambda: teacher
-    tasks = source.tasks("train")
+    tasks, hold_out = source.tasks("train"), run.inputs.hold_out
+
+    def counted(play: Batches, step: int) -> Batch:
+        """A batch may be played long before its step, so it carries its own count of the tasks that were replaced."""
+        batch = play(step)
+        return replace(batch, metrics={**batch.metrics, **hold_out.take_metrics()}) if hold_out else batch
 
     @cache  # The estimate looks at the first steps' batches. The teacher should neither load nor play them twice.
     def batches() -> Batches:
         rollout = run.rollout(source, policy(), run.parts.max_turns)
-        return lru_cache(PREVIEWED_STEPS)(teacher_batches(rollout, tasks, agent.chat, settings, run.token_limit, seed))
+        play = teacher_batches(rollout, tasks, agent.chat, settings, run.token_limit, seed)
+        return lru_cache(PREVIEWED_STEPS)(partial(counted, play))
 
     return lambda: Warmup(agent.model, batches(), settings)
 

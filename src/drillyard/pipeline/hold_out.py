@@ -30,7 +30,7 @@ class HoldOut:
     def __init__(self, recipe: Recipe, source: Source, notes: list[str]) -> None:
         self.holds = True
         self.notes = notes
-        self.replaced = 0
+        self._replaced = 0
         self._recipe = recipe
         self._members = source.members()
         self._prints: dict[Source, Fingerprints] = {}
@@ -98,10 +98,15 @@ class HoldOut:
             repeating = self._repeating(source, (chosen[place] for place in places))
             if not (places := [place for place in places if chosen[place].id in repeating]):
                 return chosen
-            self.replaced += len(places)
+            self._replaced += len(places)
             for place in places:
                 chosen[place] = rng.choice(source.tasks("train"))
         raise RunError(f"Nearly every training task of {source.name} repeats a held-out one. Lower eval.episodes.")
+
+    def take_metrics(self) -> dict[str, int]:
+        """How many tasks `screened` has replaced since this was last called, if any."""
+        count, self._replaced = self._replaced, 0
+        return {"repeated_held_out": count} if count else {}
 
     def _screen_if_enough(self, trained: Source) -> None:
         tried = sample(trained, _SAMPLED)

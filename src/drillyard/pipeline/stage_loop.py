@@ -152,8 +152,8 @@ class StageLoop:
             metrics["mastered_groups"] = mastered_share(batch.groups)
         model = self._agent.model
         metrics |= {"peak_gib": peak_gib(model.device), "backend": model.backend.describe(model)}
-        if self._hold_out and self._hold_out.replaced:
-            metrics["repeated_held_out"], self._hold_out.replaced = self._hold_out.replaced, 0
+        if self._hold_out:
+            metrics |= self._hold_out.take_metrics()
         if self._held_out_loss and (every := self._parts.evaluation.every) and step % every == 0:
             metrics["held_out_loss"] = self._held_out_loss()
         records = [
