@@ -55,7 +55,8 @@ def our_figures(workload: Workload, runs: list[dict[str, Any]], gflops: float) -
     last = [run["steps"][-1] for run in runs]
     if any(step.get("flat_groups") for run in runs for step in run["steps"]):
         raise SystemExit("A group was flat. Drillyard skips it and TRL does not, so the work is not the same.")
-    if workload.text_grpo:  # The operations of a vision tower, a reference or a teacher are not counted.
+    # The operations of a vision tower, a reference, a teacher and 4-bit weights are not counted.
+    if workload.text_grpo and not workload.four_bit:
         found["update_share"] = (
             fmean(s["update_flop"] / (s["seconds"] - s["sampling_seconds"]) for s in last) / gflops / 1e9
         )
@@ -93,6 +94,8 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         found["sampling_speedup"] = found["llama_server"] / fmean(run["steps"][-1]["sampling_seconds"] for run in ours)
     if not theirs:
         return found
+    if workload.reward and not workload.sees:
+        found["same_prompts"] = ours[0]["steps"][0]["prompts"] == theirs["steps"][0]["prompts"]
     if workload.reward:  # Near 1, unless the two played different episodes. Then the speed's ratio misleads.
         tokens = [sum(step["sampled_tokens"] for step in run["steps"]) for run in (ours[0], theirs)]
         found["sampled_token_ratio"] = tokens[0] / tokens[1]
@@ -149,6 +152,8 @@ def main() -> None:
         print(show(name, results[name]), file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(results, indent=2))
+    if unlike := [name for name, result in results.items() if not result.get("same_prompts", True)]:
+        raise SystemExit(f"In {', '.join(unlike)} the two trainers had different prompts, so the work is not the same.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from drillyard.pipeline.stages import plan_stages
 from drillyard.runs.records import episode_metrics
 from drillyard.training.samples import sample_of
 from drillyard.training.stage import Batch, Stage
-from speed.workloads import LEARNING_RATE, LORA_RANK, Workload
+from speed.workloads import LEARNING_RATE, LORA_RANK, Workload, prompts_digest
 
 # The tokens in a pass when memory matters more than speed.
 LEAN_TOKENS = 256
@@ -75,6 +75,7 @@ def _work(model: LanguageModel, batch: Batch, learned: Mapping[str, Any], kept: 
     if batch.samples:
         return found | {"loss": learned["loss"]}
     played = episode_metrics(batch.episodes)
+    found["prompts"] = prompts_digest(episode.turns[0].context_tokens for episode in batch.episodes)
     found |= {key: played[key] for key in ("sampled_tokens", "reward", "turns")}
     found |= {key: learned[key] for key in ("flat_groups", "logprob_gap_max", "teacher_kl") if key in learned}
     return found | {

@@ -13,7 +13,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from speed import distill
 from speed.machine import keep_freed_memory, peak_gib
-from speed.workloads import LEARNING_RATE, LORA_RANK, Workload
+from speed.workloads import LEARNING_RATE, LORA_RANK, Workload, prompts_digest
 
 _SETTINGS = {
     "learning_rate": LEARNING_RATE,
@@ -34,6 +34,12 @@ _SAMPLERS = {
     },
     "vllm": {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048},
 }
+# transformers writes an argument's type before its description, and Drillyard after. A small model that was warmed up
+# on one order plays otherwise under the other, so TRL's template is made to write a tool as Drillyard does.
+_TOOL = (
+    "{%- set all = namespace(text=tool | tojson) %}{%- for each in tool.function.parameters.properties.values() %}"
+    "{%- set all.text = all.text.replace(each | tojson, each | tojson(sort_keys=true)) %}{%- endfor %}{{- all.text }}"
+)
 
 
 class _Enough(Exception):
@@ -75,10 +81,11 @@ class _Observed:
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         started = perf_counter()
         batch = super()._generate_and_score_completions(inputs)
-        completions = batch["completion_mask"]
+        completions, prompts = batch["completion_mask"], zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
         self.clock.sampled(
             {
                 "sampling_seconds": perf_counter() - started,
+                "prompts": prompts_digest(ids[mask == 1].tolist() for ids, mask in prompts),
                 "sampled_tokens": int((completions * batch.get("tool_mask", 1)).sum()),
                 "update_tokens": int(batch["prompt_mask"].sum() + completions.sum()),
             }
@@ -141,5 +148,8 @@ def _run(workload: Workload, micro_batch: int, settings: dict[str, Any], clock: 
             )
             trainer = _Grpo(model, workload.rewards, config, environment_factory=workload.env, **parts)
         trainer.clock = clock
+        if workload.env:
+            template = trainer.chat_template or trainer.processing_class.chat_template
+            trainer.chat_template = template.replace("{{- tool | tojson }}", _TOOL)
         trainer.train()
     return {"steps": clock.steps}

@@ -1,9 +1,10 @@
 """The workloads, in TRL's own conventions, so that both trainers are handed the very same objects."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
 from random import Random
@@ -143,6 +144,11 @@ def workloads(spider: str) -> dict[str, Workload]:
         "dpo": Workload(row=_pair_row),
     }
     return known | {"distill": replace(known["multi_turn"], teacher=BASE, group_size=_DISTILL.group_size, steps=1)}
+
+
+def prompts_digest(prompts: Iterable[Sequence[int]]) -> str:
+    """Equal for two trainers only if they showed the model the same first tokens."""
+    return sha256(repr(sorted(map(list, prompts))).encode()).hexdigest()[:12]
 
 
 def make_shallow(workload: Workload, folder: Path) -> dict[str, Any]:
