@@ -46,7 +46,8 @@ def prepared(name: str, workload: Workload, options: argparse.Namespace) -> Work
     if workload.teacher:
         workload = replace(workload, teacher=with_model(workload, make_teacher, cache / "teacher").model)
     tasks, steps = options.tasks or workload.tasks, options.steps or workload.steps
-    return replace(workload, tasks=tasks, steps=steps, four_bit=options.four_bit)
+    max_turns = options.max_turns or workload.max_turns
+    return replace(workload, tasks=tasks, steps=steps, max_turns=max_turns, four_bit=options.four_bit)
 
 
 def our_figures(workload: Workload, runs: list[dict[str, Any]], gflops: float) -> dict[str, Any]:
@@ -134,6 +135,7 @@ def main() -> None:
     parser.add_argument("--warmup-steps", type=int, help="A larger model learns the calls in fewer.")
     parser.add_argument("--four-bit", action="store_true", help="With compute.load_in_4bit. It implies --no-trl.")
     parser.add_argument("--tasks", type=int, help="Groups in a step. Default: 2.")
+    parser.add_argument("--max-turns", type=int, help="In a timed episode with tools. Default: 6.")
     parser.add_argument("--steps", type=int, choices=(1, 2), help="Default: 2, but 1 for distill.")
     parser.add_argument("--trl-batch", type=int, choices=(1, 2, 4, 8), default=4, help="Episodes in a pass of TRL's.")
     parser.add_argument("--no-trl", action="store_true", help="Time only Drillyard, once.")
