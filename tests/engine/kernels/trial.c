@@ -9,7 +9,7 @@
 #define ROWS 83
 #define COLUMNS 96
 
-static float *made[32];
+static float *made[40];
 static int count;
 
 /* Every value is exact in bf16. */
@@ -38,7 +38,8 @@ int main(void) {
     Matrix forms[] = {stored(y, 32, 0), stored(y, 32, 1), stored(y, 16, 0), stored(y, 16, 1), stored(y, 4, 0)};
     Matrix down = {70, 70, COLUMNS, 32, 0, (uint8_t *)z.data}, up = stored(x, 32, 1);
     for (int i = 0; i < 5; i++) {
-        multiply(2, ROWS, x, 1, forms + i, i % 2 ? &down : 0, &up, i % 2 ? filled() : none, i % 2 ? z : none, filled());
+        Rows low = filled(); /* Apart, since compilers evaluate arguments in different orders. */
+        multiply(2, ROWS, x, 1, forms + i, i % 2 ? &down : 0, &up, low, i % 2 ? z : none, filled());
         add_product(2, 13, (Rows){x.data, 1}, COLUMNS, forms[i], filled());
     }
 
