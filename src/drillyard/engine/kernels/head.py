@@ -28,9 +28,15 @@ class Head(nn.Module):
         return self.linear.out_features
 
     @property
+    def is_one_matrix(self) -> bool:
+        """It has no bias or adapter, and is not quantised or sliced. It may be packed for the C kernels."""
+        linear = self.linear
+        return isinstance(linear, nn.Linear) and type(linear.weight) is nn.Parameter and linear.bias is None
+
+    @property
     def is_plain(self) -> bool:
-        """It has no bias or adapter, and is not quantised or sliced."""
-        return type(self.linear) is nn.Linear and type(self.linear.weight) is nn.Parameter and self.linear.bias is None
+        """It is one matrix in torch's own layer, so its weight is [vocabulary, width]."""
+        return self.is_one_matrix and type(self.linear) is nn.Linear
 
     def forward(self, hidden: Tensor, columns: Tensor | None = None) -> Tensor:
         """[nodes, width] -> fp32 logits [nodes, vocabulary], or only those of the tokens in `columns`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from drillyard.engine.kernels.head import Head
 from drillyard.engine.model.backends.tree import TreeBackend
@@ -68,9 +68,7 @@ class FusedBackend(TreeBackend):
         return [*super().fast_paths(model), layers, *["C kernels"] * bool(self.decoder(model).kernels.native)]
 
     def head_kernel(self, model: LanguageModel) -> Callable[..., Tensor] | None:
-        linear = model.head.linear
-        plain = isinstance(linear, nn.Linear) and type(linear.weight) is nn.Parameter and linear.bias is None
-        frozen = self.backward and plain and not linear.weight.requires_grad
+        frozen = self.backward and model.head.is_one_matrix and not model.head.linear.weight.requires_grad
         return partial(frozen_logprobs, self.decoder(model).head.linears.weights) if frozen else None
 
     @contextmanager
