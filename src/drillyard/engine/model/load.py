@@ -108,10 +108,11 @@ def _load(
             attn_implementation="eager" if getattr(text_config, "attn_logit_softcapping", None) else None,
             trust_remote_code=False,
         )
-        as_saved = packs and base == name and not hasattr(config, "quantization_config")
-        as_saved &= not (quantization and config.sub_configs)  # `pack` would not round a vision tower.
-        module = pretrained(dtype=torch.bfloat16) if as_saved and config.dtype == torch.bfloat16 else None
-        if not (as_saved := module is not None and saved_in_bf16(base)):
+        may_stay_bf16 = packs and base == name and not hasattr(config, "quantization_config")
+        may_stay_bf16 &= not (quantization and config.sub_configs)  # `pack` would not round a vision tower.
+        module = pretrained(dtype=torch.bfloat16) if may_stay_bf16 and config.dtype == torch.bfloat16 else None
+        as_saved = module is not None and saved_in_bf16(base)
+        if not as_saved:
             # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
             module = pretrained(dtype=torch.float32 if all_weights else dtype, **quantization)
         module = module if base == name else with_saved_adapter(module, name)
