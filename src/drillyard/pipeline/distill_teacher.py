@@ -32,17 +32,17 @@ def checked_teacher(
     student: Agent, settings: DistillSettings, *, has_tools: bool
 ) -> Callable[[], LanguageModel | ServedTeacher]:
     """Refuse it now, from its tokenizer and config. Return what loads its weights, once the stage's turn comes."""
-    name, device = str(settings.teacher), str(student.model.device)
+    name = str(settings.teacher)
     try:
         if is_endpoint(name):
             served = ServedTeacher(name, settings.teacher_top_k, student.model.device)
-            _check_server(student, served, _model_spec(student, name, device), has_tools)
+            _check_server(student, served, _model_spec(student, name), has_tools)
             return lambda: served
         if (run := RunFolder(Path(name))).exists():
             spec = resolve(stored_recipe(run), run).agent
             run.checkpoint()  # There must be one.
         else:
-            spec = _model_spec(student, name, device)
+            spec = _model_spec(student, name)
         source = str(spec.folder or spec.name)
         tokenizer = load_tokenizer(source)
         _check_tokens(student, tokenizer, load_config(source))
@@ -58,14 +58,13 @@ def checked_teacher(
     return load_weights
 
 
-def _model_spec(student: Agent, name: str, device: str) -> AgentSpec:
+def _model_spec(student: Agent, name: str) -> AgentSpec:
     """A model with no call syntax of its own was trained in none, and is shown the student's."""
     own = student.spec
-    compute = own.compute.model_copy(update={"device": device, "fsdp": False, "gradient_checkpointing": False})
     fallback = "auto-compact" if student.chat.tool_format == "compact" else "auto"
     chat = {**own.chat, "template": None, "tool_format": fallback}
     held_out = replace(own.held_out, max_episode_tokens=own.longest)
-    return AgentSpec(name=name, held_out=held_out, compute=compute, chat=chat)
+    return AgentSpec(name=name, held_out=held_out, chat=chat)
 
 
 def _check_server(student: Agent, served: ServedTeacher, spec: AgentSpec, has_tools: bool) -> None:
