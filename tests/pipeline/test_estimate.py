@@ -72,6 +72,16 @@ def test_a_distillation_stage_costs_its_steps(recipe, tmp_path, monkeypatch):
     assert two["distill"][0] == 2 * one["distill"][0] > 0
 
 
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_a_distillation_stage_holds_what_grpo_does_of_the_same_groups(recipe, tmp_path, monkeypatch, path):
+    costs = Costs(**FREE | {"activation_bytes": 2**30})
+    monkeypatch.setattr("drillyard.pipeline.estimate.measure_costs", lambda *_: costs)
+    groups, keys = {"steps": 1, "tasks_per_step": 4, "group_size": 4}, {"compute": {"token_budget": 10, "path": path}}
+    stages = {"grpo": groups}, {"grpo.steps": 0, "distill": groups | {"teacher": recipe["model"]}}
+    grpo, distill = (figures(dry_run(recipe, keys | {"warmup.steps": 0} | own, tmp_path)[1]) for own in stages)
+    assert distill["distill"][1] == pytest.approx(grpo["grpo"][1], abs=0.5)
+
+
 @pytest.mark.parametrize("stages", [{"warmup.steps": 2}, {"warmup.steps": 0, "dpo.steps": 1}])
 def test_a_run_is_the_same_with_its_estimate_as_without(recipe, stages, tmp_path, monkeypatch, capsys):
     plain = RunFolder(drillyard.train(recipe, out=tmp_path / "plain", **stages).folder)

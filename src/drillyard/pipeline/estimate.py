@@ -178,18 +178,18 @@ def _played_step(run: Context, settings: OptimizerSettings, shape: _Shape, costs
         pairs = replace(shape, differing=1.0).tokens(tasks, 2)
         seconds = shape.seconds(costs, concurrency, tasks, size) + pairs * (costs.trained + costs.read)
         return _Work(seconds=seconds, held=min(pairs, budget.tokens), cached=shape.tokens(tasks, size))
+    most = budget.tokens
+    if isinstance(run.agent.model.backend, FusedBackend):  # Its update holds only what sampling has kept.
+        most = int(budget.kept_bytes / max(costs.activation_bytes, 1))
     if isinstance(settings, DistillSettings):  # The teacher is not loaded yet, so it counts as one more student.
         tasks, size = settings.tasks_per_step, settings.group_size
         tokens = shape.tokens(tasks, size)
         seconds = shape.seconds(costs, concurrency, tasks, size) + tokens * (costs.trained + costs.read)
-        return _Work(seconds=seconds, held=min(tokens, budget.tokens), cached=tokens)
+        return _Work(seconds=seconds, held=min(tokens, most), cached=tokens)
     assert isinstance(settings, GrpoSettings)
     tasks, size = settings.tasks_per_step, settings.group_size
     tokens, rounds = shape.tokens(tasks, size), 2 - 0.5**settings.max_redraws  # Each round replaces about half.
     update = _UPDATED * rounds * settings.num_iterations * costs.trained + costs.read * bool(settings.beta)
-    most = budget.tokens
-    if isinstance(run.agent.model.backend, FusedBackend):  # Its update holds only what sampling has kept.
-        most = int(budget.kept_bytes / max(costs.activation_bytes, 1))
     seconds = rounds * shape.seconds(costs, concurrency, tasks, size) + tokens * update
     return _Work(seconds=seconds, held=min(tokens, most), cached=tokens)
 
