@@ -25,6 +25,7 @@ from drillyard.training.stage import Batch
 from tests.engine.model.test_passes import random_tree
 from tests.pipeline.test_resume import outcome
 from tests.tiny import flat, load, relative, save_tiny, take_gradient
+from tests.toys import Letters
 
 PLAYER = SimpleNamespace(move_past=lambda batch: None, to_train_on=lambda batch: batch.groups)
 STEP = {"steps": 1, "learning_rate": 1e-3, "max_grad_norm": 1e9}
@@ -232,3 +233,24 @@ def test_a_teacher_that_was_trained_in_another_format_is_refused(tiny, trained, 
     recipe = RECIPE | changed | {"env": "tests.toys:Guess", "distill": {"steps": 1, "teacher": str(trained)}}
     with pytest.raises(InputError, match=f"trained in another {what}: where the student has"):
         drillyard.train(recipe, model=tiny(), out=tmp_path / "run")
+
+
+class LateTools(Letters):
+    """The task that is opened before the run has no tools."""
+
+    resets = 0
+
+    def reset(self, task):
+        LateTools.resets += 1
+        if LateTools.resets > 1:
+            self.offer([{"name": "wait"}])
+        return super().reset(task)
+
+
+def test_another_call_syntax_is_refused_once_any_episode_has_tools(tiny, trained, tmp_path):
+    distill = {"steps": 1, "teacher": str(trained), "tasks_per_step": 1, "group_size": 1}
+    recipe = RECIPE | {"model": tiny(), "tool_format": "compact", "distill": distill}
+    assert RunFolder(drillyard.train(recipe, out=tmp_path / "no tools").folder).metrics()
+    with pytest.raises(InputError, match=r"distill\.teacher .* another way of writing tools and calls"):
+        drillyard.train(recipe, env=LateTools, out=tmp_path / "run")
+    assert (tmp_path / "run/recipe.toml").exists() and not RunFolder(tmp_path / "run").metrics()

@@ -96,10 +96,10 @@ def _warmup(run: Context, name: str, settings: WarmupSettings, decoding: Decodin
 
 def _distill(run: Context, name: str, settings: DistillSettings, decoding: Decoding) -> Begin:
     agent, source, grpo = run.agent, run.inputs.phase_sources[name], settings.as_grpo(run.parts.grpo)
-    load_teacher = checked_teacher(agent, settings, has_tools=run.inputs.has_tools)
+    load_teacher, why_no_tools = checked_teacher(agent, settings, has_tools=run.inputs.has_tools)
     rollout = run.rollout(source, agent.policy(decoding), run.parts.max_turns)
     player = GroupPlayer(rollout, source.tasks("train"), grpo, derive(run.parts.seed, name))
-    return lambda: Distill(agent.model, load_teacher(), player, settings, grpo)
+    return lambda: Distill(agent.model, load_teacher(), player, settings, grpo, why_no_tools)
 
 
 def _dpo(run: Context, name: str, settings: DpoSettings, decoding: Decoding) -> Begin:

@@ -30,32 +30,39 @@ _OTHER_TOKENIZER = f"Its tokenizer is not the student's, so it cannot score the 
 
 def checked_teacher(
     student: Agent, settings: DistillSettings, *, has_tools: bool
-) -> Callable[[], LanguageModel | ServedTeacher]:
-    """Refuse it now, from its tokenizer and config. Return what loads its weights, once the stage's turn comes."""
+) -> tuple[Callable[[], LanguageModel | ServedTeacher], str | None]:
+    """Refuse it now, from its tokenizer and config. Return what loads its weights, once the stage's turn comes.
+
+    Also return why it cannot score an episode with tools, if so: `has_tools` is known of only one task.
+    """
     name = str(settings.teacher)
+    served: ServedTeacher | None = None
+    run, spec = RunFolder(Path(name)), _model_spec(student, name)
     try:
         if is_endpoint(name):
             served = ServedTeacher(name, settings.teacher_top_k, student.model.device)
-            _check_server(student, served, _model_spec(student, name), has_tools)
-            return lambda: served
-        if (run := RunFolder(Path(name))).exists():
-            spec = resolve(stored_recipe(run), run).agent
-            run.checkpoint()  # There must be one.
+            tokenizer = _served_tokenizer(student, served)
         else:
-            spec = _model_spec(student, name)
-        source = str(spec.folder or spec.name)
-        tokenizer = load_tokenizer(source)
-        _check_tokens(student, tokenizer, load_config(source))
-        _check_format(student, ChatFormat(tokenizer, stop_ids=student.chat.stop_ids, **spec.chat), has_tools)
+            if run.exists():
+                spec = resolve(stored_recipe(run), run).agent
+                run.checkpoint()  # There must be one.
+            tokenizer = load_tokenizer(source := str(spec.folder or spec.name))
+            _check_tokens(student, tokenizer, load_config(source))
+        chat = ChatFormat(tokenizer, stop_ids=student.chat.stop_ids, **spec.chat)
+        why_no_tools = _mismatch(student, chat, episode_tokens, "way of writing tools and calls")
+        if why := _mismatch(student, chat, chat_tokens, "chat template") or (has_tools and why_no_tools):
+            raise InputError(why)
     except (InputError, RunError) as error:
         raise InputError(f"distill.teacher {name}: {error}") from error
 
-    def load_weights() -> LanguageModel:
+    def load() -> LanguageModel | ServedTeacher:
+        if served:
+            return served
         model = load_frozen(run if run.exists() else spec, student.spec.compute, student.model.device).model
         gc.collect()  # The rest of the agent refers to itself, and would keep the weights alive past the stage.
         return model
 
-    return load_weights
+    return load, why_no_tools and f"distill.teacher {name}: {why_no_tools}"
 
 
 def _model_spec(student: Agent, name: str) -> AgentSpec:
@@ -67,15 +74,16 @@ def _model_spec(student: Agent, name: str) -> AgentSpec:
     return AgentSpec(name=name, held_out=held_out, chat=chat)
 
 
-def _check_server(student: Agent, served: ServedTeacher, spec: AgentSpec, has_tools: bool) -> None:
+def _served_tokenizer(student: Agent, served: ServedTeacher) -> Any:
+    """The student's with the server's template, once the server is known to score the student's tokens."""
     if not served.has_vocabulary(student.tokenizer):
         raise InputError(_OTHER_TOKENIZER)
     _check_context(student, served.context)
     tokenizer = copy(student.tokenizer)
     tokenizer.chat_template = served.chat_template()
-    _check_format(student, ChatFormat(tokenizer, stop_ids=student.chat.stop_ids, **spec.chat), has_tools)
     # The student may sample any of its embeddings, so the last must be one that the server takes.
     served.predict([Sample(tokens=(student.model.config.vocab_size - 1, 0), targets=(1,))])
+    return tokenizer
 
 
 def _check_tokens(student: Agent, tokenizer: Any, config: Any) -> None:
@@ -93,16 +101,13 @@ def _check_context(student: Agent, context: int | None) -> None:
         )
 
 
-def _check_format(student: Agent, chat: ChatFormat, has_tools: bool) -> None:
-    for render in (chat_tokens, episode_tokens) if has_tools else (chat_tokens,):
-        ours, theirs = (render(each.dialogue) for each in (student.chat, chat))
-        if ours == theirs:
-            continue
-        start = shared_length(ours, theirs)
-        has, expects = (student.tokenizer.decode(tokens[start:])[:40] for tokens in (ours, theirs))
-        what = "chat template" if render is chat_tokens else "way of writing tools and calls"
-        raise InputError(
-            f"It was trained in another {what}: where the student has {has!r}, it expects {expects!r}. Give the "
-            f"student the teacher's chat_template, chat_template_kwargs and tool_format ({chat.tool_format}). "
-            f"{_INSTEAD}"
-        )
+def _mismatch(student: Agent, chat: ChatFormat, render: Callable[..., list[int]], what: str) -> str | None:
+    ours, theirs = (render(each.dialogue) for each in (student.chat, chat))
+    if ours == theirs:
+        return None
+    start = shared_length(ours, theirs)
+    has, expects = (student.tokenizer.decode(tokens[start:])[:40] for tokens in (ours, theirs))
+    return (
+        f"It was trained in another {what}: where the student has {has!r}, it expects {expects!r}. Give the "
+        f"student the teacher's chat_template, chat_template_kwargs and tool_format ({chat.tool_format}). {_INSTEAD}"
+    )

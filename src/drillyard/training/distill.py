@@ -26,7 +26,10 @@ from drillyard.training.stage import Batch
 
 
 class Distill:
-    """`grpo` is how the `player` plays, and defines the loss that `grpo_weight` adds."""
+    """`grpo` is how the `player` plays, and defines the loss that `grpo_weight` adds.
+
+    `why_no_tools` is the refusal of an episode with tools, where the teacher would misread them.
+    """
 
     def __init__(
         self,
@@ -35,8 +38,9 @@ class Distill:
         player: GroupPlayer,
         settings: DistillSettings,
         grpo: GrpoSettings,
+        why_no_tools: str | None = None,
     ) -> None:
-        self._model, self._teacher = model, teacher
+        self._model, self._teacher, self._why_no_tools = model, teacher, why_no_tools
         self._player = player
         self._settings, self._grpo = settings, grpo
         self._optimizer = Optimizer(model, settings)
@@ -52,6 +56,8 @@ class Distill:
         everyones = [item.sample for group in groups for item in group]
         if any(max(sample.inputs) >= FIRST_IMAGE_TOKEN for sample in everyones):
             raise InputError("An episode has an image, and distill.teacher reads only text. Use warmup.teacher.")
+        if self._why_no_tools and any(episode.tools for episode in batch.episodes):
+            raise InputError(self._why_no_tools)
         tokens = sum(len(sample.targets) for sample in everyones)
         own = [item for group in groups[cluster.rank :: cluster.size] for item in group]
         samples = self._with_teacher([item.sample for item in own])
