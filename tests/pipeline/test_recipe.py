@@ -1,3 +1,5 @@
+import tomllib
+
 import pytest
 
 from drillyard.core.errors import InputError
@@ -14,6 +16,14 @@ def test_a_resolved_recipe_reads_back_the_same(name, tmp_path):
     recipe = load_recipe(name)
     (tmp_path / "r.toml").write_text(recipe.to_toml(), encoding="utf-8")
     assert load_recipe(tmp_path / "r.toml") == recipe
+
+
+@pytest.mark.parametrize("kind", ["warmup", "distill", "dpo", "grpo"])
+def test_a_recipe_with_epochs_reads_back_the_same(kind):
+    stages = {"distill.teacher": "a/b", f"{kind}.epochs": 1.5}
+    phases = [] if kind == "warmup" else [{"kind": kind} | length for length in ({}, {"steps": 1}, {"epochs": 2})]
+    for recipe in (load_recipe(BASE, stages), load_recipe(BASE, stages | {"phases": phases})):
+        assert load_recipe(tomllib.loads(recipe.to_toml())) == recipe
 
 
 @pytest.mark.parametrize(

@@ -199,8 +199,9 @@ class Recipe(Settings):
         values = self.model_dump(exclude={"train_dataset", "eval_dataset", "reward_funcs", "phases", "dpo", "envs"})
         members = self.members()
         values["envs"] = [dict(table) | members[table.name].trl_inputs().names() for table in self.envs]
-        stages = {"dpo": with_rows_named(self.dpo), "phases": [with_rows_named(phase) for phase in self.phases]}
-        return tomli_w.dumps(_storable(values | stages | self.trl_inputs().names()))
+        values |= {key: _stored_stage(table) for key, table in self if isinstance(table, OptimizerSettings)}
+        values["phases"] = [_stored_stage(phase) for phase in self.phases]
+        return tomli_w.dumps(_storable(values | self.trl_inputs().names()))
 
     def trl_inputs(self) -> TrlInputs:
         return TrlInputs(
@@ -213,6 +214,11 @@ class Recipe(Settings):
             holds_out=bool(self.eval.episodes),
             state=TrainerState(max_steps=sum(phase.steps for phase in self.grpo_phases())),
         )
+
+
+def _stored_stage(stage: OptimizerSettings) -> dict[str, Any]:
+    """A stage that still has `epochs` has not been counted, and its `steps` are only a placeholder."""
+    return with_rows_named(stage) | ({"steps": None} if stage.epochs else {})
 
 
 def _storable(value: Any) -> Any:
