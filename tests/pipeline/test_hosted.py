@@ -2,10 +2,12 @@
 
 import asyncio
 from dataclasses import replace
+from itertools import product
 
 from drillyard.core.background import wait_for
 from drillyard.engine.samplers.local import LocalSampler
 from drillyard.envs.calls.env import Calls
+from drillyard.envs.logs import read_log
 from drillyard.interop.openai.request import ChatRequest
 from drillyard.pipeline.host import Hosted
 from tests.engine.chat.kit import TOOLS, user
@@ -47,3 +49,22 @@ def test_the_log_is_what_the_calls_environment_reads_less_flawed_replies(tmp_pat
         question, reply = env.reset(task)[0]["content"], next(env.oracle())
         logged[question] = reply.text or reply.calls[0].arguments
     assert logged == {"Q0": {"query": "é"}, "Q3": "Hello"} and list(env.tools) == ["search", "finish"]
+
+
+def test_no_reply_or_history_makes_the_log_unreadable(tmp_path):
+    def called(name, arguments):
+        calls = [{"id": "1", "type": "function", "function": {"name": name, "arguments": arguments}}]
+        return [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "tool_call_id": "1", "content": "Done"}]
+
+    sound = called("search", '{"query": "a"}')
+    flawed = [called("search", '{"q": 1}'), called("fly", "{}")]
+    flawed += [[{"role": "assistant", "content": text}, user("And?")] for text in ("", call("fly"))]
+    unreadable = [{"role": "assistant", "content": "<tool_call>{</tool_call>"}, user("And?")]
+    replies = ["Hello", "", "<think>\nHm.\n</think>\n\n", call("search", '{"q": 1}'), call("search", '{"query": 1}')]
+    with (path := tmp_path / "log.jsonl").open("ab") as log:
+        for said, history, choice in product(replies, [sound, *flawed, unreadable], ["auto", "none"]):
+            keys = {"messages": [user("Hi"), *history], "tools": TOOLS, "tool_choice": choice}
+            answers(Hosted(scripted(said), log), keys)
+    logged = [row.messages for row in read_log(path)]
+    assert Calls(eval_data=str(path)).tasks("eval") and {messages[-1]["content"] for messages in logged} == {"Hello"}
+    assert [messages[1].get("weight") for messages in logged] == [None] + [0] * 9

@@ -37,6 +37,15 @@ def read_log(path: Path, tools: Sequence[ToolSchema] = ()) -> list[Conversation]
     return found
 
 
+def is_readable(row: dict[str, Any]) -> bool:
+    """Whether `read_log` would take this as a line of a log."""
+    try:
+        _conversation(Entry("The row", row, Path(), {}, from_table=False), ())
+    except InputError:
+        return False
+    return True
+
+
 def _conversation(entry: Entry, tools: Sequence[ToolSchema]) -> Conversation:
     with entry.named_faults():
         entry.open_request()
