@@ -98,7 +98,8 @@ def test_what_we_lack_is_refused_by_name(connect):
         "web_search": {"tools": [{"type": "web_search"}]},
         "item_reference": {"input": [{"type": "item_reference", "id": "a"}]},
         "input_file": {"input": [user([{"type": "input_file", "file_id": "a"}])]},
-        "verbosity": {"text": {"verbosity": "low"}},
+        "verbosity": {"text": {"verbosity": "high"}},
+        "reasoning": {"reasoning": {"effort": "high"}},
     }
     for name, keys in cases.items():
         with pytest.raises(openai.BadRequestError, match=name):
@@ -120,3 +121,28 @@ def test_a_stock_agent_of_the_agents_sdk_calls_a_tool_and_gives_typed_output(con
     result = asyncio.run(Runner.run(agent, "Is it good?", run_config=RunConfig(tracing_disabled=True)))
     assert result.final_output == Verdict(good=True)
     assert "The lamp is fine" in policy.sampler.tokenizer.decode(policy.sampler.seen[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use_responses", [True, False])
+def test_an_agent_of_the_agents_sdk_may_keep_its_default_model(connect, use_responses):
+    from agents import Agent, OpenAIProvider, RunConfig, Runner
+
+    client = openai.AsyncOpenAI(base_url=connect(scripted("a")).base_url, api_key="-")
+    provider = OpenAIProvider(openai_client=client, use_responses=use_responses)
+    config = RunConfig(model_provider=provider, tracing_disabled=True)
+    assert asyncio.run(Runner.run(Agent(name="a"), "Hi", run_config=config)).final_output == "a"
+
+
+@pytest.mark.slow
+def test_an_agent_of_pydantic_ai_may_keep_the_name_of_a_reasoning_model(connect):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    def finish() -> str:
+        return "Done"
+
+    client = connect(scripted("<think>\nHm.\n</think>\n\n" + call("finish"), "a"))
+    model = OpenAIResponsesModel("gpt-5.1", provider=OpenAIProvider(base_url=str(client.base_url), api_key="-"))
+    assert asyncio.run(Agent(model, tools=[finish]).run("Hi")).output == "a"

@@ -19,7 +19,7 @@ class Keys(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, strict=True)
 
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """Features that we lack, each with the values that do not ask for it."""
+    """Features that we lack, each with the values that do not ask for it, or that libraries send unasked."""
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +70,8 @@ class ChatRequest(CommonKeys):
         "modalities": (["text"],),
         "service_tier": ("auto", "default"),
         "store": (False,),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium", "low"),
     }
 
     messages: Annotated[list[Message], Field(min_length=1), AfterValidator(read_messages)]

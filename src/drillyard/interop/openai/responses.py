@@ -15,7 +15,7 @@ MOST_STORED_BYTES = 64 * 2**20
 
 
 class TextOptions(Keys):
-    neutral = {"verbosity": ("medium",)}  # noqa: RUF012
+    neutral = {"verbosity": ("medium", "low")}  # noqa: RUF012
 
     format: dict[str, Any] = {"type": "text"}  # noqa: RUF012
 
@@ -23,8 +23,8 @@ class TextOptions(Keys):
 class ResponsesRequest(CommonKeys):
     neutral = {  # noqa: RUF012
         "background": (False,),
-        "include": ([],),
-        "reasoning": ({},),
+        "include": ([], ["reasoning.encrypted_content"]),
+        "reasoning": ({}, {"effort": "none"}),
         "service_tier": ("auto", "default"),
         "stream_options": ({}, {"include_obfuscation": False}),
         "top_logprobs": (0,),
