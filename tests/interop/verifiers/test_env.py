@@ -69,6 +69,7 @@ def test_another_agent_is_played_by_its_own_model():
     ("name", "arguments", "message"),
     [
         ("absent", {}, "'absent' not found"),
+        ("needy", {}, "No module named 'absent_library'"),
         ("halves", {"taskset": {"frist": 1}}, "frist"),
         ("halves", {"agent": {"harness": {"id": "bash"}}}, r"runs the model's code.*agent\.runtime\.type"),
         ("halves", {"id": "user-sim"}, "plays one of assistant, user"),

@@ -62,7 +62,8 @@ async def serve(requests: TextIO, answers: TextIO) -> None:
         env, agent = load(json.loads(requests.readline())["config"])
         tasks = list(env.taskset if env.taskset.bounded else env.taskset.take(_ENDLESS_TASKS))
     except Exception as error:
-        say(number=0, error=str(error))
+        # verifiers calls a taskset "not found" also when it is one of the taskset's own imports that is missing.
+        say(number=0, error=f"{error} The cause: {error.__cause__}" if error.__cause__ else str(error))
         return
     async with env.serving():
         say(number=0, result=[t.data.model_dump(mode="json", exclude={"idx"}, exclude_defaults=True) for t in tasks])
