@@ -16,9 +16,9 @@ from drillyard.core.images import mark
 from drillyard.envs.calls.env import Calls
 from drillyard.envs.logs import read_log
 from drillyard.envs.schemas import plainly_fits
-from drillyard.interop.datasets import load_rows
 from drillyard.training.demonstrations import read_demonstrations
 from drillyard.training.pairs import read_pairs
+from tests.interop.trl.kit import load_rows
 
 KEYS = ("train_dataset", "eval_dataset", "warmup.data", "dpo.data", "dpo.eval_data", "data", "eval_data")
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}}}

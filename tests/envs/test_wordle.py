@@ -13,7 +13,7 @@ from drillyard.envs.wordle import players
 from drillyard.envs.wordle.env import REFUSAL, Wordle
 from drillyard.envs.wordle.rules import candidates, feedback, fits
 from drillyard.envs.wordle.words import BUILT_IN_LENGTHS
-from drillyard.interop.sources import leaked_task
+from drillyard.interop.sources import leaked_tasks
 from drillyard.pipeline.load import load_recipe
 from drillyard.pipeline.preflight import check_inputs
 from drillyard.rollout.loop import Rollout
@@ -138,7 +138,7 @@ def test_held_out_secrets_are_not_trained_on():
     env = Wordle()
     train, held_out = secrets(env, "train"), secrets(env, "eval")
     assert not train & held_out and train | held_out == set(env.lexicon.secrets)
-    assert len(held_out) > 150 and leaked_task(env.tasks("train"), env.tasks("eval")) is None
+    assert len(held_out) > 150 and not any(leaked_tasks(env.tasks("train"), env.tasks("eval")))
     seeds = [-1, 0, 2**80, *(task.seed for task in env.tasks("eval"))]
     assert {env.lexicon.secret("train", seed) for seed in seeds} <= train
 

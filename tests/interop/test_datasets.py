@@ -8,7 +8,8 @@ import pytest
 
 from drillyard.core.errors import InputError
 from drillyard.envs.wordle.wordfile import read_words
-from drillyard.interop.datasets import load_data_sets, load_rows
+from drillyard.interop.datasets import load_data_sets
+from tests.interop.trl.kit import load_rows
 
 MESSAGES = [{"role": "system", "content": "It's"}, {"role": "user", "content": "a\nb"}]
 

@@ -5,7 +5,7 @@ import pytest
 from drillyard import Task
 from drillyard.core.errors import InputError
 from drillyard.interop.named import load_named
-from drillyard.interop.sources import Source, leaked_task
+from drillyard.interop.sources import Source, leaked_tasks
 
 GAME = """
 from drillyard import Env
@@ -56,7 +56,7 @@ def test_a_bad_environment_gets_one_clear_message(game, name, arguments, message
 
 def test_a_leak_is_found_by_id_by_seed_or_by_data():
     def leak(train, held_out):
-        found = leaked_task([Task(**task) for task in train], [Task(**task) for task in held_out])
+        found = next(leaked_tasks([Task(**task) for task in train], [Task(**task) for task in held_out]), None)
         return found and (found[0].id, found[1].id)
 
     assert leak([{"id": "a", "seed": 1}], [{"id": "a", "seed": 2}]) == ("a", "a")

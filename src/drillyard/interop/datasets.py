@@ -37,10 +37,6 @@ def load_data_sets(
     return {key: [columns[key] | row for _, row in rows] for key, (rows, _) in found.items()}
 
 
-def load_rows(key: str, source: Any, *, need_prompt: bool) -> list[Row]:
-    return load_data_sets({key: source}, need_prompt=need_prompt)[key]
-
-
 def canonical(value: Any) -> str:
     """The same text for equal values, in every process."""
 

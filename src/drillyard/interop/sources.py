@@ -140,13 +140,6 @@ def class_of(env: str | type | None) -> Any:
     return None if is_url(env) or env == MCP or env.startswith(VERIFIERS) else _find(env)
 
 
-def leaked_task(
-    train: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool = False
-) -> tuple[Task, Task] | None:
-    """The first of `leaked_tasks`."""
-    return next(leaked_tasks(train, held_out, by_prompt=by_prompt), None)
-
-
 def leaked_tasks(
     train: Sequence[Task], held_out: Sequence[Task], *, by_prompt: bool = False
 ) -> Iterator[tuple[Task, Task]]:

@@ -20,7 +20,6 @@ from drillyard.engine.model.sample import Sample
 from drillyard.engine.model.vision import Vision
 from drillyard.engine.samplers.base import Request, Sampling
 from drillyard.engine.samplers.local import LocalSampler
-from drillyard.interop.datasets import load_rows
 from drillyard.interop.openai.messages import with_images
 from drillyard.interop.openenv.client.observations import ObservationReader, tool_text
 from drillyard.interop.sources import class_of
@@ -31,6 +30,7 @@ from tests.cli.kit import drillyard as run_command
 from tests.engine.chat.kit import source, tokenizer_for
 from tests.engine.samplers.test_local import gap
 from tests.interop.openenv.kit import calling, play, serve
+from tests.interop.trl.kit import load_rows
 from tests.tiny import FAMILIES, load, relative, take_gradient
 
 BINS = f"{ROOT}/examples/bins.py:Bins"

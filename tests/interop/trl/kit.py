@@ -2,6 +2,7 @@
 
 from random import Random
 
+from drillyard.interop.datasets import load_data_sets
 from drillyard.pipeline.load import load_recipe
 from tests.engine.chat.kit import load
 from tests.scripted import play, scripted_rollout
@@ -55,3 +56,7 @@ def played(source, *turns, **options):
 
 def results(episode):
     return [message["content"] for turn in episode.turns for message in turn.results]
+
+
+def load_rows(key, source, *, need_prompt):
+    return load_data_sets({key: source}, need_prompt=need_prompt)[key]

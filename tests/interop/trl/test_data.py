@@ -3,7 +3,7 @@ import json
 import pytest
 
 from drillyard.core.errors import InputError
-from drillyard.interop.sources import leaked_task
+from drillyard.interop.sources import leaked_tasks
 from drillyard.pipeline.load import load_recipe
 from tests.interop.trl.kit import Lock, length, source_of
 
@@ -97,14 +97,15 @@ def test_a_seeded_tenth_is_held_out_with_repeats_on_one_side():
 
 def test_a_row_in_both_data_sets_is_a_leak():
     source = prompts([{"prompt": "a"}, {"prompt": "b"}], eval_dataset=[{"prompt": p} for p in "ccb"])
-    assert [task.id for task in leaked_task(source.tasks("train"), source.tasks("eval"))] == ["eval-row-3", "row-2"]
+    (leak,) = leaked_tasks(source.tasks("train"), source.tasks("eval"))
+    assert [task.id for task in leak] == ["eval-row-3", "row-2"]
 
 
 def test_one_prompt_is_split_by_seed_for_a_class_and_cannot_be_split_alone():
     rows = [{"prompt": "Play."}] * 20
     source = source_of(env=Lock, train_dataset=rows)
     assert source.tasks("eval")[0].data == rows[0]
-    assert leaked_task(source.tasks("train"), source.tasks("eval")) is None
+    assert not any(leaked_tasks(source.tasks("train"), source.tasks("eval")))
     with pytest.raises(InputError, match=r"eval\.episodes = 0"):
         prompts(rows).tasks("eval")
 

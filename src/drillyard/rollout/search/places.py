@@ -16,7 +16,6 @@ from drillyard.rollout.search.text import Row, rows_of, unmarked, words_of
 
 # A message: the tool that returned it, and how many later results of that tool there are.
 Origin = tuple[str, int]
-OPENING: Origin = ("", 0)
 # Stands for a tool's name where the player writes a plain reply.
 REPLY = "(reply)"
 
