@@ -12,7 +12,7 @@ from drillyard.core.episode import ToolSchema
 from drillyard.core.errors import InputError, RunError
 from drillyard.core.seeds import derive
 from drillyard.pipeline.export.card import model_card
-from drillyard.pipeline.export.gguf import FILE, check_installed, check_model, write_gguf
+from drillyard.pipeline.export.gguf import FILE, check_model, write_gguf
 from drillyard.pipeline.load import stored_recipe
 from drillyard.report.terminal import Terminal
 from drillyard.runs.files import move, new_folder, sync, to_json
@@ -39,7 +39,6 @@ def export_run(run: RunFolder, out: Path, *, merge: bool, dtype: str | None, bes
         raise InputError(f"{run.path} began from a model of your own, so its adapter fits no public one. Add --merge.")
     origin = {"checkpoint": checkpoint.name, "merged": merge, "dtype": dtype, "weights": _fingerprint(checkpoint)}
     if gguf:
-        check_installed()
         origin["gguf"] = True
     if _holds_all(out, origin):
         return

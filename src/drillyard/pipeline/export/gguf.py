@@ -1,7 +1,6 @@
 """A merged export as one GGUF file for llama.cpp and Ollama. llama.cpp's own package writes it."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,6 @@ FILE = "model.gguf"
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _CONVERTER = "Export with --merge, and give that folder to llama.cpp's convert_hf_to_gguf.py."
-
-
-def check_installed() -> None:
-    if find_spec("gguf") is None:
-        raise InputError("--gguf needs llama.cpp's Python package: pip install gguf")
 
 
 def check_model(config: Any, tokenizer: Any) -> None:
