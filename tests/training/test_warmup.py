@@ -5,7 +5,6 @@ import pytest
 
 from drillyard.core.errors import InputError
 from drillyard.engine.chat.format import ChatFormat
-from drillyard.envs.base import mistake
 from drillyard.rollout.loop import Rollout
 from drillyard.rollout.scripted import ScriptedPolicy
 from drillyard.training.demonstrations import read_demonstrations
@@ -46,18 +45,6 @@ def test_only_the_models_tokens_are_targets():
         '<tool_call>\n{"name": "echo", "arguments": {"text": "hm"}}\n</tool_call><|im_end|>',
         '<tool_call>\n{"name": "answer", "arguments": {"digit": 3}}\n</tool_call><|im_end|>',
     ]
-
-
-def test_a_teachers_mistake_is_shown_but_not_imitated():
-    class Erring(Guess):
-        def oracle(self):
-            yield mistake("echo", {"text": "hm"})
-            yield "answer", {"digit": 3}
-
-    chat, _ = load("smollm2")
-    (plain,) = teacher_batches(TEACHER, [TASK], chat, ONE, 9999, 0)(1).samples
-    (shown,) = teacher_batches(replace(TEACHER, make_env=Erring), [TASK], chat, ONE, 9999, 0)(1).samples
-    assert shown.tokens == plain.tokens and turns_of(shown) == turns_of(plain)[1:]
 
 
 def test_a_file_of_messages_teaches_what_the_same_episode_would(tmp_path):

@@ -58,15 +58,11 @@ class ToolCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """What a player said in one turn: its calls, the text around them, and its reasoning apart.
-
-    A teacher's deliberate `mistake` is only context in a demonstration.
-    """
+    """What a player said in one turn: its calls, the text around them, and its reasoning apart."""
 
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
-    mistake: bool = False
 
     def message(self) -> Message:
         message: Message = {"role": "assistant", "content": self.text}
@@ -77,8 +73,6 @@ class Reply:
                 {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
                 for call in self.calls
             ]
-        if self.mistake:
-            message["weight"] = 0
         return message
 
 

@@ -7,7 +7,7 @@ from operator import ge, gt, le, lt
 from random import Random
 from typing import Any, Self
 
-from drillyard.core.episode import Message, Reply, Split, Task, ToolCall, Turn
+from drillyard.core.episode import Message, Reply, Split, Task, Turn
 from drillyard.core.errors import InputError, RunError
 from drillyard.envs.schemas import tools_of as schemas_of
 from drillyard.envs.tools import Tool, from_schema, is_tool, marked_tools
@@ -18,11 +18,6 @@ Script = Generator[Call | list[Call] | str | Reply, str, None]
 
 _SEEDS = {"train": range(10_000), "eval": range(1_000_000, 1_001_000)}
 _LIMITS = {"minimum": ge, "exclusiveMinimum": gt, "maximum": le, "exclusiveMaximum": lt}
-
-
-def mistake(name: str, arguments: dict[str, Any]) -> Reply:
-    """A call for a scripted player to yield. The warm-up imitates what follows it, but not the call itself."""
-    return Reply(calls=(ToolCall(name=name, arguments=arguments),), mistake=True)
 
 
 class NoReward(RunError):

@@ -11,7 +11,7 @@ from drillyard.core.episode import Split, Task
 from drillyard.core.errors import InputError
 from drillyard.core.seeds import derive
 from drillyard.core.textfile import user_path
-from drillyard.envs.base import Call, Env, Script
+from drillyard.envs.base import Env, Script
 from drillyard.envs.options import choices, whole
 from drillyard.envs.sql import players
 from drillyard.envs.sql.answers import is_right, overlap
@@ -43,7 +43,6 @@ class Sql(Env):
         query_seconds: float = 2.0,
         steps: int = 10,
         one_shot: bool | float = False,
-        mistakes: float = 0.0,
     ) -> None:
         if not (data is None or (isinstance(data, str | os.PathLike) and str(data).isprintable() and str(data))):
             raise InputError(f"data must be the path of a Spider folder or a question file, not {data!r:.60}.")
@@ -51,9 +50,7 @@ class Sql(Env):
             raise InputError(f"query_seconds must be a number above 0 and at most 600, not {query_seconds!r:.60}.")
         if type(one_shot) not in (bool, int, float) or not 0 <= one_shot <= 1:
             raise InputError(f"one_shot must be true, false or a share from 0 to 1, not {one_shot!r:.60}.")
-        if type(mistakes) not in (int, float) or not 0 <= mistakes <= 1:
-            raise InputError(f"mistakes must be a share from 0 to 1, not {mistakes!r:.60}.")
-        self._one_shot_share, self._mistake_share = float(one_shot), mistakes
+        self._one_shot_share = float(one_shot)
         self._levels = choices("difficulty", difficulty, DIFFICULTIES)
         self.max_turns = whole("steps", steps, 2, 100)
         self.system = f"Explore the SQLite database, then answer with the values, not the SQL. You have {steps} steps."
@@ -150,8 +147,7 @@ class Sql(Env):
             self._database.close()
 
     def oracle(self) -> Script:
-        sql, needed = self._tidy_sql(), self._to_describe()
-        return players.oracle(sql, needed, self._mistake(sql, needed))
+        return players.oracle(self._tidy_sql(), self._to_describe())
 
     def novice(self, rng: Random) -> Script:
         return players.novice(self._problem.sql, self._to_describe(), list(self._tables.values()), rng)
@@ -192,28 +188,6 @@ class Sql(Env):
             if self._database.run(sql, self._limits.max_rows).rows == self._gold.rows:
                 return sql
         return self._problem.sql
-
-    def _mistake(self, sql: str, needed: list[str]) -> players.Mistake | None:
-        """In a share of the questions that are explored, and that leave a step to spare."""
-        from drillyard.envs.sql.mistakes import mistakes
-
-        rng = Random(derive("mistake", self._problem.task.id))
-        if not 0 < len(needed) <= self.max_turns - 3 or rng.random() >= self._mistake_share:
-            return None
-        with suppress(QueryError):
-            schema = {table: self._database.column_names(table) for table in self._tables.values()}
-            return next((found for found in mistakes(sql, needed, schema, rng) if self._is_wrong(found.call)), None)
-        return None
-
-    def _is_wrong(self, call: Call) -> bool:
-        """A query must fail for a name, so that the error tells the model what to put right."""
-        name, arguments = call
-        try:
-            if name == "query":
-                self._database.run(arguments["sql"], 0, count=False)
-        except QueryError as error:
-            return str(error).startswith("no such")
-        return name != "query"
 
     def _table(self, name: str) -> str:
         for spelling in (name.lower(), name.strip().strip("\"'`[]").lower()):

@@ -1,28 +1,16 @@
 """Scripted players. The oracle knows the gold query and the novice half knows it; neither knows its result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from random import Random
 
-from drillyard.envs.base import Call, Script, mistake
+from drillyard.envs.base import Script
 from drillyard.envs.sql.database import quoted
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mistake:
-    """A call that is made `after` this many of the needed tables have been described."""
-
-    call: Call
-    after: int
-
-
-def oracle(sql: str, needed: Sequence[str], slip: Mistake | None = None) -> Script:
+def oracle(sql: str, needed: Sequence[str]) -> Script:
     """Describe the `needed` tables, run the query, and answer with the rows as they were shown."""
-    for described, table in enumerate([*needed, None]):
-        if slip and slip.after == described:
-            yield mistake(*slip.call)
-        if table is not None:
-            yield "describe", {"table": table}
+    for table in needed:
+        yield "describe", {"table": table}
     shown = yield "query", {"sql": sql}
     yield "answer", {"value": "\n".join(_rows(shown))}
 
