@@ -110,7 +110,7 @@ def _load(
         )
         may_stay_bf16 = packs and base == name and not hasattr(config, "quantization_config")
         may_stay_bf16 &= not (quantization and config.sub_configs)  # `pack` would not round a vision tower.
-        module = pretrained(dtype=torch.bfloat16) if may_stay_bf16 and config.dtype == torch.bfloat16 else None
+        module: Any = pretrained(dtype=torch.bfloat16) if may_stay_bf16 and config.dtype == torch.bfloat16 else None
         as_saved = module is not None and saved_in_bf16(base)
         if not as_saved:
             # Weights that train stay in fp32, where small updates are not rounded away; autocast does the rest.
