@@ -1,7 +1,6 @@
 """A model's distribution over the next token, and the KL from another's. Only a chunk of logits exists at a time."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -58,10 +57,9 @@ def distribution(head: Head, states: Tensor, top_k: int, temperature: float, chu
 
 
 def reverse_kl(head: Head, states: Tensor, teacher: Distribution, chunk: int) -> Tensor:
-    """KL(the student's distribution || the teacher's) for each row of `states`.
+    """KL(the student's distribution || the teacher's) for each row of `states`. Going back, chunks are computed again.
 
     Both are at the teacher's temperature. It may have more logits than the student, who gives those no probability.
-    Going back, chunks are computed again, unless the head is frozen: then a row's gradient is all that need be kept.
     """
 
     def of_chunk(rows: Tensor, own: Distribution) -> Tensor:
@@ -74,17 +72,10 @@ def reverse_kl(head: Head, states: Tensor, teacher: Distribution, chunk: int) ->
             logprobs, wanted = _with_the_rest(logprobs, own.tokens), own.values
         return (logprobs.exp() * (logprobs - wanted)).sum(1)
 
-    def with_gradient(rows: Tensor, own: Distribution) -> Tensor:
-        kl = of_chunk(fixed := rows.detach().requires_grad_(), own)
-        (gradient,) = torch.autograd.grad(kl.sum(), fixed)
-        return kl.detach() + torch.linalg.vecdot(rows - rows.detach(), gradient)
-
-    # A narrower type would take that gradient without the loss scale that keeps it from rounding to 0.
-    frozen = head.is_one_matrix and not head.linear.weight.requires_grad and head.linear.weight.is_cpu
-    recomputed = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False)
-    kl_of = with_gradient if frozen and states.requires_grad else recomputed
     chunks = (slice(start, start + chunk) for start in range(0, len(states), chunk))
-    return torch.cat([kl_of(states[c], teacher.at(c)) for c in chunks])
+    return torch.cat(
+        [checkpoint(of_chunk, states[c], teacher.at(c), use_reentrant=False, preserve_rng_state=False) for c in chunks]
+    )
 
 
 def _logprobs(head: Head, states: Tensor, temperature: float) -> Tensor:
