@@ -25,10 +25,9 @@ from drillyard.training.draws import draw_tasks
 from drillyard.training.samples import sample_of
 from drillyard.training.settings import DistillSettings, DpoSettings, GrpoSettings, OptimizerSettings
 
-# What a probe of the untrained model cannot measure. After a warm-up, siblings differ in this share of their tokens.
-_DIFFERING = 0.25
-# The share of GRPO's tokens that cost an update. Flat groups need none, and a CPU reuses what sampling computed.
-_UPDATED = 0.5
+# What a probe of the untrained model cannot measure: a `_Shape`'s shares after a warm-up of a set length, and after
+# one that goes on until the model can write the demonstrations.
+_WARMED, _LEARNED = (0.8, 0.8), (0.1, 0.3)
 # The tokens that a pass yields on a CPU after a warm-up, by speculative decoding.
 _DRAFTED = 3
 _PREVIEW_SECONDS = 3
@@ -48,6 +47,7 @@ class _Shape:
     """An episode in tokens: those `shared` by all tasks, the rest of its `prompt`, then those `written` and `heard`.
 
     Siblings have `differing` of the last two to themselves. The sampler takes `passes` for the longest episode.
+    The share `updated` of GRPO's tokens cost an update: flat groups need none, and a CPU reuses what sampling computed.
     """
 
     shared: int
@@ -56,6 +56,7 @@ class _Shape:
     heard: float
     passes: float
     differing: float = 1.0
+    updated: float = 0.5
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "_Shape":
@@ -110,7 +111,8 @@ def estimate(run: Context, plans: Sequence[Plan], evaluator: Evaluator | None) -
     if shown:  # Until its warm-up, a model mostly writes one turn to the limit.
         limit = run.agent.spec.held_out.max_turn_tokens
         untrained = replace(shape, written=limit, heard=0, passes=limit)
-        shape = replace(shape, differing=_DIFFERING, passes=shape.passes / (_DRAFTED if on_cpu else 1))
+        differing, updated = _LEARNED if any(p.stop_early for p in plans if p.kind == "warmup") else _WARMED
+        shape = replace(shape, differing=differing, updated=updated, passes=shape.passes / (_DRAFTED if on_cpu else 1))
     estimates, held, cached, peak = [], 0.0, 0.0, peak_gib(model.device)
     moments = 2 * sum(weight.nbytes for weight in model.trainable().values())
     for plan in plans:
@@ -189,7 +191,7 @@ def _played_step(run: Context, settings: OptimizerSettings, shape: _Shape, costs
     assert isinstance(settings, GrpoSettings)
     tasks, size = settings.tasks_per_step, settings.group_size
     tokens, rounds = shape.tokens(tasks, size), 2 - 0.5**settings.max_redraws  # Each round replaces about half.
-    update = _UPDATED * rounds * settings.num_iterations * costs.trained + costs.read * bool(settings.beta)
+    update = shape.updated * rounds * settings.num_iterations * costs.trained + costs.read * bool(settings.beta)
     seconds = rounds * shape.seconds(costs, concurrency, tasks, size) + tokens * update
     return _Work(seconds=seconds, held=min(tokens, most), cached=tokens)
 
