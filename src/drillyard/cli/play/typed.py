@@ -13,7 +13,7 @@ from drillyard.engine.chat.syntax import read_reply
 from drillyard.engine.chat.values import from_literal
 from drillyard.envs.tools import BadCall, Tool
 
-_STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+_STRING = r""""(?>(?:[^"\\]|\\.)*)"|'(?>(?:[^'\\]|\\.)*)'"""
 _VALUE = re.compile(rf"(?:{_STRING})(?!\S)|\S+")
 _BLOCK = re.compile(r"(?P<head>[^\n]*?)(?P<fence>`{3,}+)[\w+-]*+[ \t]*+(?=\n|\Z)")
 

@@ -11,8 +11,8 @@ from drillyard.engine.chat.values import from_literal
 _NAME = r"\w[\w.-]*+"
 
 # A string that never closes still matches, up to where it had to end. So no text is scanned twice.
-_STRINGS = [rf"{q * 3}(?:[^{q}\\]|\\[\s\S]|{q}(?!{q}{q}))*+(?:{q * 3})?" for q in "\"'"] + [
-    rf"{q}(?:[^{q}\\\n]|\\.)*+{q}?" for q in "\"'"
+_STRINGS = [rf"{q * 3}(?>(?:[^{q}\\]|\\[\s\S]|{q}(?!{q}{q}))*)(?:{q * 3})?" for q in "\"'"] + [
+    rf"{q}(?>(?:[^{q}\\\n]|\\.)*){q}?" for q in "\"'"
 ]
 _PIECE = re.compile("|".join([*_STRINGS, r"[][(){},]", rf"\n(?=[ \t]*+(?:{FENCE}|{_NAME}\(|<think>))"]))
 _KEYWORD = re.compile(r"\s*+([\w$@][\w$@.-]*+)\s*=")

@@ -15,7 +15,7 @@ _REASONING = (
     ("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 
-_GEMMA = re.compile(r"<\|tool_call>call:([\w.-]+)(\{(?:(?!<\|?tool_call).)*+)<tool_call\|>", re.DOTALL)
+_GEMMA = re.compile(r"<\|tool_call>call:([\w.-]+)(\{(?>(?:(?!<\|?tool_call).)*))<tool_call\|>", re.DOTALL)
 _GEMMA_PIECE = re.compile(r'<\|"\|>(.*?)<\|"\|>|(?<=[{,])\s*([\w.-]++)(?=:)', re.DOTALL)
 _HARMONY = re.compile(
     r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?"
@@ -23,7 +23,7 @@ _HARMONY = re.compile(
     re.DOTALL,
 )
 _LFM = re.compile(r"<\|tool_call_start\|>\s*\[((?:(?!<\|tool_call_).)*)\]\s*<\|tool_call_end\|>", re.DOTALL)
-_LFM_PIECE = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|(?<=\))(,\s*)(?=[\w.-]+\()""")
+_LFM_PIECE = re.compile(r""""(?>(?:[^"\\]|\\.)*)"?|'(?>(?:[^'\\]|\\.)*)'?|(?<=\))(,\s*)(?=[\w.-]+\()""")
 
 
 def reasoning_tags(template: str) -> list[tuple[str, str]]:

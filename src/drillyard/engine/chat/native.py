@@ -81,7 +81,7 @@ def _typed(text: str, schema: Schema) -> Any:
 _PYTHON_TAG = "<|python_tag|>"
 _CALL_OBJECT = r'\{\s*"(?:name|type|parameters)"'
 _JSON_PIECE = re.compile(
-    rf'"(?:[^"\\\n]|\\.)*+"?|[{{}}]|(?P<next>(?:\n|; ?)(?={_CALL_OBJECT})|{re.escape(_PYTHON_TAG)})'
+    rf'"(?>(?:[^"\\\n]|\\.)*)"?|[{{}}]|(?P<next>(?:\n|; ?)(?={_CALL_OBJECT})|{re.escape(_PYTHON_TAG)})'
 )
 
 

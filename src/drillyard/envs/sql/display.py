@@ -12,7 +12,7 @@ GLIMPSE = 5
 _CELL_CHARACTERS = 300
 _CHARACTERS_PER_ROW = 100
 _LEAST_CHARACTERS = 5_000
-_QUOTED = r'"(?:[^"\\]|\\.)*+"'
+_QUOTED = r'"(?>(?:[^"\\]|\\.)*)"'
 
 
 def show(result: Result, max_rows: int) -> str:
